@@ -1,0 +1,107 @@
+"""What is wrong with a data set. Messages give row numbers, never names: they can end up in a job's log."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from uwfmil.cohort import repeats
+from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.splits import Fold, check_folds, make_folds
+from uwfmil.core.arrays import Array
+from uwfmil.core.errors import InputError, listed
+from uwfmil.core.files import Json
+
+
+@dataclass
+class Audit:
+    usable: list[int]
+    rejected: list[tuple[str, str]] = field(default_factory=list)
+    duplicates: list[list[int]] = field(default_factory=list)
+    groups: list[int] = field(default_factory=list)  # for each sample: never cut by our splits or the bootstrap
+    folds: list[Fold] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def require_sound(self, name: str) -> None:
+        if self.problems:
+            raise InputError(f"{name}: {self.problems[0]}")
+
+
+def audit_table(cohort: Cohort) -> Audit:
+    """The checks that need no pixels, for before anything is queued."""
+    return _audit(cohort, Audit(list(range(len(cohort.samples)))), [s.path for s in cohort.samples], [])
+
+
+def audit_pixels(cohort: Cohort, facts: Sequence[Json], signatures: Array) -> Audit:
+    usable = [index for index, fact in enumerate(facts) if "rejected" not in fact]
+    rejected = [(s.name, fact["rejected"]) for s, fact in zip(cohort.samples, facts, strict=True) if "rejected" in fact]
+    result = Audit(usable, rejected)
+    reasons = [reason for _, reason in rejected]
+    if fault := too_many_rejected(reasons, len(facts), cohort.spec.max_rejected):
+        result.problems.append(fault)
+    near = [(usable[one], usable[other]) for one, other in repeats.similar_pairs(signatures[usable])]
+    return _audit(cohort, result, [fact.get("digest", "") for fact in facts], near)
+
+
+def counted(reasons: Iterable[str]) -> str:
+    return listed(f"{count:,} {reason.partition(';')[0]}" for reason, count in Counter(reasons).most_common())
+
+
+def too_many_rejected(reasons: Sequence[str], total: int, limit: float) -> str | None:
+    faults = [reason for reason in reasons if not reason.startswith(("set aside", "excluded", "duplicate"))]
+    if len(faults) <= limit * total:
+        return None
+    commonest = Counter(faults).most_common(1)[0][0]
+    return (
+        f"{len(faults):,} of {total:,} images cannot be used, over the limit of {limit:.0%} (most often {commonest}); "
+        "mend the files, or raise max_rejected."
+    )
+
+
+def _audit(cohort: Cohort, result: Audit, contents: Sequence[str], near: list[tuple[int, int]]) -> Audit:
+    samples, count = cohort.samples, len(cohort.samples)
+    copies = repeats.equal_pairs(contents)
+    patients = repeats.equal_pairs([sample.patient.casefold() for sample in samples])
+    result.duplicates = _groups(count, copies + near)
+    result.groups = repeats.components(count, patients + copies + (near if cohort.spec.group_repeats else []))
+
+    def differing(pairs: list[tuple[int, int]], value: Callable[[int], object]) -> list[list[int]]:
+        return [group for group in _groups(count, pairs) if len({value(item) for item in group}) > 1]
+
+    _flag(cohort, result, differing(copies, lambda i: samples[i].label), "conflicts", "One image has two labels")
+    _flag(cohort, result, differing(patients, lambda i: samples[i].split), "overlap", "A patient is in two splits")
+    _flag(cohort, result, differing(copies, lambda i: samples[i].split), "overlap", "One image is in two splits")
+    try:
+        result.folds = make_folds(cohort, result.usable, result.groups)
+        result.notes += check_folds(cohort, result.folds)
+    except InputError as error:
+        result.problems.append(str(error))
+    result.notes += _repeat_notes(cohort, result)
+    return result
+
+
+def _groups(count: int, pairs: list[tuple[int, int]]) -> list[list[int]]:
+    return [group for group in repeats.members(repeats.components(count, pairs)) if len(group) > 1]
+
+
+def _flag(cohort: Cohort, result: Audit, groups: list[list[int]], allowance: str, fault: str) -> None:
+    if not groups:
+        return
+    rows = sorted(cohort.samples[item].row for item in groups[0] if cohort.samples[item].row)
+    text = f"{fault} ({len(groups):,} in all" + (f", first in rows {listed(rows, 6)})" if rows else ")")
+    if allowance in cohort.spec.allow:
+        result.notes.append(f"{text}; this was allowed.")
+    else:
+        result.problems.append(f"{text}; see `uwfmil check` and correct the data, or pass --allow {allowance}.")
+
+
+def _repeat_notes(cohort: Cohort, result: Audit) -> list[str]:
+    if not result.duplicates:
+        return []
+    tests = [set(fold["test"]) for fold in result.folds]
+    cut = sum(any(0 < len(test.intersection(group)) < len(group) for test in tests) for group in result.duplicates)
+    note = f"{len(result.duplicates):,} groups of images look like repeats of one eye."
+    if cut:
+        remedy = "" if cohort.samples[0].split else " Pass --group-repeats to keep each in one fold."
+        note += f" {cut:,} of them lie on both sides of a test split, which can flatter scores.{remedy}"
+    return [note]

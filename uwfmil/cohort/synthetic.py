@@ -1,0 +1,94 @@
+"""Generated wide-field images, for the demo and the tests. They are drawings, and say so on their face."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageChops, ImageDraw, ImageFilter
+
+from uwfmil.core.ahead import map_ahead
+from uwfmil.core.files import publishing
+from uwfmil.core.machine import cores
+from uwfmil.core.spreadsheet import write_csv
+
+GRADES = ("none", "mild", "moderate", "severe")
+Spot = tuple[float, float, float]  # x, y and radius, as shares of the width, the height and the width
+
+
+def draw_eye(seed: int, lesions: Sequence[Spot] = (), size: tuple[int, int] = (1024, 1024)) -> Image.Image:
+    rng = np.random.default_rng(seed)
+    image = _fundus(rng, size)
+    draw = ImageDraw.Draw(image)
+    disc = (0.5 + rng.choice([-0.09, 0.09]), rng.uniform(0.46, 0.52))
+    for angle in rng.uniform(0, 0.7, 8) + np.arange(8) * math.pi / 4:
+        _vessel(draw, rng, size, disc, angle, 0.005)
+    _spot(draw, size, (*disc, 0.02), (205, 180, 70))
+    for lesion in lesions:
+        _spot(draw, size, lesion, (255, 250, 190))
+    image = ImageChops.multiply(image.filter(ImageFilter.BoxBlur(1)), _field(rng, size))
+    ImageDraw.Draw(image).text((8, 6), "SYNTHETIC", fill=(150, 150, 150), font_size=max(10, size[0] // 50))
+    return image
+
+
+def _fundus(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
+    y, x = np.mgrid[-1:1:48j, -1:1:48j]
+    light = 1 - 0.35 * (x**2 + y**2) - 0.25 * np.exp(-(x**2 + y**2) / 0.01) + rng.normal(0, 0.025, x.shape)
+    colour = np.array([rng.uniform(120, 150), rng.uniform(85, 105), 8])
+    small = Image.fromarray(np.clip(light[..., None] * colour, 0, 255).astype(np.uint8))
+    return small.resize(size, Image.Resampling.BICUBIC)
+
+
+def _field(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
+    across, down = rng.uniform(0.01, 0.04), rng.uniform(0.08, 0.13)
+    field = Image.new("RGB", size)
+    box = (across * size[0], down * size[1], (1 - across) * size[0], (1 - down) * size[1])
+    ImageDraw.Draw(field).ellipse(box, fill="white")
+    return field
+
+
+def _vessel(
+    draw: ImageDraw.ImageDraw,
+    rng: np.random.Generator,
+    size: tuple[int, int],
+    start: tuple[float, float],
+    angle: float,
+    width: float,
+) -> None:
+    x, y = start
+    while width > 0.0012:
+        angle += rng.normal(0, 0.16)
+        end = (x + 0.016 * math.cos(angle), y + 0.016 * math.sin(angle))
+        line = (x * size[0], y * size[1], end[0] * size[0], end[1] * size[1])
+        draw.line(line, fill=(85, 38, 4), width=max(1, round(width * size[0])))
+        (x, y), width = end, width * 0.955
+        if rng.random() < 0.09:
+            _vessel(draw, rng, size, end, angle + rng.choice([-0.7, 0.7]), width * 0.7)
+
+
+def _spot(draw: ImageDraw.ImageDraw, size: tuple[int, int], spot: Spot, colour: tuple[int, int, int]) -> None:
+    draw.circle((spot[0] * size[0], spot[1] * size[1]), spot[2] * size[0], fill=colour)
+
+
+def _lesions(rng: np.random.Generator, grade: int) -> list[Spot]:
+    """One cluster of exudates a grade."""
+    centres = rng.uniform(0.27, 0.73, (grade, 2))
+    return [(*(centre + rng.normal(0, 0.03, 2)), rng.uniform(0.004, 0.011)) for centre in centres for _ in range(12)]
+
+
+def write_cohort(folder: Path, patients: int, seed: int = 0, size: tuple[int, int] = (1024, 1024)) -> Path:
+    """Two eyes a patient, usually of one grade. Returns the label table."""
+
+    def write(number: int) -> dict[str, object]:
+        patient, eye = divmod(number, 2)
+        rng = np.random.default_rng([seed, number])
+        grade = int(np.clip(patient % len(GRADES) + eye * rng.choice([-1, 0, 1], p=[0.1, 0.8, 0.1]), 0, 3))
+        name = f"images/synthetic-{patient:03}-{'RL'[eye]}.jpg"
+        if not (folder / name).exists():
+            with publishing(folder / name) as draft:
+                draw_eye(seed * 1_000_000 + number, _lesions(rng, grade), size).save(draft, "JPEG", quality=92)
+        return {"image": name, "label": GRADES[grade], "patient": f"synthetic-{patient:03}", "eye": "RL"[eye]}
+
+    rows = list(map_ahead(write, range(2 * patients), cores()))
+    write_csv(folder / "labels.csv", list(rows[0]), rows)
+    return folder / "labels.csv"

@@ -1,0 +1,1 @@
+"""Settings, hashes, atomic files and errors."""

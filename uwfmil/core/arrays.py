@@ -1,0 +1,48 @@
+"""Safetensors files with a JSON description, read and written without torch."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import Json, check_format, versioned, write_bytes
+
+Array = NDArray[Any]
+
+
+class DamagedFile(InputError):
+    pass
+
+
+def write_arrays(
+    path: Path, arrays: Mapping[str, Array], about: Json, kind: str = "state", *, durable: bool = False
+) -> None:
+    packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    write_bytes(path, save(packed, {"uwfmil": json.dumps(versioned(kind, about))}), durable=durable)
+
+
+def read_arrays(
+    path: Path, names: tuple[str, ...] | None = None, kind: str = "state"
+) -> tuple[dict[str, Array], Json]:
+    """The named arrays (all of them by default) and the description."""
+    try:
+        with safe_open(path, "numpy") as file:
+            about = check_format(kind, json.loads((file.metadata() or {}).get("uwfmil", "{}")), path)
+            return {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}, about
+    except SafetensorError:
+        raise DamagedFile(f"{path} is cut short or is not a uwfmil {kind} file; make or copy it again.") from None
+
+
+def is_whole(path: Path, kind: str = "state") -> bool:
+    """Opening checks the header against the file's length, which finds a truncated file."""
+    try:
+        read_arrays(path, (), kind)
+    except (FileNotFoundError, DamagedFile):
+        return False
+    return True

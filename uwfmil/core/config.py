@@ -1,0 +1,93 @@
+"""Reads TOML and --set into strict settings, and words their errors."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from uwfmil.core.errors import InputError, choices
+from uwfmil.core.files import Json, check_version
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read_toml(path: Path, kind: str) -> Json:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}; check the path, or run `uwfmil init` to write one.")
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}; put text in straight quotes, and write paths with /."
+        ) from None
+    check_version(kind, content.pop("version", 1), path)
+    return content
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Json:
+    result = dict(base)
+    for name, value in changes.items():
+        both_tables = isinstance(value, Mapping) and isinstance(result.get(name), Mapping)
+        result[name] = merged(result[name], value) if both_tables else value
+    return result
+
+
+def nested(dotted: Mapping[str, Any]) -> Json:
+    """{"head.epochs": 3} as {"head": {"epochs": 3}}."""
+    result: Json = {}
+    for key, value in dotted.items():
+        for name in reversed(key.split(".")):
+            value = {name.strip(): value}
+        result = merged(result, value)
+    return result
+
+
+def parse_assignments(assignments: Iterable[str]) -> Json:
+    dotted = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment} has no value; write it like --set head.epochs=50.")
+        try:
+            dotted[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            dotted[key] = text.strip()  # the shell has already taken the quotes off a word
+    return dotted
+
+
+def validated(model: type[Model], content: Mapping[str, Any], where: str) -> Model:
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{where}: {_explain(model, error)}.") from None
+
+
+def _explain(model: type[BaseModel], error: ValidationError) -> str:
+    first = error.errors()[0]
+    place = [str(part) for part in first["loc"] if "[" not in str(part) and "constrained" not in str(part)]
+    name = ".".join(place)
+    if first["type"] == "extra_forbidden":
+        return f"{name} is not a setting; {choices(place[-1], _fields_at(model, place[:-1]))}"
+    if first["type"] == "missing":
+        return f"{name} is required; add it"
+    if first["type"] == "value_error":
+        return (f"{name}: " if name else "") + str(first["ctx"]["error"])
+    return f"{name} cannot be {first['input']!r}; {first['msg'].replace('Input', 'it', 1)}"
+
+
+def _fields_at(model: Any, place: list[str]) -> list[str]:
+    for name in place:
+        fields = getattr(model, "model_fields", None)
+        model = fields[name].annotation if fields else get_args(model)[-1]
+    return list(model.model_fields)

@@ -1,0 +1,104 @@
+"""Files that appear whole or not at all, and carry the version of their format."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from uwfmil.core.errors import InputError
+from uwfmil.core.version import FORMATS
+
+Json = dict[str, Any]
+
+
+@contextmanager
+def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yields a private path that becomes `path` by rename, so two writers of one file are harmless."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(6)}.part")
+    try:
+        yield draft
+        if durable:
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:
+    with publishing(path, durable=durable) as draft:
+        draft.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_once(path: Path, text: str) -> str:
+    """The first writer wins, on NFS too. Returns what the file holds."""
+    if not path.exists():
+        draft = path.with_name(f".{secrets.token_hex(6)}.offer")
+        write_text(draft, text)
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            pass
+        finally:
+            draft.unlink()
+    return path.read_text()
+
+
+def versioned(kind: str, content: Json) -> Json:
+    return {"format": kind, "version": FORMATS[kind], **content}
+
+
+def check_version(kind: str, version: object, path: Path) -> None:
+    if isinstance(version, int) and version > FORMATS[kind]:
+        raise InputError(
+            f"{path} is in {kind} format {version}, and this uwfmil reads up to {FORMATS[kind]}; "
+            "upgrade uwfmil."
+        )
+
+
+def check_format(kind: str, content: object, path: Path) -> Json:
+    if not isinstance(content, dict) or content.get("format") != kind:
+        raise InputError(f"{path} is not a uwfmil {kind} file; check the path.")
+    check_version(kind, content.get("version"), path)
+    return content
+
+
+def write_json(path: Path, content: Json, kind: str = "state") -> None:
+    write_text(path, json.dumps(versioned(kind, content)))
+
+
+def read_json(path: Path, kind: str = "state") -> Json:
+    try:
+        return check_format(kind, json.loads(path.read_bytes()), path)
+    except json.JSONDecodeError:
+        raise InputError(f"{path} is damaged; delete it and run the command that made it again.") from None
+
+
+def read_json_if_there(path: Path) -> Json:
+    try:
+        return read_json(path)
+    except FileNotFoundError:
+        return {}
+
+
+def free_bytes(folder: Path) -> int:
+    folder = folder.absolute()
+    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+
+
+def in_units(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
+
+
+def require_space(folder: Path, needed: float, remedy: str) -> None:
+    if needed > (free := free_bytes(folder)):
+        raise InputError(f"{folder} needs about {in_units(needed)} and has {in_units(free)} free; {remedy}.")

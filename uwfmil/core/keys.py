@@ -1,0 +1,35 @@
+"""Hashes that name content, and seeds derived from names."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if isinstance(value, Path):
+        return str(value)
+    raise TypeError(f"cannot put a {type(value).__name__} in a key")
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()[:24]
+
+
+def seed_of(*parts: object) -> int:
+    """A seed that depends on nothing but its parts, so no random state is ever saved or shared."""
+    return int(key_of(*parts)[:15], 16)
+
+
+def hash_file(path: Path | str) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp_of(path: Path | str) -> str:
+    """Size and time: while they stand, a file is taken to be unchanged and is not read."""
+    status = Path(path).stat()
+    return f"{status.st_size}:{status.st_mtime_ns}"

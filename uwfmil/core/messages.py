@@ -1,0 +1,46 @@
+"""Messages and progress, on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+PLAIN_LINE_SECONDS = 20
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yields `show(done, detail)`: a bar in a terminal, an occasional plain line in a log."""
+    if not sys.stderr.isatty():
+        yield _plain_lines(title, total)
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=20),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[detail]}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task(title, total=total, completed=start, detail="")
+        yield lambda done, detail: bar.update(task, completed=done, detail=detail)
+
+
+def _plain_lines(title: str, total: int) -> Callable[[int, str], None]:
+    last = time.monotonic()
+
+    def show(done: int, detail: str) -> None:
+        nonlocal last
+        if time.monotonic() - last > PLAIN_LINE_SECONDS:
+            last = time.monotonic()
+            say(f"{title} {done:,}/{total:,} {detail}")
+
+    return show

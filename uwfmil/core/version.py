@@ -1,0 +1,22 @@
+"""Versions: of the package, of its source, of each stored format and of each stage's results."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+__version__ = "0.1.0"
+
+# Raise a format's number when its layout changes, and go on reading the older ones.
+FORMATS = {"study": 1, "profile": 1, "shards": 1, "checkpoint": 1, "encoder": 1, "model": 1, "state": 1}
+
+# Raise a stage's number when a fix changes its results: it is part of that stage's keys.
+REVISIONS = {"prepare": 1, "split": 1, "encode": 1, "head": 1, "shard": 1}
+
+
+@cache
+def code_version() -> str:
+    """Names this exact source, since an editable install changes without a new version number."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"{__version__}+{digest.hexdigest()[:10]}"
