@@ -1,0 +1,1 @@
+"""Prepared images and tile features, in a content-addressed cache."""

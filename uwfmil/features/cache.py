@@ -1,0 +1,37 @@
+"""Where prepared images and features are kept: by the hash of the image, under a key of all else that made them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from uwfmil.core.keys import key_of
+from uwfmil.core.settings import Images, Method
+from uwfmil.core.version import REVISIONS
+from uwfmil.models.names import Weights
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One file an image, so a killed task loses one image's work and studies share whatever they have in common."""
+
+    folder: Path
+
+    def path(self, sha256: str) -> Path:
+        return self.folder.joinpath(sha256[:2], f"{sha256[2:32]}.safetensors")
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+
+def prepared_shelf(cache: Path, images: Images) -> Shelf:
+    return Shelf(cache / "prepared" / key_of(REVISIONS["prepare"], images))
+
+
+def feature_recipe(method: Method) -> tuple[object, ...]:
+    """The settings that features depend on. Token pooling is not one: every pooling is stored."""
+    revisions = REVISIONS["prepare"], REVISIONS["encode"]
+    return revisions, method.images, method.tiles, method.encode.normalise, method.finetune.blocks
+
+
+def feature_shelf(cache: Path, method: Method, weights: Weights, precision: str) -> Shelf:
+    return Shelf(cache / "features" / key_of(feature_recipe(method), weights.identity(), precision))

@@ -1,0 +1,106 @@
+"""Runs an encoder over bags of tiles, in batches of one fixed size that run across images."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uwfmil.core.ahead import map_ahead
+from uwfmil.core.arrays import Array, read_arrays, write_arrays
+from uwfmil.core.errors import WorkError
+from uwfmil.core.machine import cores
+from uwfmil.core.settings import Tiles
+from uwfmil.core.stop import Stop
+from uwfmil.features.cache import Shelf
+from uwfmil.features.prepare import read_pixels
+from uwfmil.features.tiles import Layout, cut
+from uwfmil.models.encoder import Encoder, no_cls
+
+# One shape means one kernel, so a tile's features do not depend on what it shared a batch with.
+BATCH = {"cpu": 8, "cuda": 256}
+
+Features = dict[str, Tensor]
+
+
+@dataclass
+class _Slot:
+    """A distinct tile, and its features once its batch has run."""
+
+    features: Features = field(default_factory=dict)
+
+
+def encode_bags(encoder: Encoder, bags: Iterable[tuple[list[Array], Layout]]) -> Iterator[tuple[Features, Layout]]:
+    size = BATCH[encoder.device.type]
+    queue: list[tuple[_Slot, Array]] = []
+    waiting: deque[tuple[list[_Slot], Layout]] = deque()
+    # The frame of a square export gives several pure black tiles an image; they are encoded once.
+    flat: dict[int, _Slot] = {}
+
+    def slot_for(tile: Array) -> _Slot:
+        level = int(tile[0, 0, 0])
+        is_flat = tile.min() == level == tile.max()
+        if is_flat and level in flat:
+            return flat[level]
+        queue.append((slot := _Slot(), tile))
+        return flat.setdefault(level, slot) if is_flat else slot
+
+    def finished(least: int) -> Iterator[tuple[Features, Layout]]:
+        while len(queue) >= least:
+            _run_batch(encoder, queue[:size], size)
+            del queue[:size]
+        while waiting and all(slot.features for slot in waiting[0][0]):
+            slots, layout = waiting.popleft()
+            yield {name: torch.stack([slot.features[name] for slot in slots]) for name in slots[0].features}, layout
+
+    for tiles, layout in bags:
+        waiting.append(([slot_for(tile) for tile in tiles], layout))
+        yield from finished(size)
+    yield from finished(1)
+
+
+def _run_batch(encoder: Encoder, batch: list[tuple[_Slot, Array]], size: int) -> None:
+    tiles = torch.zeros((size, *batch[0][1].shape), dtype=torch.uint8, pin_memory=encoder.device.type == "cuda")
+    np.stack([tile for _, tile in batch], out=tiles.numpy()[: len(batch)])
+    outputs = encoder(tiles)
+    if not all(values.isfinite().all() for values in outputs.values()):
+        raise WorkError(f'{encoder.name} gave features that are not finite; set encode.precision to "bf16" or "fp32".')
+    for name, values in outputs.items():
+        for (slot, _), row in zip(batch, values.cpu(), strict=False):
+            slot.features[name] = row
+
+
+def encode_prepared(encoder: Encoder, prepared: Shelf, hashes: Iterable[str], how: Tiles) -> Iterator[tuple[Features, Layout]]:
+    readers = 1 if encoder.device.type == "cpu" else min(4, cores())
+    return encode_bags(encoder, map_ahead(lambda sha256: cut(read_pixels(prepared, sha256), how), hashes, readers))
+
+
+def encode_to_shelf(encoder: Encoder, prepared: Shelf, shelf: Shelf, hashes: Sequence[str], how: Tiles, stop: Stop) -> None:
+    for sha256, (features, layout) in zip(hashes, encode_prepared(encoder, prepared, hashes, how), strict=True):
+        # NumPy has no bf16, so its bits travel as integers.
+        arrays = {name: (v.view(torch.int16) if v.dtype == torch.bfloat16 else v).numpy() for name, v in features.items()}
+        write_arrays(shelf.path(sha256), arrays | layout._asdict(), {"pooling": encoder.network.pooling, "kinds": list(arrays)})
+        stop.check()
+
+
+def stored_kind(path: Path, pooling: str, usual: str | None, encoder: str) -> str:
+    """Which of a feature file's arrays `encode.pooling` means."""
+    about = read_arrays(path, ())[1]
+    kind = (usual or about["pooling"]) if pooling == "auto" else pooling
+    if kind not in about["kinds"]:
+        raise no_cls(encoder)
+    return kind
+
+
+def read_bag(path: Path, kind: str) -> tuple[Tensor, Array]:
+    """Features (or tokens), and each tile's place in the grid."""
+    arrays, _ = read_arrays(path, (kind, "places"))
+    values = torch.from_numpy(arrays[kind])
+    return values.view(torch.bfloat16) if values.dtype == torch.int16 else values, arrays["places"]
+
+
+def read_layout(path: Path) -> Layout:
+    return Layout(**read_arrays(path, Layout._fields)[0])

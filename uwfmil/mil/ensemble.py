@@ -1,0 +1,98 @@
+"""Applies stored models to new images, by the same path that the sweep took."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from uwfmil.core.arrays import Array, read_arrays
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import Json
+from uwfmil.core.keys import key_of
+from uwfmil.core.tensors import to_tensors
+from uwfmil.features.encode import Features, encode_bags
+from uwfmil.features.tiles import Layout, cut
+from uwfmil.mil.bags import padded
+from uwfmil.mil.learners import Applied, apply_head, through_tail
+from uwfmil.mil.stored import ModelCard, marks_of, read_card
+from uwfmil.models.encoder import Encoder
+from uwfmil.models.head import Head, output_count
+from uwfmil.models.weights import pin
+from uwfmil.stats.decision import Decision
+
+
+class Prediction(NamedTuple):
+    probabilities: Array
+    predicted: int
+    attention: Array | None
+    layout: Layout
+
+
+class _Member:
+    def __init__(self, path: Path, encoder: Encoder) -> None:
+        arrays, card = read_arrays(path, kind="model")[0], read_card(path)
+        how, pooling = card.method.head, card.method.encode.pooling
+        self.decision, self.seen = Decision(**card.decision), arrays["seen"]
+        self.head = Head(how, len(arrays["head.centre"]), output_count(how, card.task, len(card.classes)))
+        self.head.to(encoder.device).load_state_dict(to_tensors(arrays, "head."))
+        self.kind = encoder.pooling if pooling == "auto" else pooling
+        self.tail = encoder.tail(pooling) if encoder.blocks else None
+        if self.tail:
+            self.tail.blocks.load_state_dict(to_tensors(arrays, "blocks."))
+
+    def __call__(self, features: Features, layout: Layout) -> Applied:
+        if self.tail:
+            return apply_head(self.head, through_tail(self.head, self.tail, [(features["tokens"], layout.places)]))
+        return apply_head(self.head, [padded(self.head, [(features[self.kind], layout.places)])])
+
+
+class Ensemble:
+    """One model, or the seeds and folds of one encoder and variant. The encoder runs once for them all."""
+
+    def __init__(self, paths: Sequence[Path], device: torch.device, weights: str | None) -> None:
+        cards = [read_card(path) for path in paths]
+        if len({key_of(c.method, c.classes, c.encoder.identity(), c.precision) for c in cards}) > 1:
+            raise InputError("These models differ in encoder, settings or classes; give those of one kind.")
+        self.card = cards[0]
+        self.encoder = _load_encoder(paths[0], self.card, device, weights)
+        self.members = [_Member(path, self.encoder) for path in paths]
+        self.seen = {int(mark) for member in self.members for mark in member.seen}
+
+    def trained_on(self, facts: Json) -> bool:
+        return not self.seen.isdisjoint(marks_of(facts))
+
+    def predict(self, canvases: Iterable[Array]) -> Iterator[Prediction]:
+        for features, layout in encode_bags(self.encoder, (cut(pixels, self.card.method.tiles) for pixels in canvases)):
+            results = [member(features, layout) for member in self.members]
+            outputs = [result.outputs for result in results]
+            each = [member.decision.probabilities(out)[0] for member, out in zip(self.members, outputs, strict=True)]
+            attention = np.mean([result.attention[0] for result in results], axis=0) if results[0].attention else None
+            probabilities = np.mean(each, axis=0)
+            yield Prediction(probabilities, self._decide(probabilities, outputs), attention, layout)
+
+    def _decide(self, probabilities: Array, outputs: list[Array]) -> int:
+        """The mean output against the mean of the members' own thresholds or cut points."""
+        decisions = [member.decision for member in self.members]
+        if decisions[0].cuts:
+            cuts = np.mean([decision.cuts for decision in decisions], axis=0)
+            return int(np.searchsorted(cuts, np.mean(outputs, dtype=np.float64)))
+        if thresholds := [decision.threshold for decision in decisions if decision.threshold is not None]:
+            return int(probabilities[1] >= np.mean(thresholds))
+        return int(probabilities.argmax())
+
+
+def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:
+    with tempfile.TemporaryDirectory() as scratch:
+        if card.encoder.library == "mae":
+            given = f"{scratch}/encoder.safetensors"
+            read_arrays(model, ("encoder_file",), "model")[0]["encoder_file"].tofile(given)
+        weights = pin(card.encoder.model_copy(update={"path": given or ""}))
+        if weights.sha256 != card.encoder.sha256:
+            raise InputError(
+                f"These weights of {weights.name} are not those that the model was trained with; "
+                "name the right copy with --weights."
+            )
+        return Encoder(weights, device, card.precision, card.method.encode.normalise, card.method.finetune.blocks)

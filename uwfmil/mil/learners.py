@@ -1,0 +1,108 @@
+"""The two things that train: a head on frozen features, and a head with the encoder's last blocks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uwfmil.core.arrays import Array
+from uwfmil.mil.adam import FlatAdam
+from uwfmil.mil.bags import Bags, Window, padded, windows_of
+from uwfmil.mil.objective import Objective
+from uwfmil.mil.replay import Replayer, run_compact
+from uwfmil.mil.steps import attention_step, autograd_step
+from uwfmil.models.encoder import Tail
+from uwfmil.models.head import Head
+
+TokenSource = Callable[[Array], Iterator[tuple[Tensor, Array]]]  # rows to each bag's tokens and places
+TAIL_BATCH = 64
+
+
+class Applied(NamedTuple):
+    outputs: Array
+    vectors: Array
+    attention: list[Array]  # a bag each; empty for a head with none
+
+
+class Learner(Protocol):
+    head: Head
+    optimisers: list[FlatAdam]
+
+    def train(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:
+        """A step for each of the rows in turn. Returns the sum of their losses."""
+
+    def windows(self, rows: Array) -> Iterable[Window]: ...
+
+
+def drop_tiles(valid: Array, probability: float, rng: np.random.Generator) -> Array:
+    """Draws for real tiles only, so padding changes nothing. A bag's luckiest tile always stays."""
+    draws = np.full(valid.shape, -1.0)
+    draws[valid] = rng.random(np.count_nonzero(valid))
+    return draws >= np.minimum(probability, draws.max(axis=1, keepdims=True))
+
+
+@torch.no_grad()
+def apply_head(head: Head, windows: Iterable[Window], *, details: bool = True) -> Applied:
+    outputs, vectors, attention = [], [], []
+    for x, valid in windows:
+        result = head(x, torch.from_numpy(valid).to(x.device))
+        outputs.append(result.outputs.cpu().numpy())
+        vectors.append(result.vectors[:, : None if details else 0].cpu().numpy().copy())
+        if details and result.attention is not None:
+            attention += [row[kept] for row, kept in zip(result.attention.cpu().numpy(), valid, strict=True)]
+    return Applied(np.concatenate(outputs), np.concatenate(vectors), attention)
+
+
+@torch.no_grad()
+def through_tail(head: Head, tail: Tail, bags: Iterable[tuple[Tensor, Array]]) -> Iterator[Window]:
+    for tokens, places in bags:
+        yield padded(head, [(torch.cat([tail(part.to(head.centre.device)) for part in tokens.split(TAIL_BATCH)]), places)])
+
+
+class FrozenLearner:
+    def __init__(self, head: Head, bags: Bags, objective: Objective) -> None:
+        self.head, self.bags, self.objective = head, bags, objective
+        optimiser = FlatAdam(head.parameters(), head.how.learning_rate)
+        self.optimisers = [optimiser]
+        plain = autograd_step(head, objective, optimiser)
+        self.step = attention_step(head, objective, optimiser) if head.how.pooling == "attention" else plain
+        self.replayer = Replayer(self.step, plain, optimiser.state()) if head.centre.is_cuda else None
+
+    def train(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:
+        x, valid = next(self.bags.windows([rows]))
+        keep, (targets, weights) = drop_tiles(valid, self.head.how.dropout, rng), self.objective.of(labels)
+        if self.replayer:
+            outputs = self.replayer((x, torch.from_numpy(keep).to(x.device, non_blocking=True), targets, weights))
+        else:
+            outputs = run_compact(self.step, x, keep, targets, weights)
+        return self.objective.loss(outputs, targets, weights).sum()
+
+    def windows(self, rows: Array) -> Iterable[Window]:
+        return self.bags.windows(windows_of(rows))
+
+
+class TuningLearner:
+    def __init__(self, head: Head, tail: Tail, tokens: TokenSource, objective: Objective, learning_rate: float) -> None:
+        self.head, self.tail, self.tokens, self.objective = head, tail, tokens, objective
+        self.optimisers = [FlatAdam(head.parameters(), head.how.learning_rate), FlatAdam(tail.blocks.parameters(), learning_rate)]
+        self.step = autograd_step(head, objective, *self.optimisers)
+
+    def train(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:
+        (targets, weights), device = self.objective.of(labels), self.head.centre.device
+        outputs = []
+        for (tokens, places), target, weight in zip(self.tokens(rows), targets, weights, strict=True):
+            # Tiles are dropped first: the blocks need not see those that the head will not.
+            keep = drop_tiles(np.ones((1, len(tokens)), bool), self.head.how.dropout, rng)[0]
+            features = self.tail(tokens[torch.from_numpy(keep)].to(device))
+            x = self.head.placed(features, torch.from_numpy(places[keep]).to(device))
+            outputs.append(self.step(x, None, target, weight))
+        return self.objective.loss(torch.stack(outputs), targets, weights).sum()
+
+    def windows(self, rows: Array) -> Iterable[Window]:
+        return through_tail(self.head, self.tail, self.tokens(rows))
+
+
+def state_of(optimisers: Sequence[FlatAdam]) -> list[Tensor]:
+    return [tensor for optimiser in optimisers for tensor in optimiser.state()]
