@@ -43,7 +43,7 @@ def audit_pixels(cohort: Cohort, facts: Sequence[Json], signatures: Array) -> Au
     return _audit(cohort, result, [fact.get("digest", "") for fact in facts], near)
 
 
-def counted(reasons: Iterable[str]) -> str:
+def by_reason(reasons: Iterable[str]) -> str:
     return listed(f"{count:,} {reason.partition(';')[0]}" for reason, count in Counter(reasons).most_common())
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.errors import InputError
+from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.settings import Decoding
 
 MAX_PIXELS = 80_000_000  # five times an Optos export
@@ -54,6 +54,11 @@ def open_picture(path: Path, how: Decoding, grey_at: int | None = None) -> Pictu
         if isinstance(error, OSError) and error.errno is not None:
             raise
         raise Rejected("unreadable: truncated or damaged") from None
+
+
+def unreadable_source(error: OSError) -> WorkError:
+    """Without the file's name, which can be a patient's, and would go into a log."""
+    return WorkError(f"An image could not be opened ({error.strerror}); check that this machine can read the data.")
 
 
 def _decode(path: Path, start: bytes, how: Decoding, grey_at: int | None) -> Picture:

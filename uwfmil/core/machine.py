@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def cores() -> int:
     """The allocation's cores; os.cpu_count() is the whole node's."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK", allowed)))
+    return min(allowed, *(int(os.environ.get(name, allowed)) for name in ("SLURM_CPUS_PER_TASK", "UWFMIL_CORES")))
 
 
 def gpu_names() -> list[str]:

@@ -44,3 +44,7 @@ def _plain_lines(title: str, total: int) -> Callable[[int, str], None]:
             say(f"{title} {done:,}/{total:,} {detail}")
 
     return show
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -15,6 +15,9 @@ class Stop:
             signal.signal(number, lambda received, _: self.signals.add(received))
         return self
 
+    def ask(self) -> None:
+        self.signals.add(signal.SIGTERM)
+
     @property
     def asked(self) -> bool:
         return bool(self.signals)

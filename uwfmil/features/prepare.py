@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uwfmil.cohort.canvas import load_canvas
-from uwfmil.cohort.pixels import Rejected
+from uwfmil.cohort.pixels import Rejected, unreadable_source
 from uwfmil.cohort.repeats import SIGNATURE
 from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
@@ -67,11 +67,6 @@ def inspect_image(source: str, how: Images, shelf: Shelf | None = None) -> Inspe
     if path:
         write_arrays(path, {"pixels": canvas.pixels, "signature": canvas.signature}, {"facts": canvas.facts})
     return Inspected({**canvas.facts, **known}, canvas.signature)
-
-
-def unreadable_source(error: OSError) -> WorkError:
-    """Without the file's name, which can be a patient's, and would go into a log."""
-    return WorkError(f"An image could not be opened ({error.strerror}); check that this machine can read the data.")
 
 
 def read_pixels(shelf: Shelf, sha256: str) -> Array:

@@ -71,7 +71,6 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
     seen = [run.facts[row] for row in np.concatenate([run.problem.train.rows, run.problem.val.rows])]
     save_model(model_path, card, to_arrays(trained.head.state_dict(), "head.") | trained.tail, seen)
     arrays = {
-        "rows": run.test_rows,
         "probabilities": decision.probabilities(applied.outputs),
         "predicted": decision.predicted(applied.outputs),
         "vectors": applied.vectors,

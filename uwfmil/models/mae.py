@@ -111,14 +111,15 @@ class MaskedAutoencoder(nn.Module):
         return self.to_pixels(self.decoder_norm(x + last.mlp(last.norm2(x))))
 
     def predict(self, crops: Tensor, order: Tensor, shown: int) -> tuple[Tensor, Tensor]:
-        """Predicted and true masked patches. `crops` are bytes; the first `shown` of each `order` are visible."""
+        """The masked patches as predicted, and their targets. `crops` are bytes; the first `shown` of each `order` are visible."""
         patches = _take(self.patchify(crops), order).float() / 127.5 - 1
         latent = self.encode(patches[:, :shown], order[:, :shown])
-        return self.decode(latent, order, shown).float(), patches[:, shown:]
+        target = patches[:, shown:]
+        if self.normalise_targets:
+            target = F.layer_norm(target, target.shape[-1:], eps=1e-6)
+        return self.decode(latent, order, shown).float(), target
 
     def forward(self, crops: Tensor, order: Tensor, shown: int) -> Tensor:
         """Each crop's mean squared error on its masked patches."""
         predicted, target = self.predict(crops, order, shown)
-        if self.normalise_targets:
-            target = F.layer_norm(target, target.shape[-1:], eps=1e-6)
         return (predicted - target).square().mean(dim=(1, 2))

@@ -1,0 +1,1 @@
+"""Runs a graph of tasks, in a local pool or on Slurm."""

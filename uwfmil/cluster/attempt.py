@@ -1,0 +1,83 @@
+"""Runs one task, wherever it has landed, and records how it ended."""
+
+import errno
+import importlib
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cluster.ledger import Ledger
+from uwfmil.core.errors import InputError, Interrupted, WorkError
+from uwfmil.core.files import Json
+from uwfmil.core.stop import Stop
+from uwfmil.core.version import code_version
+
+BAD_INPUT = "bad input"
+
+
+class Context(NamedTuple):
+    ledger: Ledger
+    plan: Plan
+    stop: Stop
+    job: str  # the name of the submission
+    rank: int = 0
+
+
+class Outcome(NamedTuple):
+    cached: Sequence[Path] = ()
+    published: Sequence[Path] = ()
+    result: Json = {}  # noqa: RUF012 (never changed)
+
+
+def attempt(task: Task, context: Context, log: Path) -> bool:
+    """Whether it succeeded. `Interrupted` passes through: that is no failure, and the task will resume."""
+    ledger = context.ledger
+    try:
+        if context.plan.code != code_version():
+            raise WorkError(
+                f"This task was submitted by uwfmil {context.plan.code}, and {code_version()} is installed now; "
+                "run the command again to submit it anew."
+            )
+        if context.rank == 0:
+            ledger.erase("failed", task.key)
+            ledger.write("started", task.key, {"job": context.job})
+        outcome = importlib.import_module(context.plan.module).run_task(task, context)
+        if context.rank == 0:
+            ledger.finish(task, *outcome)
+    except Interrupted:
+        raise
+    except Exception as error:
+        _report(task, context, error, log)
+        return False
+    return True
+
+
+def _report(task: Task, context: Context, error: Exception, log: Path) -> None:
+    expected = isinstance(error, InputError | WorkError)
+    message = str(error) if expected else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    # On a full disk nothing can be written; `status` then says that no result was recorded.
+    with suppress(OSError):
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("a") as file:
+            file.write(f"{task.id} failed: {message}\n" + ("" if expected else "".join(traceback.format_exception(error))))
+    # One rank's failure brings the others down, and it is the first that explains them.
+    if context.ledger.read("failed", task.key).get("job") != context.job:
+        record_failure(task, context, _cause(error), message, log)
+
+
+def record_failure(task: Task, context: Context, cause: str, message: str, log: Path) -> None:
+    with suppress(OSError):
+        context.ledger.write("failed", task.key, {"job": context.job, "cause": cause, "message": message, "log": str(log)})
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return BAD_INPUT
+    if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+        return "out of memory"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "disk full"
+    return "exception"

@@ -1,0 +1,124 @@
+"""The state of a plan, as small files on the shared file system: the only state there is."""
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from uwfmil.cluster.graph import Plan, Task
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import Json, read_json, read_json_if_there, write_json
+from uwfmil.core.keys import stamp_of
+
+STATE = "state"
+
+
+@dataclass
+class Job:
+    """One submission: a Slurm job or array, or a local run. It is recorded before it starts."""
+
+    name: str
+    backend: str
+    code: str
+    elements: list[list[str]]  # the keys of the tasks that each element runs
+    id: str = ""
+
+    def element_id(self, index: int) -> str:
+        return self.id if len(self.elements) == 1 or not self.id else f"{self.id}_{index}"
+
+
+class Ledger:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.logs = self.folder / "logs"
+
+    def _record(self, kind: str, key: str) -> Path:
+        return self.folder / kind / f"{key}.json"
+
+    def keys(self, kind: str) -> set[str]:
+        """Of the tasks that are `started`, `done` or `failed`."""
+        folder = self.folder / kind
+        return {path.stem for path in folder.iterdir() if path.suffix == ".json"} if folder.is_dir() else set()
+
+    def read(self, kind: str, key: str) -> Json:
+        return read_json_if_there(self._record(kind, key))
+
+    def write(self, kind: str, key: str, content: Json) -> None:
+        write_json(self._record(kind, key), content)
+
+    def erase(self, kind: str, key: str) -> None:
+        self._record(kind, key).unlink(missing_ok=True)
+
+    def forget(self, tasks: Iterable[Task]) -> None:
+        wanted = {task.key for task in tasks}
+        for kind in ("started", "done", "failed"):
+            for key in self.keys(kind) & wanted:
+                self.erase(kind, key)
+
+    def finish(self, task: Task, cached: Iterable[Path], published: Iterable[Path], result: Json) -> None:
+        """A cached file is named by its content, so its size is enough. Others can be overwritten."""
+        marks = {self._short(path): f"{path.stat().st_size}:" for path in cached}
+        marks |= {self._short(path): stamp_of(path) for path in published}
+        self.write("done", task.key, {"outputs": marks, "result": result})
+
+    def _short(self, path: Path) -> str:
+        # Relative where it can be, so that a finished folder can be moved.
+        return str(path).removeprefix(f"{self.folder.parent}/")
+
+    def is_intact(self, task: Task) -> bool:
+        try:
+            record = read_json(self._record("done", task.key))
+            for name, mark in record["outputs"].items():
+                status = os.stat(name if name[0] == "/" else f"{self.folder.parent}/{name}")  # noqa: PTH116 (speed)
+                if not f"{status.st_size}:{status.st_mtime_ns}".startswith(mark):
+                    return False
+        except (FileNotFoundError, InputError):
+            return False
+        return True
+
+    def to_do(self, plan: Plan, done: set[str]) -> list[Task]:
+        """Works back from the last task, so a purged cache is not rebuilt for runs that have finished."""
+        wanted, missing = {plan.tasks[-1].group}, []
+        for task in reversed(plan.tasks):
+            if task.group in wanted:
+                absent = task.key not in done or not self.is_intact(task)
+                if absent:
+                    missing.append(task)
+                if absent or plan.stages[task.stage].tolerant:
+                    wanted.update(task.after)
+        last = plan.tasks[-1]
+        return missing[::-1] + [last] * (bool(missing) and missing[0].key != last.key)
+
+    def adopt(self, plan: Plan, to_do: Iterable[Task]) -> None:
+        """Makes it the plan that `status` describes, and the only one whose results are published."""
+        if not self._record("plans", plan.key).exists():
+            self.write("plans", plan.key, plan.to_json())
+        write_json(self.folder / "current.json", {"plan": plan.key, "to_do": [task.key for task in to_do]})
+
+    def plan(self, key: str) -> Plan:
+        return Plan.from_json(read_json(self._record("plans", key)))
+
+    def exists(self) -> bool:
+        return (self.folder / "current.json").is_file()
+
+    def current(self) -> tuple[Plan, set[str]]:
+        """The plan, and the keys of the tasks that it had left to do."""
+        pointer = read_json(self.folder / "current.json")
+        return self.plan(pointer["plan"]), set(pointer["to_do"])
+
+    def add_job(self, job: Job) -> None:
+        previous = self.read("jobs", job.name)
+        order = previous.get("order", [len(self.keys("jobs")), time.time()])
+        self.write("jobs", job.name, {"job": asdict(job), "order": order})
+
+    def jobs(self) -> list[Job]:
+        """Oldest first."""
+        records = sorted((self.read("jobs", name) for name in self.keys("jobs")), key=lambda record: record["order"])
+        return [Job(**record["job"]) for record in records]
+
+    def local_log(self, task: Task) -> Path:
+        return self.logs / f"{task.stage}-{task.key[:12]}.log"
+
+    def slurm_log(self, element_id: str, rank: int = 0) -> Path:
+        return self.logs / f"{element_id}_{rank}_log.out"

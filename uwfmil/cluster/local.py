@@ -1,0 +1,122 @@
+"""Runs what a plan still lacks on this machine, in a bounded pool."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import NamedTuple
+
+from uwfmil.cluster.attempt import Context, attempt
+from uwfmil.cluster.claim import claimed
+from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cluster.ledger import Job, Ledger
+from uwfmil.cluster.processes import Worker, end, run_ranks
+from uwfmil.cluster.status import is_active, placements
+from uwfmil.core.errors import InputError
+from uwfmil.core.machine import cores
+from uwfmil.core.messages import progress
+from uwfmil.core.stop import Stop
+
+GATE_SECONDS = 10
+THREAD_TASKS = 2  # each runs threads of its own; a second one fills the gaps
+
+
+class Pool(NamedTuple):
+    workers: int = 1
+    gpus: Sequence[str] = ()
+    preload: Sequence[str] = ()  # imported by workers while they wait for their first task
+
+
+def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[Task]], None]) -> int:
+    """Returns how many tasks there were to do. `before` sees them first, and may refuse them."""
+    with claimed(ledger.folder) as token:
+        to_do = ledger.to_do(plan, ledger.keys("done"))
+        if any(place.alive for place in placements(ledger, {task.key for task in to_do}).values()):
+            raise InputError("Slurm jobs are still working on this; follow them with --slurm --wait, or `uwfmil cancel` them.")
+        before(to_do)
+        ledger.adopt(plan, to_do)
+        if to_do:
+            ledger.forget(to_do)
+            ledger.logs.mkdir(exist_ok=True)
+            ledger.add_job(job := Job(f"local-{token}", "local", plan.code, [[task.key for task in to_do]]))
+            _Runner(Context(ledger, plan, Stop(), job.name), to_do, pool).run()
+    return len(to_do)
+
+
+class _Runner:
+    def __init__(self, context: Context, to_do: list[Task], pool: Pool) -> None:
+        self.context, self.stages = context, context.plan.stages
+        self.waiting = [task for task in to_do if self._place(task) in ("thread", "process")]
+        self.last = [task for task in to_do if self._place(task) in ("main", "ranks")]
+        self.left = Counter(task.group for task in self.waiting)
+        self.broken: set[str] = set()
+        self.running: dict[Future[bool], tuple[Task, Worker | None]] = {}
+        self.gates: dict[str, float] = {}
+        count = min(pool.workers, sum(self._place(task) == "process" for task in to_do))
+        gpus: Sequence[str | None] = pool.gpus or [None]
+        self.workers = [Worker(context, cores() // count, gpus[i % len(gpus)], pool.preload) for i in range(count)]
+        self.idle = list(self.workers)
+
+    def _place(self, task: Task) -> str:
+        return self.stages[task.stage].local
+
+    def run(self) -> None:
+        with ThreadPoolExecutor(len(self.workers) + THREAD_TASKS) as threads:
+            try:
+                self._drain(threads)
+            finally:
+                self.context.stop.ask()
+                end([worker.process for worker in self.workers if worker not in self.idle], 15)
+                end([worker.process for worker in self.idle], 0)
+        for task in self.last:
+            context = self.context._replace(stop=Stop())
+            if self._place(task) == "ranks":
+                run_ranks(task, context)
+            elif self.stages[task.stage].tolerant or not self.broken:
+                attempt(task, context, context.ledger.local_log(task))
+
+    def _drain(self, threads: ThreadPoolExecutor) -> None:
+        if not (total := len(self.waiting)):
+            return
+        with progress("Tasks", total) as show:
+            while self.waiting or self.running:
+                self.waiting = [task for task in self.waiting if not self._dispose(task, threads)]
+                stages = Counter(task.stage for task, _ in self.running.values())
+                show(total - len(self.waiting) - len(self.running), ", ".join(stages) or "waiting for an encoder")
+                if not self.running and self.waiting:
+                    time.sleep(0.2)
+                for future in wait(self.running, timeout=1, return_when=FIRST_COMPLETED).done:
+                    task, worker = self.running.pop(future)
+                    self.idle += [worker] if worker else []
+                    self._ended(task, future.result())
+
+    def _ended(self, task: Task, succeeded: bool) -> None:
+        self.left[task.group] -= 1
+        if not succeeded:
+            self.broken.add(task.group)
+
+    def _dispose(self, task: Task, threads: ThreadPoolExecutor) -> bool:
+        """Starts the task, or gives it up, if the time has come."""
+        if self.broken.intersection(task.after):
+            self._ended(task, False)
+            return True
+        if any(self.left[group] for group in task.after) or (task.gate and self._is_shut(task.gate)):
+            return False
+        if self._place(task) == "process":
+            if not self.idle:
+                return False
+            worker = self.idle.pop()
+            self.running[threads.submit(worker.run, task)] = task, worker
+        elif len(self.running) - (len(self.workers) - len(self.idle)) < THREAD_TASKS:
+            self.running[threads.submit(attempt, task, self.context, self.context.ledger.local_log(task))] = task, None
+        else:
+            return False
+        return True
+
+    def _is_shut(self, gate: str) -> bool:
+        if time.monotonic() < self.gates.get(gate, 0):
+            return True
+        if shut := is_active(Path(gate)):
+            self.gates[gate] = time.monotonic() + GATE_SECONDS
+        return shut

@@ -1,0 +1,198 @@
+"""Where each task stands: from our own records, one call of squeue, and sacct only to explain a silent end."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from uwfmil.cluster import scheduler
+from uwfmil.cluster.claim import holder
+from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cluster.ledger import Job, Ledger
+from uwfmil.cluster.scheduler import NoAnswer, Queued
+from uwfmil.core.files import Json
+
+STATES = ("done", "running", "pending", "failed", "unknown")
+BLOCKED = "blocked"
+SLURM_CAUSES = {
+    "OUT_OF_MEMORY": "out of memory",
+    "TIMEOUT": "time limit",
+    "DEADLINE": "time limit",
+    "NODE_FAIL": "node lost",
+    "BOOT_FAIL": "node lost",
+    "PREEMPTED": "preempted",
+    "CANCELLED": "cancelled",
+}
+LOG_CAUSES = {
+    r"oom[-_]kill|Out Of Memory|Exceeded job memory": "out of memory",
+    r"DUE TO TIME LIMIT": "time limit",
+    r"DUE TO NODE FAILURE": "node lost",
+    r"DUE TO PREEMPTION": "preempted",
+    r"No space left on device|quota exceeded": "disk full",
+    r"JOB \d+ ON \S+ CANCELLED AT": "cancelled",
+    r"task \d+: Killed": "killed",
+    r"Traceback \(most recent": "exception",
+}
+
+
+class Placement(NamedTuple):
+    """A task's latest submission."""
+
+    job: Job
+    index: int
+    queued: Queued | None
+
+    @property
+    def id(self) -> str:
+        return self.queued.id if self.queued else self.job.element_id(self.index)
+
+    @property
+    def alive(self) -> bool:
+        return self.queued is not None and self.queued.alive
+
+
+class Standing(NamedTuple):
+    task: Task
+    state: str
+    cause: str = ""
+    message: str = ""
+    job: str = ""
+    log: str = ""
+
+
+class Status(NamedTuple):
+    plan: Plan
+    tasks: list[Standing]
+
+    def counts(self, stage: str | None = None) -> dict[str, int]:
+        found = Counter(standing.state for standing in self.tasks if stage in (None, standing.task.stage))
+        return {state: found[state] for state in STATES}
+
+    @property
+    def active(self) -> bool:
+        return any(standing.state in ("running", "pending", "unknown") for standing in self.tasks)
+
+    @property
+    def failures(self) -> list[Standing]:
+        """Causes before their consequences."""
+        failed = [standing for standing in self.tasks if standing.state == "failed"]
+        return sorted(failed, key=lambda standing: standing.cause == BLOCKED)
+
+    def stages(self) -> list[str]:
+        return [stage for stage in self.plan.stages if any(self.counts(stage).values())]
+
+    def to_json(self) -> Json:
+        tasks = [{"id": s.task.id, "stage": s.task.stage, **dict(zip(s._fields[1:], s[1:], strict=True))} for s in self.tasks]
+        return {
+            **self.counts(),
+            "stages": {stage: self.counts(stage) for stage in self.stages()},
+            "failures": [task for task in tasks if task["state"] == "failed"],
+            "tasks": tasks,
+        }
+
+
+def placements(ledger: Ledger, keys: Collection[str] | None = None) -> dict[str, Placement]:
+    latest = {
+        key: (job, index)
+        for job in ledger.jobs()
+        for index, element in enumerate(job.elements)
+        for key in element
+        if keys is None or key in keys
+    }
+    queue = scheduler.queue({job.name for job, _ in latest.values() if job.backend == "slurm"})
+    if token := holder(ledger.folder):
+        queue[f"local-{token}", 0] = Queued("", "RUNNING", "")
+    return {key: Placement(job, index, queue.get((job.name, index))) for key, (job, index) in latest.items()}
+
+
+def read_status(ledger: Ledger) -> Status:
+    plan, to_do = ledger.current()
+    submitting = holder(ledger.folder) is not None
+    placed: dict[str, Placement] | None = None
+    with suppress(NoAnswer):
+        placed = placements(ledger, to_do - ledger.keys("done"))
+    # Read after the queue, so that a task which ends in between is seen as done and not as lost.
+    done, started, failed = (ledger.keys(kind) for kind in ("done", "started", "failed"))
+    standings = []
+    for task in plan.tasks:
+        place = (placed or {}).get(task.key)
+        if task.key in done or task.key not in to_do:
+            standing = Standing(task, "done")
+        elif task.key in failed and (record := ledger.read("failed", task.key)):
+            standing = Standing(task, "failed", record["cause"], record["message"], place.id if place else "", record["log"])
+        elif placed is None:
+            standing = Standing(task, "unknown", message="squeue gave no answer")
+        else:
+            standing = _unfinished(ledger, task, place, task.key in started, submitting)
+        standings.append(standing)
+    return Status(plan, _explained(plan, standings, placed or {}, started))
+
+
+def log_of(ledger: Ledger, task: Task, job: Job, element_id: str) -> Path:
+    return ledger.slurm_log(element_id) if job.backend == "slurm" else ledger.local_log(task)
+
+
+def _unfinished(ledger: Ledger, task: Task, place: Placement | None, started: bool, submitting: bool) -> Standing:
+    if place and place.queued and place.alive:
+        running = started and place.queued.state != "PENDING"
+        reason = place.queued.reason if place.queued.state == "PENDING" else ""
+        log = str(log_of(ledger, task, place.job, place.id))
+        return Standing(task, "running" if running else "pending", message=reason, job=place.id, log=log)
+    if submitting:
+        return Standing(task, "pending", message="being submitted")
+    if place is None or (place.job.backend == "slurm" and not place.id):
+        return Standing(task, "failed", "not submitted")
+    return Standing(task, "failed", job=place.id, log=str(log_of(ledger, task, place.job, place.id)))
+
+
+def _explained(plan: Plan, standings: list[Standing], placed: dict[str, Placement], started: set[str]) -> list[Standing]:
+    """Gives a cause to the tasks that ended without recording one."""
+    silent = [s for s in standings if s.state == "failed" and not s.cause]
+    accounts = scheduler.final_states({s.job.partition("_")[0] for s in silent if s.job})
+    broken: dict[str, str] = {}
+    for index, standing in enumerate(standings):
+        task = standing.task
+        if standing.state != "failed":
+            continue
+        culprit = next((broken[group] for group in task.after if group in broken), None)
+        if not standing.cause:
+            if culprit and task.key not in started and not plan.stages[task.stage].tolerant:
+                standings[index] = standing._replace(cause=BLOCKED, message=f"{culprit} did not finish", log="")
+            else:
+                standings[index] = _diagnosed(standing, placed[task.key], accounts.get(standing.job, ""))
+        broken.setdefault(task.group, culprit or task.id)
+    return standings
+
+
+def _diagnosed(standing: Standing, place: Placement, account: str) -> Standing:
+    log = Path(standing.log)
+    if not log.exists():
+        standing = standing._replace(log="")
+    if place.job.backend == "local":
+        return standing._replace(cause="cancelled", message="the local run was stopped")
+    state = account if account in SLURM_CAUSES or not place.queued else place.queued.state
+    if state in SLURM_CAUSES:
+        return standing._replace(cause=SLURM_CAUSES[state])
+    if not standing.log and not state:
+        return standing._replace(cause="cancelled", message="it left the queue without starting")
+    # A requeued job appends to its log, and only the last attempt explains the end.
+    ending = log_tail(log).rpartition("Starting with JobEnvironment")[2]
+    cause = next((cause for pattern, cause in LOG_CAUSES.items() if re.search(pattern, ending)), None)
+    if cause:
+        return standing._replace(cause=cause)
+    return standing._replace(cause="no result", message="it recorded nothing; check its log, and that the disk is not full")
+
+
+def log_tail(log: Path, size: int = 20_000) -> str:
+    if not log.is_file():
+        return ""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - size))
+        return file.read().decode(errors="replace")
+
+
+def is_active(folder: Path) -> bool:
+    ledger = Ledger(folder)
+    return ledger.exists() and read_status(ledger).active

@@ -1,0 +1,150 @@
+"""Submits what a plan still lacks, as arrays chained by dependencies, and never a task that is already queued."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from uwfmil.cluster import scheduler
+from uwfmil.cluster.batch import Batch, Refused
+from uwfmil.cluster.claim import claimed
+from uwfmil.cluster.graph import Plan, Task, by_group
+from uwfmil.cluster.ledger import Ledger
+from uwfmil.cluster.profile import Profile
+from uwfmil.cluster.status import Placement, placements
+from uwfmil.core.errors import InputError, WorkError, listed
+from uwfmil.core.keys import key_of
+from uwfmil.core.messages import counted, say
+
+Item = TypeVar("Item")
+
+
+class Submission:
+    def __init__(self, ledger: Ledger, plan: Plan, profile: Profile) -> None:
+        if any(sign in str(ledger.folder) for sign in "%\\") or not str(ledger.folder).isprintable():
+            raise InputError(f"Slurm cannot write logs under {ledger.folder.parent}; choose an --out without % or \\.")
+        self.ledger, self.plan, self.profile = ledger, plan, profile
+        # The queue is read first: a task that ends after this is either done below, or was seen alive here.
+        self.alive = {key: place for key, place in placements(ledger).items() if place.alive}
+        done, failed = ledger.keys("done"), ledger.keys("failed")
+        self.to_do = ledger.to_do(plan, done)
+        self.superseded = {p.id for key, p in self.alive.items() if key not in plan.by_key and key not in done}
+        self.outdated = {p.id for p in self.alive.values() if p.job.code != plan.code and _is_pending(p)}
+        ended = done | failed
+        self.queued = {k: p for k, p in self.alive.items() if k not in ended and p.id not in self.outdated}
+        self.fresh = [task for task in self.to_do if task.key not in self.queued]
+        last = plan.tasks[-1]
+        if self.fresh and last not in self.fresh and not _is_pending(self.queued[last.key]):
+            self.fresh.append(last)  # the merge that is running now will miss the new results
+        self.ids: dict[str, list[str]] = {}  # by group: what its dependants wait for
+        for task in self.to_do:
+            if task.key in self.queued:
+                self.ids.setdefault(task.group, []).append(self.queued[task.key].id)
+
+    def batches(self, launch: Callable[[Batch], str]) -> Iterator[tuple[Batch, str]]:
+        """`launch` returns the id that later batches depend on."""
+        if not self.fresh:
+            return
+        groups, packing = by_group(self.fresh), self._packing()
+        longest = self.profile.max_array_size or (scheduler.max_array_size() if shutil.which("scontrol") else 1000)
+        attempt = len(self.ledger.keys("jobs"))
+        for group, tasks in groups.items():
+            dependency = self._dependency(tasks[0])
+            for elements in _cut(_cut(tasks, self._pack(tasks[0], packing)), longest):
+                name = f"uwfmil-{tasks[0].stage}-{key_of(self.ledger.folder, elements[0][0].key, attempt)[:8]}"
+                batch = Batch(self.ledger, self.plan, self.profile, name, elements, dependency)
+                self.ids.setdefault(group, []).append(job_id := launch(batch))
+                yield batch, job_id
+
+    def _pack(self, task: Task, least: int) -> int:
+        return max(least, self.profile.resources(task.stage, False).pack)
+
+    def _packing(self) -> int:
+        """The fewest tasks to an element that keep within the submit limit."""
+        if not self.profile.max_submit:
+            return 1
+        room = self.profile.max_submit - (scheduler.own_job_count() if shutil.which("squeue") else 0)
+        groups = by_group(self.fresh).values()
+        for least in range(1, max(map(len, groups)) + 1):
+            if sum(math.ceil(len(tasks) / self._pack(tasks[0], least)) for tasks in groups) <= room:
+                return least
+        raise InputError(
+            f"This needs at least {len(groups)} jobs, and max_submit leaves room for {max(room, 0)}; "
+            "wait for your other jobs, or submit fewer encoders at a time."
+        )
+
+    def _dependency(self, task: Task) -> str:
+        ids = [job_id for group in task.after for job_id in self.ids.get(group, [])]
+        if self.plan.stages[task.stage].tolerant:
+            # An earlier merge that is still running must not publish over this one.
+            ids += [p.id for p in self.alive.values() if f"-{task.stage}-" in p.job.name and not _is_pending(p)]
+        if task.gate:
+            ids += [place.id for place in placements(Ledger(Path(task.gate))).values() if place.alive and place.id]
+        kind = "afterany" if task.gate or self.plan.stages[task.stage].tolerant else "afterok"
+        return ":".join([kind, *dict.fromkeys(ids)]) if ids else ""
+
+    def redirect(self) -> None:
+        """Points waiting jobs at the new attempts: on the failed ones, Slurm would cancel them."""
+        renewed = {task.group for task in self.fresh}
+        waiting = {
+            place.id.partition("_")[0]: task
+            for task in self.to_do
+            if (place := self.queued.get(task.key)) and _is_pending(place) and renewed.intersection(task.after)
+        }
+        for job_id, task in waiting.items():
+            try:
+                scheduler.set_dependency(job_id, self._dependency(task))
+            except scheduler.NoAnswer:
+                say(f"Job {job_id} could not be told to wait for the new jobs; run this again when they have ended.")
+
+
+def _is_pending(place: Placement) -> bool:
+    return place.queued is not None and place.queued.state == "PENDING"
+
+
+def _cut(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def scripts(ledger: Ledger, plan: Plan, profile: Profile) -> list[str]:
+    """Exactly what `submit` would send, with job names where the ids would be."""
+    return [batch.script() for batch, _ in Submission(ledger, plan, profile).batches(lambda batch: batch.name)]
+
+
+def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[Task]], None]) -> list[str]:
+    """Returns the new job ids. `before` sees the tasks that are left, and may refuse them."""
+    scheduler.require_slurm()
+    with claimed(ledger.folder):
+        submission = Submission(ledger, plan, profile)
+        before(submission.to_do)
+        scheduler.cancel(submission.outdated)  # they would only refuse to run
+        ledger.adopt(plan, submission.to_do)
+        ledger.forget(submission.fresh)
+        job_ids = []
+        try:
+            for batch, job_id in submission.batches(lambda batch: batch.submit().id):
+                job_ids.append(job_id)
+                say(f"Submitted job {job_id}: {batch.elements[0][0].group}, {counted(sum(map(len, batch.elements)), 'task')}.")
+        except Refused as reason:
+            if not job_ids:
+                raise InputError(f"sbatch refused the job ({reason}); check the cluster profile.") from None
+            raise WorkError(
+                f"sbatch refused a job ({reason}) after accepting {len(job_ids)}, which go ahead; "
+                "run the same command again to submit the rest, with max_submit in the profile if this is a limit."
+            ) from None
+        submission.redirect()
+    if waiting := len(submission.to_do) - len(submission.fresh):
+        say(f"Already queued or running: {counted(waiting, 'task')}.")
+    if stale := submission.superseded - submission.outdated:
+        say(f"Jobs from earlier settings are still queued ({listed(sorted(stale))}); scancel them if they are not wanted.")
+    return job_ids
+
+
+def cancel(ledger: Ledger) -> int:
+    """Every job of this folder, under whichever settings. Returns the number of elements."""
+    queue = scheduler.queue([job.name for job in ledger.jobs() if job.backend == "slurm"])
+    alive = [queued.id for queued in queue.values() if queued.alive]
+    # Last first, or the merge would start as soon as those before it were cancelled.
+    scheduler.cancel(sorted({job_id.partition("_")[0] for job_id in alive}, key=int, reverse=True))
+    return len(alive)
