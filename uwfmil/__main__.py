@@ -1,0 +1,3 @@
+from uwfmil.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Masked-autoencoder pretraining."""

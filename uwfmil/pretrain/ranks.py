@@ -1,0 +1,53 @@
+"""This process's place among the ranks, and how they agree."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import distributed
+
+from uwfmil.core.errors import InputError, WorkError
+from uwfmil.core.machine import has_bf16, resolve_device
+from uwfmil.core.settings import Pretraining
+
+
+def pretraining_precision(asked: str, device: torch.device) -> str:
+    if asked == "fp16" and device.type == "cpu":
+        raise InputError('fp16 needs a GPU; set precision to "bf16" or "fp32".')
+    if asked != "auto":
+        return asked
+    return "fp32" if device.type == "cpu" else "bf16" if has_bf16(device) else "fp16"
+
+
+class Ranks:
+    def __init__(self, how: Pretraining, device: str, expected: int, folder: Path) -> None:
+        kind = resolve_device(device)
+        if kind.type == "cuda":
+            if (local := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
+                raise InputError(f"Rank {local} of this node has no GPU of its own; check how the profile asks for GPUs.")
+            torch.cuda.set_device(local)
+        self.precision = pretraining_precision(how.precision, kind)
+        self.accelerator = Accelerator(
+            cpu=kind.type == "cpu",
+            mixed_precision="no" if self.precision == "fp32" else self.precision,
+            log_with=how.tracker,
+            project_dir=folder,
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+        )
+        self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
+        self.device = self.accelerator.device
+        if self.count != expected:  # unconnected ranks would each train alone, and say nothing
+            raise WorkError(f"{expected} ranks were started and {self.count} connected; check the job's log.")
+        # Agreeing through the CPU never makes the host wait for a GPU.
+        self._hosts = distributed.new_group(backend="gloo") if self.count > 1 else None
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        sums = torch.tensor(values, dtype=torch.float64)
+        if self._hosts is not None:
+            distributed.all_reduce(sums, group=self._hosts)
+        return sums.tolist()
+
+    def meet(self) -> None:
+        self.total([0])

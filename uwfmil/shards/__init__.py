@@ -1,0 +1,1 @@
+"""Unlabelled images packed as WebDataset tars."""

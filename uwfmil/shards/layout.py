@@ -1,0 +1,44 @@
+"""Which images go into which shard. It needs names alone, so it is settled before any file is read."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from uwfmil.cohort.repeats import members
+from uwfmil.cohort.splits import deal
+from uwfmil.core.errors import InputError
+from uwfmil.core.keys import key_of
+from uwfmil.core.settings import Sharding
+from uwfmil.shards.index import SPLITS
+
+SHARES = (0.8, 0.1, 0.1)
+# Stock webdataset needs a shard for each worker of each rank, so small sets get smaller shards.
+WANTED_SHARDS = 64
+SMALLEST_SHARD = 16
+
+
+class Source(NamedTuple):
+    name: str
+    path: str
+    patient: str
+    stamp: str
+
+
+def lay_out(sources: Sequence[Source], how: Sharding) -> dict[str, list[int]]:
+    """Each shard's name, and its sources in shuffled order."""
+    names = [source.patient.casefold() or source.name for source in sources]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    groups = members([numbers[name] for name in names])
+    if len(groups) < len(SPLITS):
+        raise InputError(f"{len(groups)} images or patients cannot be split three ways; give more.")
+    parts = deal([(names[group[0]], [0] * len(group)) for group in groups], SHARES, how.seed)
+    for lacking in sorted(set(range(len(SPLITS))) - set(parts)):  # a handful of patients can round down to none
+        commonest = max(set(parts), key=parts.count)
+        parts[min((i for i, part in enumerate(parts) if part == commonest), key=lambda i: len(groups[i]))] = lacking
+    shards = {}
+    for number, split in enumerate(SPLITS):
+        items = [item for group, part in zip(groups, parts, strict=True) if part == number for item in group]
+        items.sort(key=lambda item: key_of(how.seed, "order", sources[item].name))
+        count = max(math.ceil(len(items) / how.shard_size), min(WANTED_SHARDS, len(items) // SMALLEST_SHARD))
+        shards |= {f"{split}-{shard:06}.tar": items[shard::count] for shard in range(count)}
+    return shards

@@ -1,0 +1,89 @@
+"""Writes one shard: a plain tar of grey images under generated keys, with nothing else from their files."""
+
+import io
+import tarfile
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from uwfmil.cohort.canvas import load_canvas
+from uwfmil.cohort.pixels import Rejected, unreadable_source
+from uwfmil.cohort.repeats import SIGNATURE, found_among
+from uwfmil.core.ahead import map_ahead
+from uwfmil.core.arrays import Array
+from uwfmil.core.files import publishing
+from uwfmil.core.keys import hash_file, stamp_of
+from uwfmil.core.machine import cores
+from uwfmil.core.settings import Decoding, Images, Sharding
+from uwfmil.core.stop import Stop
+from uwfmil.shards.index import Shard
+
+SUFFIXES = {"png": "png", "jpeg": "jpg"}
+Converted = tuple[bytes, Array] | str  # an image and its signature, or the reason to leave it out
+
+
+class Packed(NamedTuple):
+    shard: Shard
+    keys: list[str]  # for each source: its key, or empty
+    reasons: list[str]  # for each source: why it was left out, or empty
+    signatures: Array  # of those stored
+
+
+def canvas_settings(how: Sharding) -> Images:
+    return Images(size=how.size, **{name: getattr(how, name) for name in Decoding.model_fields})
+
+
+def compressed(pixels: Array, how: Sharding) -> bytes:
+    buffer = io.BytesIO()
+    # Run-length matching is several times faster than zlib's default, and no larger on photographs.
+    options = {"compress_type": zlib.Z_RLE} if how.format == "png" else {"quality": how.quality}
+    Image.fromarray(pixels).save(buffer, how.format.upper(), **options)
+    return buffer.getvalue()
+
+
+def pack_shard(path: Path, sources: Sequence[str], how: Sharding, excluded: Array, stop: Stop) -> Packed:
+    """`excluded` holds the signatures of eyes that must stay out."""
+    images = canvas_settings(how)
+
+    def convert(source: str) -> Converted:
+        try:
+            canvas = load_canvas(Path(source), images)
+        except Rejected as reason:
+            return str(reason)
+        except OSError as error:
+            raise unreadable_source(error) from None
+        return compressed(canvas.pixels[0], how), canvas.signature
+
+    keys, reasons, members, signatures = [], [], [], []
+    with publishing(path, durable=True) as draft, tarfile.open(draft, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for result in _without(excluded, map_ahead(convert, sources, cores())):
+            stop.check()
+            reasons.append(result if isinstance(result, str) else "")
+            keys.append("" if isinstance(result, str) else f"{path.stem}-{len(members):06}")
+            if not isinstance(result, str):
+                members.append(_add(tar, f"{keys[-1]}.{SUFFIXES[how.format]}", result[0]))
+                signatures.append(result[1])
+    split = path.name.partition("-")[0]
+    shard = Shard(path.name, split, len(members), path.stat().st_size, hash_file(path), stamp_of(path), members)
+    return Packed(shard, keys, reasons, np.array(signatures, np.int8).reshape(-1, SIGNATURE))
+
+
+def _without(excluded: Array, results: Iterator[Converted]) -> Iterator[Converted]:
+    """In batches, since each comparison reads every excluded signature."""
+    while batch := list(islice(results, 64)):
+        signatures = np.array([np.zeros(SIGNATURE) if isinstance(item, str) else item[1] for item in batch])
+        for item, found in zip(batch, found_among(signatures, excluded), strict=True):
+            yield "excluded: looks like an image of a labelled cohort" if found else item
+
+
+def _add(tar: tarfile.TarFile, name: str, content: bytes) -> list[int]:
+    member = tarfile.TarInfo(name)
+    member.size = len(content)
+    offset = tar.offset + tarfile.BLOCKSIZE
+    tar.addfile(member, io.BytesIO(content))
+    return [offset, len(content), zlib.crc32(content)]
