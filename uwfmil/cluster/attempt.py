@@ -29,7 +29,7 @@ class Context(NamedTuple):
 class Outcome(NamedTuple):
     cached: Sequence[Path] = ()
     published: Sequence[Path] = ()
-    result: Json = {}  # noqa: RUF012 (never changed)
+    result: Json = {}
 
 
 def attempt(task: Task, context: Context, log: Path) -> bool:
@@ -62,7 +62,9 @@ def _report(task: Task, context: Context, error: Exception, log: Path) -> None:
     with suppress(OSError):
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("a") as file:
-            file.write(f"{task.id} failed: {message}\n" + ("" if expected else "".join(traceback.format_exception(error))))
+            file.write(
+                f"{task.id} failed: {message}\n" + ("" if expected else "".join(traceback.format_exception(error)))
+            )
     # One rank's failure brings the others down, and it is the first that explains them.
     if context.ledger.read("failed", task.key).get("job") != context.job:
         record_failure(task, context, _cause(error), message, log)
@@ -70,7 +72,9 @@ def _report(task: Task, context: Context, error: Exception, log: Path) -> None:
 
 def record_failure(task: Task, context: Context, cause: str, message: str, log: Path) -> None:
     with suppress(OSError):
-        context.ledger.write("failed", task.key, {"job": context.job, "cause": cause, "message": message, "log": str(log)})
+        context.ledger.write(
+            "failed", task.key, {"job": context.job, "cause": cause, "message": message, "log": str(log)}
+        )
 
 
 def _cause(error: Exception) -> str:

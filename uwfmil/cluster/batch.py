@@ -77,7 +77,9 @@ class Batch:
         self.ledger.add_job(job)
         executor = submitit.SlurmExecutor(self.ledger.logs, python=self._python())
         executor.update_parameters(**self._parameters())
-        calls = [(str(self.ledger.folder), self.plan.key, keys, job.name, self.profile.max_requeues) for keys in job.elements]
+        calls = [
+            (str(self.ledger.folder), self.plan.key, keys, job.name, self.profile.max_requeues) for keys in job.elements
+        ]
         # An enclosing job's variables would break this one. The site's own must stay.
         ours = ("SBATCH_JOB_NAME", "SBATCH_ARRAY_INX", "SBATCH_SIGNAL", "SBATCH_OUTPUT")
         kept = {k: v for k, v in os.environ.items() if k == "SLURM_CONF" or (k.startswith("SBATCH_") and k not in ours)}

@@ -9,6 +9,7 @@ from uwfmil.cluster.attempt import Context, attempt, record_failure
 from uwfmil.cluster.graph import Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.core.errors import Interrupted
+from uwfmil.core.machine import reuse_freed_memory
 from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
 
@@ -17,6 +18,7 @@ def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_reque
     """Queued jobs call this by name, so its name and arguments must stay as they are."""
     # submitit's own handlers ignore SIGTERM, which is all the warning that preemption gives.
     stop = Stop().listen()
+    reuse_freed_memory()
     ledger, here = Ledger(Path(folder)), submitit.JobEnvironment()
     context = Context(ledger, ledger.plan(plan_key), stop, job, here.global_rank)
     log, succeeded = ledger.slurm_log(here.job_id, context.rank), True
@@ -31,7 +33,13 @@ def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_reque
             if index + 1 < len(tasks):
                 stop.check()
         except Interrupted:
-            _hand_back([task for task in tasks[index:] if not ledger.is_intact(task)], context, here.job_id, max_requeues, log)
+            _hand_back(
+                [task for task in tasks[index:] if not ledger.is_intact(task)],
+                context,
+                here.job_id,
+                max_requeues,
+                log,
+            )
             # A rank that failed now would have srun kill the one that is still saving.
             succeeded = context.rank > 0
             break

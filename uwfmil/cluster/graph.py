@@ -24,7 +24,7 @@ class Task(NamedTuple):
     key: str  # changes whenever the task must run again; known without reading the data
     group: str  # tasks of one group wait for the same things, so they can share an array
     after: tuple[str, ...] = ()  # groups
-    arguments: Json = {}  # noqa: RUF012 (never changed)
+    arguments: Json = {}
     gate: str = ""  # the state folder of another plan, which must end first
 
 

@@ -33,7 +33,9 @@ def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[T
     with claimed(ledger.folder) as token:
         to_do = ledger.to_do(plan, ledger.keys("done"))
         if any(place.alive for place in placements(ledger, {task.key for task in to_do}).values()):
-            raise InputError("Slurm jobs are still working on this; follow them with --slurm --wait, or `uwfmil cancel` them.")
+            raise InputError(
+                "Slurm jobs are still working on this; follow them with --slurm --wait, or `uwfmil cancel` them."
+            )
         before(to_do)
         ledger.adopt(plan, to_do)
         if to_do:
@@ -83,7 +85,10 @@ class _Runner:
             while self.waiting or self.running:
                 self.waiting = [task for task in self.waiting if not self._dispose(task, threads)]
                 stages = Counter(task.stage for task, _ in self.running.values())
-                show(total - len(self.waiting) - len(self.running), ", ".join(stages) or "waiting for an encoder")
+                show(
+                    total - len(self.waiting) - len(self.running),
+                    ", ".join(stages) or "waiting for an encoder",
+                )
                 if not self.running and self.waiting:
                     time.sleep(0.2)
                 for future in wait(self.running, timeout=1, return_when=FIRST_COMPLETED).done:
@@ -109,7 +114,10 @@ class _Runner:
             worker = self.idle.pop()
             self.running[threads.submit(worker.run, task)] = task, worker
         elif len(self.running) - (len(self.workers) - len(self.idle)) < THREAD_TASKS:
-            self.running[threads.submit(attempt, task, self.context, self.context.ledger.local_log(task))] = task, None
+            self.running[threads.submit(attempt, task, self.context, self.context.ledger.local_log(task))] = (
+                task,
+                None,
+            )
         else:
             return False
         return True

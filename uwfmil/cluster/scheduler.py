@@ -10,7 +10,17 @@ from typing import NamedTuple
 
 from uwfmil.core.errors import InputError, WorkError
 
-ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
 
 
 class NoAnswer(WorkError):
@@ -30,7 +40,9 @@ class Queued(NamedTuple):
 def require_slurm() -> None:
     for command in ("sbatch", "squeue", "srun"):
         if not shutil.which(command):
-            raise InputError(f"--slurm needs Slurm, and {command} is not on PATH; use a login node, or leave --slurm out.")
+            raise InputError(
+                f"--slurm needs Slurm, and {command} is not on PATH; use a login node, or leave --slurm out."
+            )
 
 
 def _run(*command: str) -> str:
@@ -49,7 +61,15 @@ def queue(names: Collection[str]) -> dict[tuple[str, int], Queued]:
     """By job name and array index. A name finds a job whose id was never recorded, and outlives a reused id."""
     if not names:
         return {}
-    text = _run("squeue", "--all", "--array", "--noheader", "--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%r")
+    text = _run(
+        "squeue",
+        "--all",
+        "--array",
+        "--noheader",
+        "--states=all",
+        f"--name={','.join(names)}",
+        "--format=%j|%i|%T|%r",
+    )
     found = {}
     for line in text.splitlines():
         name, job_id, state, reason = line.split("|", 3)
@@ -81,7 +101,9 @@ def max_array_size() -> int:
 
 
 def own_job_count() -> int:
-    return len(_run("squeue", "--all", "--array", "--noheader", f"--user={getpass.getuser()}", "--format=%i").splitlines())
+    return len(
+        _run("squeue", "--all", "--array", "--noheader", f"--user={getpass.getuser()}", "--format=%i").splitlines()
+    )
 
 
 def partitions() -> list[str]:

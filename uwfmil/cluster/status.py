@@ -84,7 +84,9 @@ class Status(NamedTuple):
         return [stage for stage in self.plan.stages if any(self.counts(stage).values())]
 
     def to_json(self) -> Json:
-        tasks = [{"id": s.task.id, "stage": s.task.stage, **dict(zip(s._fields[1:], s[1:], strict=True))} for s in self.tasks]
+        tasks = [
+            {"id": s.task.id, "stage": s.task.stage, **dict(zip(s._fields[1:], s[1:], strict=True))} for s in self.tasks
+        ]
         return {
             **self.counts(),
             "stages": {stage: self.counts(stage) for stage in self.stages()},
@@ -121,7 +123,9 @@ def read_status(ledger: Ledger) -> Status:
         if task.key in done or task.key not in to_do:
             standing = Standing(task, "done")
         elif task.key in failed and (record := ledger.read("failed", task.key)):
-            standing = Standing(task, "failed", record["cause"], record["message"], place.id if place else "", record["log"])
+            standing = Standing(
+                task, "failed", record["cause"], record["message"], place.id if place else "", record["log"]
+            )
         elif placed is None:
             standing = Standing(task, "unknown", message="squeue gave no answer")
         else:
@@ -132,6 +136,16 @@ def read_status(ledger: Ledger) -> Status:
 
 def log_of(ledger: Ledger, task: Task, job: Job, element_id: str) -> Path:
     return ledger.slurm_log(element_id) if job.backend == "slurm" else ledger.local_log(task)
+
+
+def latest_logs(ledger: Ledger, plan: Plan) -> dict[str, Path]:
+    return {
+        key: log_of(ledger, plan.by_key[key], job, job.element_id(index))
+        for job in ledger.jobs()
+        for index, element in enumerate(job.elements)
+        for key in element
+        if key in plan.by_key
+    }
 
 
 def _unfinished(ledger: Ledger, task: Task, place: Placement | None, started: bool, submitting: bool) -> Standing:
@@ -147,7 +161,9 @@ def _unfinished(ledger: Ledger, task: Task, place: Placement | None, started: bo
     return Standing(task, "failed", job=place.id, log=str(log_of(ledger, task, place.job, place.id)))
 
 
-def _explained(plan: Plan, standings: list[Standing], placed: dict[str, Placement], started: set[str]) -> list[Standing]:
+def _explained(
+    plan: Plan, standings: list[Standing], placed: dict[str, Placement], started: set[str]
+) -> list[Standing]:
     """Gives a cause to the tasks that ended without recording one."""
     silent = [s for s in standings if s.state == "failed" and not s.cause]
     accounts = scheduler.final_states({s.job.partition("_")[0] for s in silent if s.job})
@@ -182,7 +198,9 @@ def _diagnosed(standing: Standing, place: Placement, account: str) -> Standing:
     cause = next((cause for pattern, cause in LOG_CAUSES.items() if re.search(pattern, ending)), None)
     if cause:
         return standing._replace(cause=cause)
-    return standing._replace(cause="no result", message="it recorded nothing; check its log, and that the disk is not full")
+    return standing._replace(
+        cause="no result", message="it recorded nothing; check its log, and that the disk is not full"
+    )
 
 
 def log_tail(log: Path, size: int = 20_000) -> str:

@@ -125,7 +125,9 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
         try:
             for batch, job_id in submission.batches(lambda batch: batch.submit().id):
                 job_ids.append(job_id)
-                say(f"Submitted job {job_id}: {batch.elements[0][0].group}, {counted(sum(map(len, batch.elements)), 'task')}.")
+                say(
+                    f"Submitted job {job_id}: {batch.elements[0][0].group}, {counted(sum(map(len, batch.elements)), 'task')}."
+                )
         except Refused as reason:
             if not job_ids:
                 raise InputError(f"sbatch refused the job ({reason}); check the cluster profile.") from None
@@ -137,7 +139,9 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
     if waiting := len(submission.to_do) - len(submission.fresh):
         say(f"Already queued or running: {counted(waiting, 'task')}.")
     if stale := submission.superseded - submission.outdated:
-        say(f"Jobs from earlier settings are still queued ({listed(sorted(stale))}); scancel them if they are not wanted.")
+        say(
+            f"Jobs from earlier settings are still queued ({listed(sorted(stale))}); scancel them if they are not wanted."
+        )
     return job_ids
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from uwfmil.cluster.attempt import Context, attempt
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.core.errors import Interrupted
+from uwfmil.core.machine import reuse_freed_memory
 from uwfmil.core.stop import Stop
 
 INTERRUPTED = 75
@@ -46,6 +47,7 @@ def serve(context: Context, keys: "queue.SimpleQueue[str]", preload: list[str]) 
 
 
 def main(mode: str, folder: str, plan_key: str, job: str, *rest: str) -> int:
+    reuse_freed_memory()
     ledger, stop, keys = Ledger(Path(folder)), Stop().listen(), _keys_from_parent()
     context = Context(ledger, ledger.plan(plan_key), stop, job, int(os.environ["RANK"]) if mode == "rank" else 0)
     try:

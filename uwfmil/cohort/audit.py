@@ -17,6 +17,7 @@ class Audit:
     usable: list[int]
     rejected: list[tuple[str, str]] = field(default_factory=list)
     duplicates: list[list[int]] = field(default_factory=list)
+    conflicts: list[list[int]] = field(default_factory=list)
     groups: list[int] = field(default_factory=list)  # for each sample: never cut by our splits or the bootstrap
     folds: list[Fold] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -68,8 +69,15 @@ def _audit(cohort: Cohort, result: Audit, contents: Sequence[str], near: list[tu
     def differing(pairs: list[tuple[int, int]], value: Callable[[int], object]) -> list[list[int]]:
         return [group for group in _groups(count, pairs) if len({value(item) for item in group}) > 1]
 
-    _flag(cohort, result, differing(copies, lambda i: samples[i].label), "conflicts", "One image has two labels")
-    _flag(cohort, result, differing(patients, lambda i: samples[i].split), "overlap", "A patient is in two splits")
+    result.conflicts = differing(copies, lambda i: samples[i].label)
+    _flag(cohort, result, result.conflicts, "conflicts", "One image has two labels")
+    _flag(
+        cohort,
+        result,
+        differing(patients, lambda i: samples[i].split),
+        "overlap",
+        "A patient is in two splits",
+    )
     _flag(cohort, result, differing(copies, lambda i: samples[i].split), "overlap", "One image is in two splits")
     try:
         result.folds = make_folds(cohort, result.usable, result.groups)

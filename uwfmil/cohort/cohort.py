@@ -1,11 +1,12 @@
 """A labelled data set: what its table or folders say, before any pixel is read."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from uwfmil.cohort import labels, presets
-from uwfmil.cohort.folders import without_suffix
+from uwfmil.cohort.folders import list_images, without_suffix
 from uwfmil.cohort.listing import Entry, Listing, read_listing
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
@@ -33,11 +34,11 @@ class Cohort:
     left_out: list[tuple[str, str]] = field(default_factory=list)  # image and reason
     notes: list[str] = field(default_factory=list)
 
-    def describe(self) -> str:
-        counts = Counter(sample.label for sample in self.samples)
+    def describe(self, rows: Sequence[int] | None = None) -> str:
+        counts = Counter(self.samples[row].label for row in (range(len(self.samples)) if rows is None else rows))
         named = [f"{name} {counts[index]:,}" for index, name in enumerate(self.classes)]
         positive = f"; {self.classes[1]} is the positive class" if self.task == "binary" else ""
-        return f"{len(self.samples):,} images, {self.task} ({(' < ' if self.task == 'graded' else ', ').join(named)}){positive}"
+        return f"{counts.total():,} images, {self.task} ({(' < ' if self.task == 'graded' else ', ').join(named)}){positive}"
 
     def to_json(self) -> Json:
         return {**vars(self), "spec": self.spec.model_dump()}
@@ -55,14 +56,15 @@ def read_any_listing(spec: Dataset, *, labelled: bool) -> Listing:
     return presets.read_preset(spec) if spec.preset else read_listing(spec, labelled=labelled)
 
 
-def read_cohort(spec: Dataset) -> Cohort:
+def read_cohort(spec: Dataset, *, strict: bool = True) -> Cohort:
+    """Unless `strict`, some rows may have no file."""
     spec = presets.with_defaults(spec)
     listing = read_any_listing(spec, labelled=True)
     entries, left_out = _relabelled(listing, spec)
     classes, task = labels.classes_and_task([entry.label for entry in entries], spec)
     numbers = class_numbers(listing, entries, classes)
     missing = [entry for entry in entries if not entry.file]
-    if missing and ("missing" not in spec.allow or len(missing) == len(entries)):
+    if missing and ((strict and "missing" not in spec.allow) or len(missing) == len(entries)):
         raise InputError(
             f"{listing.where(missing[0])}: there is no image {missing[0].name} under {listing.root} "
             f"({len(missing):,} of {len(entries):,} rows have no file); "
@@ -78,6 +80,17 @@ def read_cohort(spec: Dataset) -> Cohort:
             seen.add(said)
             samples.append(_sample(listing, entry, number))
     return Cohort(spec, classes, task, samples, str(listing.root), left_out, listing.notes)
+
+
+def files_without_rows(spec: Dataset) -> list[str]:
+    """Images under the folders that the table draws from, which it does not name."""
+    listing = read_any_listing(spec, labelled=True)
+    named = {entry.file for entry in listing.entries if entry.file}
+    tops = {file.partition("/")[0] + "/" if "/" in file else "" for file in named}
+    found = list_images(listing.root)
+    return [
+        file for file in found if file not in named and (file.partition("/")[0] + "/" if "/" in file else "") in tops
+    ]
 
 
 def _sample(listing: Listing, entry: Entry, label: int) -> Sample:

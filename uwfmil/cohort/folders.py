@@ -14,6 +14,13 @@ UNSUPPORTED_SUFFIXES = (".bmp", ".gif", ".webp", ".heic", ".jp2")
 OUTPUT_MARK = ".uwfmil-output"
 
 
+def make_picture_folder(folder: Path) -> None:
+    """A new folder for our own pictures, marked so that it is never read as a class of images."""
+    if not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / OUTPUT_MARK).touch()
+
+
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in LITTER
 
@@ -33,7 +40,7 @@ def list_images(root: Path) -> list[str]:
     """Relative paths, sorted. Links to folders are followed, since cohorts are often assembled from them."""
     found: list[str] = []
     for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_unreadable):
-        if OUTPUT_MARK in names:  # our own figures are not retinas
+        if OUTPUT_MARK in names and Path(folder) != root:
             subfolders.clear()
             continue
         subfolders[:] = [name for name in subfolders if not is_litter(name) and not _loops(Path(folder, name))]

@@ -65,7 +65,9 @@ def _found_classes(labels: Sequence[str], spec: Dataset) -> list[str]:
         commonest.setdefault(identity(label), label)
     names = [commonest[key] for key in sorted(commonest)]
     if len(names) > MAX_CLASSES:
-        raise InputError(f"{spec.source} has {len(names):,} labels, over the limit of {MAX_CLASSES}; check --label-column.")
+        raise InputError(
+            f"{spec.source} has {len(names):,} labels, over the limit of {MAX_CLASSES}; check --label-column."
+        )
     numbers = sorted(int(name) for name in names if _WHOLE.fullmatch(name))
     if len(numbers) < len(names):
         if len(numbers) > 1 and spec.task != "multiclass":
@@ -78,6 +80,8 @@ def _found_classes(labels: Sequence[str], spec: Dataset) -> list[str]:
     if len(numbers) <= 2 or spec.task == "multiclass":
         return [str(number) for number in numbers]
     if numbers[-1] - numbers[0] >= 2 * len(numbers):
-        raise InputError(f"The grades {listed(numbers)} have wide gaps; list the scale with --classes, or --drop the odd ones.")
+        raise InputError(
+            f"The grades {listed(numbers)} have wide gaps; list the scale with --classes, or --drop the odd ones."
+        )
     # A grade with no images keeps its place: closing the gap would change the kappa.
     return [str(number) for number in range(numbers[0], numbers[-1] + 1)]

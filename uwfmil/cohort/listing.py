@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     label: str = ""
     patient: str = ""
     split: str = ""
-    columns: dict[str, str] = {}  # noqa: RUF012 (never changed)
+    columns: dict[str, str] = {}
 
 
 @dataclass
@@ -131,7 +131,14 @@ def _unused_columns(table: Table, spec: Dataset) -> list[str]:
     if spec.patient_pattern or _patients(table, spec):
         return []
     likely = [name for name in table.header if re.search(r"patient|subject|^pid$|^mrn$", name)]
-    return [f"The column {name} is not used; if it identifies patients, name it with --patient-column." for name in likely]
+    return [
+        f"The column {name} is not used; if it identifies patients, name it with --patient-column." for name in likely
+    ]
+
+
+def patient_in(entry: Entry, pattern: re.Pattern[str]) -> str:
+    match = pattern.search(entry.file or entry.name.replace("\\", "/"))
+    return (match and match.group(1 if pattern.groups else 0)) or ""
 
 
 def _with_patients(listing: Listing, pattern: str) -> list[Entry]:
@@ -141,8 +148,7 @@ def _with_patients(listing: Listing, pattern: str) -> list[Entry]:
         raise InputError(f"The patient pattern is not a regular expression: {error}; try '^([^/]+)/'.") from None
     entries = []
     for entry in listing.entries:
-        match = compiled.search(entry.file or entry.name.replace("\\", "/"))
-        if not match or not (patient := match.group(1 if compiled.groups else 0)):
+        if not (patient := patient_in(entry, compiled)):
             raise InputError(f"{listing.where(entry)}: the patient pattern does not match the path; widen it.")
         entries.append(entry._replace(patient=patient))
     return entries

@@ -27,9 +27,7 @@ def write_arrays(
     write_bytes(path, save(packed, {"uwfmil": json.dumps(versioned(kind, about))}), durable=durable)
 
 
-def read_arrays(
-    path: Path, names: tuple[str, ...] | None = None, kind: str = "state"
-) -> tuple[dict[str, Array], Json]:
+def read_arrays(path: Path, names: tuple[str, ...] | None = None, kind: str = "state") -> tuple[dict[str, Array], Json]:
     """The named arrays (all of them by default) and the description."""
     try:
         with safe_open(path, "numpy") as file:

@@ -32,6 +32,4 @@ def choices(wrong: str, right: Iterable[str]) -> str:
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
-        raise InputError(
-            f"{purpose} needs {module}; install it with `pip install '.[{extra}]'` in uwfmil's checkout."
-        )
+        raise InputError(f"{purpose} needs {module}; install it with `pip install '.[{extra}]'` in uwfmil's checkout.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -60,8 +61,7 @@ def versioned(kind: str, content: Json) -> Json:
 def check_version(kind: str, version: object, path: Path) -> None:
     if isinstance(version, int) and version > FORMATS[kind]:
         raise InputError(
-            f"{path} is in {kind} format {version}, and this uwfmil reads up to {FORMATS[kind]}; "
-            "upgrade uwfmil."
+            f"{path} is in {kind} format {version}, and this uwfmil reads up to {FORMATS[kind]}; upgrade uwfmil."
         )
 
 
@@ -102,3 +102,8 @@ def in_units(size: float) -> str:
 def require_space(folder: Path, needed: float, remedy: str) -> None:
     if needed > (free := free_bytes(folder)):
         raise InputError(f"{folder} needs about {in_units(needed)} and has {in_units(free)} free; {remedy}.")
+
+
+def file_name(text: str) -> str:
+    """Users' text as one harmless part of a path. Different texts can give the same name."""
+    return re.sub(r"[^\w.+-]+", "_", text).strip("._-")[-60:].lstrip("._-") or "_"

@@ -1,6 +1,8 @@
 """What this process may use: cores, GPUs and number formats. Imports torch only when it must."""
 
+import ctypes
 import os
+import platform
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +17,15 @@ def cores() -> int:
     """The allocation's cores; os.cpu_count() is the whole node's."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(allowed, *(int(os.environ.get(name, allowed)) for name in ("SLURM_CPUS_PER_TASK", "UWFMIL_CORES")))
+
+
+def reuse_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel and faults the next one in, which can be a third of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 256 << 20)
+        libc.mallopt(trim_threshold, 512 << 20)
 
 
 def gpu_names() -> list[str]:

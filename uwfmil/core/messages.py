@@ -48,3 +48,16 @@ def _plain_lines(title: str, total: int) -> Callable[[int, str], None]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+METRIC_TITLES = {"qwk": "QWK", "auroc": "AUROC", "aupr": "AUPR", "f1": "F1"}
+
+
+def metric_title(metric: str) -> str:
+    return METRIC_TITLES.get(metric, metric.capitalize())
+
+
+def mean_text(mean: float, std: float, n: int, planned: int, *, count: bool = False) -> str:
+    """A cell of a results table. It says so whenever it rests on fewer runs than were planned."""
+    value = "–" if not n else f"{mean:.3f}" if n == 1 else f"{mean:.3f} ± {std:.3f}"
+    return f"{value} ({n} of {planned})" if count or n < planned else value

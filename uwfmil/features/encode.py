@@ -54,7 +54,10 @@ def encode_bags(encoder: Encoder, bags: Iterable[tuple[list[Array], Layout]]) ->
             del queue[:size]
         while waiting and all(slot.features for slot in waiting[0][0]):
             slots, layout = waiting.popleft()
-            yield {name: torch.stack([slot.features[name] for slot in slots]) for name in slots[0].features}, layout
+            yield (
+                {name: torch.stack([slot.features[name] for slot in slots]) for name in slots[0].features},
+                layout,
+            )
 
     for tiles, layout in bags:
         waiting.append(([slot_for(tile) for tile in tiles], layout))
@@ -73,16 +76,26 @@ def _run_batch(encoder: Encoder, batch: list[tuple[_Slot, Array]], size: int) ->
             slot.features[name] = row
 
 
-def encode_prepared(encoder: Encoder, prepared: Shelf, hashes: Iterable[str], how: Tiles) -> Iterator[tuple[Features, Layout]]:
+def encode_prepared(
+    encoder: Encoder, prepared: Shelf, hashes: Iterable[str], how: Tiles
+) -> Iterator[tuple[Features, Layout]]:
     readers = 1 if encoder.device.type == "cpu" else min(4, cores())
     return encode_bags(encoder, map_ahead(lambda sha256: cut(read_pixels(prepared, sha256), how), hashes, readers))
 
 
-def encode_to_shelf(encoder: Encoder, prepared: Shelf, shelf: Shelf, hashes: Sequence[str], how: Tiles, stop: Stop) -> None:
+def encode_to_shelf(
+    encoder: Encoder, prepared: Shelf, shelf: Shelf, hashes: Sequence[str], how: Tiles, stop: Stop
+) -> None:
     for sha256, (features, layout) in zip(hashes, encode_prepared(encoder, prepared, hashes, how), strict=True):
         # NumPy has no bf16, so its bits travel as integers.
-        arrays = {name: (v.view(torch.int16) if v.dtype == torch.bfloat16 else v).numpy() for name, v in features.items()}
-        write_arrays(shelf.path(sha256), arrays | layout._asdict(), {"pooling": encoder.network.pooling, "kinds": list(arrays)})
+        arrays = {
+            name: (v.view(torch.int16) if v.dtype == torch.bfloat16 else v).numpy() for name, v in features.items()
+        }
+        write_arrays(
+            shelf.path(sha256),
+            arrays | layout._asdict(),
+            {"pooling": encoder.network.pooling, "kinds": list(arrays)},
+        )
         stop.check()
 
 

@@ -29,7 +29,9 @@ def cut(pixels: Array, how: Tiles) -> tuple[list[Array], Layout]:
     _, height, width = pixels.shape
     if min(height, width) < how.size:
         pixels = np.pad(pixels, ((0, 0), (0, max(0, how.size - height)), (0, max(0, how.size - width))))
-    grid = np.array([(x, y, c, r) for r, y in enumerate(offsets(height, how)) for c, x in enumerate(offsets(width, how))])
+    grid = np.array(
+        [(x, y, c, r) for r, y in enumerate(offsets(height, how)) for c, x in enumerate(offsets(width, how))]
+    )
     tiles = [pixels[:, y : y + how.size, x : x + how.size] for x, y, _, _ in grid]
     lit = np.array([np.count_nonzero(tile.max(axis=0) > BLACK) for tile in tiles])
     black = 1 - lit / how.size**2

@@ -13,7 +13,9 @@ class FlatAdam:
         self.parameters, self.learning_rate = list(parameters), learning_rate
         sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters]
         device = self.parameters[0].device
-        self.values, self.flat_gradient, self.mean, self.square = (torch.zeros(sum(sizes), device=device) for _ in range(4))
+        self.values, self.flat_gradient, self.mean, self.square = (
+            torch.zeros(sum(sizes), device=device) for _ in range(4)
+        )
         self.steps = torch.zeros((), device=device)
         self.gradients = self._views(self.flat_gradient, sizes)
         for parameter, view in zip(self.parameters, self._views(self.values, sizes), strict=True):

@@ -58,7 +58,10 @@ def apply_head(head: Head, windows: Iterable[Window], *, details: bool = True) -
 @torch.no_grad()
 def through_tail(head: Head, tail: Tail, bags: Iterable[tuple[Tensor, Array]]) -> Iterator[Window]:
     for tokens, places in bags:
-        yield padded(head, [(torch.cat([tail(part.to(head.centre.device)) for part in tokens.split(TAIL_BATCH)]), places)])
+        yield padded(
+            head,
+            [(torch.cat([tail(part.to(head.centre.device)) for part in tokens.split(TAIL_BATCH)]), places)],
+        )
 
 
 class FrozenLearner:
@@ -86,7 +89,10 @@ class FrozenLearner:
 class TuningLearner:
     def __init__(self, head: Head, tail: Tail, tokens: TokenSource, objective: Objective, learning_rate: float) -> None:
         self.head, self.tail, self.tokens, self.objective = head, tail, tokens, objective
-        self.optimisers = [FlatAdam(head.parameters(), head.how.learning_rate), FlatAdam(tail.blocks.parameters(), learning_rate)]
+        self.optimisers = [
+            FlatAdam(head.parameters(), head.how.learning_rate),
+            FlatAdam(tail.blocks.parameters(), learning_rate),
+        ]
         self.step = autograd_step(head, objective, *self.optimisers)
 
     def train(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:

@@ -17,7 +17,9 @@ def class_weights(labels: Array, classes: int) -> Array:
 
 
 class Objective:
-    def __init__(self, how: settings.Head, task: str, classes: int, training_labels: Array, device: torch.device) -> None:
+    def __init__(
+        self, how: settings.Head, task: str, classes: int, training_labels: Array, device: torch.device
+    ) -> None:
         self.kind = "score" if is_ordinal(how, task) else "binary" if task == "binary" else "classes"
         weights = class_weights(training_labels, classes) if how.class_weights else np.ones(classes)
         numbers = np.arange(classes)[:, None]

@@ -56,7 +56,12 @@ class _Trained:
 
 
 def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Path) -> None:
-    trained = _tune(run, saving) if run.method.finetune.blocks else _fit_frozen(run, saving)
+    # A head that fits its training set has gradients so small that a CPU handles them many times slower.
+    torch.set_flush_denormal(True)
+    try:
+        trained = _tune(run, saving) if run.method.finetune.blocks else _fit_frozen(run, saving)
+    finally:
+        torch.set_flush_denormal(False)
     applied, decision = apply_head(trained.head, trained.test), trained.fitted.decision
     if not np.isfinite(applied.outputs).all():
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")

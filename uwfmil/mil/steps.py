@@ -21,7 +21,9 @@ def autograd_step(head: Head, objective: Objective, *optimisers: FlatAdam) -> St
     def step(x: Tensor, keep: Tensor | None, target: Tensor, weight: Tensor) -> Tensor:
         keep = torch.ones(len(x), dtype=torch.bool, device=x.device) if keep is None else keep
         output = head(x[None], keep[None]).outputs[0]
-        gradients = iter(torch.autograd.grad(objective.loss(output, target, weight), parameters, materialize_grads=True))
+        gradients = iter(
+            torch.autograd.grad(objective.loss(output, target, weight), parameters, materialize_grads=True)
+        )
         for optimiser in optimisers:
             optimiser.take([next(gradients) for _ in optimiser.parameters])
             optimiser.step()
@@ -49,7 +51,9 @@ def attention_step(head: Head, objective: Objective, optimiser: FlatAdam) -> Ste
         torch.outer(d_b3, normed, out=d_w3)
         torch.mv(w3.T, d_b3, out=d_shift)
         torch.mul(d_shift, unit, out=d_gain)
-        d_z = aten.native_layer_norm_backward.default(d_shift * gain, z, shape, mean, inverse_spread, None, None, only_input)[0]
+        d_z = aten.native_layer_norm_backward.default(
+            d_shift * gain, z, shape, mean, inverse_spread, None, None, only_input
+        )[0]
         d_scores = torch._softmax_backward_data(x.mv(d_z), attention, 0, x.dtype)
         torch.mv(hidden.T, d_scores, out=d_w2)
         d_hidden = aten.tanh_backward.default(torch.outer(d_scores, w2), hidden)

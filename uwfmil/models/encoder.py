@@ -58,7 +58,9 @@ class Encoder:
         network = self.network
         with computing_in(self.dtype, self.device):
             if self.blocks:
-                return {"tokens": self._inputs_of(network.blocks[-self.blocks], self.normalised(tiles))[0][0].to(self.dtype)}
+                return {
+                    "tokens": self._inputs_of(network.blocks[-self.blocks], self.normalised(tiles))[0][0].to(self.dtype)
+                }
             output = network.run(network.module, self.normalised(tiles))
         if output.ndim == 2:
             return {"mean": output.float()}
@@ -94,7 +96,9 @@ class Encoder:
         network, x = self.network, self._probe()
         if self.blocks > len(network.blocks):
             has = f"has {len(network.blocks)} blocks" if network.blocks else "is not a ViT"
-            raise InputError(f"{self.name} {has}, so finetune.blocks cannot be {self.blocks}; limit the variant's encoders.")
+            raise InputError(
+                f"{self.name} {has}, so finetune.blocks cannot be {self.blocks}; limit the variant's encoders."
+            )
         # What else a block is passed (rotary positions, an absent mask) is the same for every tile.
         calls = [self._inputs_of(block, x) for block in network.blocks[-self.blocks :]]
         tail = Tail(network, [(args[1:], kwargs) for args, kwargs in calls], self.dtype)
@@ -106,7 +110,9 @@ class Encoder:
 class Tail(nn.Module):
     """The last blocks, the final norm and the pooling. It stays in evaluation mode, so it draws no random numbers."""
 
-    def __init__(self, network: Network, extras: list[tuple[tuple[Any, ...], dict[str, Any]]], dtype: torch.dtype) -> None:
+    def __init__(
+        self, network: Network, extras: list[tuple[tuple[Any, ...], dict[str, Any]]], dtype: torch.dtype
+    ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(copy.deepcopy(network.blocks[-len(extras) :]))
         self.norm, self.pooled_norm = copy.deepcopy(network.norm), copy.deepcopy(network.pooled_norm)

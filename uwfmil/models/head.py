@@ -49,7 +49,9 @@ class Mixer(nn.Module):
         self.narrow = nn.Sequential(nn.LayerNorm(features), nn.Linear(features, width))
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.out = nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
 
     def forward(self, x: Tensor, keep: Tensor) -> Tensor:
         x = self.narrow(x)

@@ -49,8 +49,12 @@ def build_mae(model: str, init: Weights | None, normalise_targets: bool) -> tupl
 
 def _require_plain_vit(model: Any, name: str) -> None:
     plain = type(model) is VisionTransformer and model.global_pool == "token" and model.pos_embed is not None
-    if not (plain and isinstance(getattr(model.patch_embed, "proj", None), nn.Conv2d) and hasattr(model.patch_embed, "norm")):
-        raise InputError(f"{name} is not a plain ViT with a CLS token; --init takes one like timm:vit_small_patch16_224.dino.")
+    if not (
+        plain and isinstance(getattr(model.patch_embed, "proj", None), nn.Conv2d) and hasattr(model.patch_embed, "norm")
+    ):
+        raise InputError(
+            f"{name} is not a plain ViT with a CLS token; --init takes one like timm:vit_small_patch16_224.dino."
+        )
 
 
 def _take(tokens: Tensor, index: Tensor) -> Tensor:
@@ -58,8 +62,6 @@ def _take(tokens: Tensor, index: Tensor) -> Tensor:
 
 
 class MaskedAutoencoder(nn.Module):
-    decoder_positions: Tensor
-
     def __init__(self, encoder: Any, width: int, depth: int, normalise_targets: bool) -> None:
         super().__init__()
         self.encoder, self.normalise_targets = encoder, normalise_targets
@@ -68,7 +70,8 @@ class MaskedAutoencoder(nn.Module):
         self.patches = side * side
         self.to_decoder = nn.Linear(encoder.embed_dim, width)
         self.mask_token = nn.Parameter(torch.randn(1, 1, width) * 0.02)
-        self.register_buffer("decoder_positions", grid_embedding(side, width), persistent=False)
+        # Not a buffer, which DDP would broadcast at every step.
+        self.decoder_positions = nn.Parameter(grid_embedding(side, width), requires_grad=False)
         self.decoder = nn.Sequential(*[Block(width, width // 32, qkv_bias=True) for _ in range(depth)])
         self.decoder_norm = nn.LayerNorm(width)
         self.to_pixels = nn.Linear(width, self.patch**2)

@@ -40,7 +40,9 @@ def load_network(weights: Weights) -> Network:
         raise
     except (RuntimeError, ValueError, KeyError, OSError) as error:
         reason = " ".join(str(error).split())[:200]
-        raise InputError(f"The weights of {weights.name} do not load ({reason}); check that they are this model's.") from None
+        raise InputError(
+            f"The weights of {weights.name} do not load ({reason}); check that they are this model's."
+        ) from None
     network.module.eval().requires_grad_(False)
     return network
 

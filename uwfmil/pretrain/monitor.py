@@ -50,7 +50,11 @@ class Monitor:
     def epoch(self, progress: Progress) -> Iterator[Callable[[Iterator[Batch]], Iterator[Batch]]]:
         """Yields a wrapper for the loader, which times it."""
         title = f"Epoch {progress.epoch + 1}/{self.how.epochs}"
-        bar = messages.progress(title, self.schedule.steps, progress.step) if self.speaks else nullcontext(lambda *_: None)
+        bar = (
+            messages.progress(title, self.schedule.steps, progress.step)
+            if self.speaks
+            else nullcontext(lambda *_: None)
+        )
         self.steps, self.seconds, self.waited = 0, 0.0, 0.0
 
         def timed(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -72,15 +76,22 @@ class Monitor:
         return {"images_per_second": images / self.seconds, "data_wait": self.waited / self.seconds}
 
     def _detail(self, progress: Progress) -> str:
-        speed, steps_left = self.speed(), (self.how.epochs - progress.epoch) * self.schedule.steps - progress.step
+        speed, steps_left = (
+            self.speed(),
+            (self.how.epochs - progress.epoch) * self.schedule.steps - progress.step,
+        )
         left = timedelta(seconds=round(steps_left * self.seconds / self.steps))
-        return f"{speed['images_per_second']:,.0f} images/s, {speed['data_wait']:.0%} waiting for data, up to {left} left"
+        return (
+            f"{speed['images_per_second']:,.0f} images/s, {speed['data_wait']:.0%} waiting for data, up to {left} left"
+        )
 
     def ended(self, progress: Progress, mae: MaskedAutoencoder, data: Crops, shown: int) -> None:
         if not self.speaks:
             return
         line, star = progress.history[-1], " (best)" * (progress.best_epoch == progress.epoch)
-        say(f"Epoch {progress.epoch}: training loss {line['train_loss']:.5f}, validation loss {line['val_loss']:.5f}{star}")
+        say(
+            f"Epoch {progress.epoch}: training loss {line['train_loss']:.5f}, validation loss {line['val_loss']:.5f}{star}"
+        )
         self.ranks.accelerator.log(line, step=progress.epoch)
         self._write_metrics(progress)
         if time.monotonic() - self.drawn_at > PICTURE_SECONDS:

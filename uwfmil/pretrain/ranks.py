@@ -26,7 +26,9 @@ class Ranks:
         kind = resolve_device(device)
         if kind.type == "cuda":
             if (local := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
-                raise InputError(f"Rank {local} of this node has no GPU of its own; check how the profile asks for GPUs.")
+                raise InputError(
+                    f"Rank {local} of this node has no GPU of its own; check how the profile asks for GPUs."
+                )
             torch.cuda.set_device(local)
         self.precision = pretraining_precision(how.precision, kind)
         self.accelerator = Accelerator(
@@ -34,7 +36,7 @@ class Ranks:
             mixed_precision="no" if self.precision == "fp32" else self.precision,
             log_with=how.tracker,
             project_dir=folder,
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+            kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
         )
         self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
         self.device = self.accelerator.device

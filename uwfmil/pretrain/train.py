@@ -32,14 +32,19 @@ EVALUATION_BATCH = {"cpu": 32, "cuda": 256}
 def make_optimiser(model: MaskedAutoencoder, how: Pretraining) -> torch.optim.AdamW:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": how.weight_decay},
+        {
+            "params": [parameter for parameter in trained if parameter.ndim > 1],
+            "weight_decay": how.weight_decay,
+        },
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, how.learning_rate, betas=(0.9, 0.95), fused=True)
 
 
 class Pretrainer:
-    def __init__(self, folder: Path, index: Index, how: Pretraining, init: Weights | None, ranks: Ranks, stop: Stop) -> None:
+    def __init__(
+        self, folder: Path, index: Index, how: Pretraining, init: Weights | None, ranks: Ranks, stop: Stop
+    ) -> None:
         self.folder, self.index, self.how, self.ranks, self.stop = folder, index, how, ranks, stop
         torch.manual_seed(how.seed)
         self.mae, self.recipe = build_mae(how.model, init, how.normalise_targets)
@@ -71,7 +76,9 @@ class Pretrainer:
 
     def _train_epoch(self) -> None:
         progress, ranks, steps = self.state.progress, self.ranks, self.schedule.steps
-        spans = [(progress.epoch + 1, *self.schedule.span(s, ranks.rank, ranks.count)) for s in range(progress.step, steps)]
+        spans = [
+            (progress.epoch + 1, *self.schedule.span(s, ranks.rank, ranks.count)) for s in range(progress.step, steps)
+        ]
         self.model.train()
         unread = torch.zeros((), dtype=torch.float64, device=ranks.device)
         with self.monitor.epoch(progress) as timed:
@@ -157,9 +164,21 @@ class Pretrainer:
         }
         if self.ranks.rank == 0:
             self.monitor.finished(progress, self.mae, self.data["val"], self.shown)
-            recipe = {"canvas": self.index.about["size"], "tile": TILE, "channels": 1, "mean": 0.5, "std": 0.5}
+            recipe = {
+                "canvas": self.index.about["size"],
+                "tile": TILE,
+                "channels": 1,
+                "mean": 0.5,
+                "std": 0.5,
+            }
             about = {**self.recipe, "input": recipe, "settings": self.how.science(), "shards": self.index.key}
-            write_arrays(self.folder / ENCODER_FILE, to_arrays(self.mae.encoder.state_dict()), about, "encoder", durable=True)
+            write_arrays(
+                self.folder / ENCODER_FILE,
+                to_arrays(self.mae.encoder.state_dict()),
+                about,
+                "encoder",
+                durable=True,
+            )
         self.ranks.meet()
         self.ranks.accelerator.end_training()
         return summary

@@ -49,7 +49,9 @@ class Index:
 
 def read_index(folder: Path) -> Index:
     if not (folder / INDEX).is_file():
-        raise InputError(f"There is no {folder / INDEX}; make shards with `uwfmil shard IMAGES`, or name them with --shards.")
+        raise InputError(
+            f"There is no {folder / INDEX}; make shards with `uwfmil shard IMAGES`, or name them with --shards."
+        )
     content = read_json(folder / INDEX, "shards")
     return Index(folder.absolute(), [Shard(**shard) for shard in content["shards"]], content["about"])
 

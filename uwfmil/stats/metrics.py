@@ -25,7 +25,9 @@ def metrics_of(task: str) -> tuple[str, ...]:
 
 
 def score(task: str, scored: Scored) -> dict[str, float]:
-    return {name: float(value[0]) for name, value in weighted_scores(task, scored, np.ones((1, len(scored.truth)))).items()}
+    return {
+        name: float(value[0]) for name, value in weighted_scores(task, scored, np.ones((1, len(scored.truth)))).items()
+    }
 
 
 def weighted_scores(task: str, scored: Scored, weights: Array) -> dict[str, Array]:

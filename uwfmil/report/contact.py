@@ -1,0 +1,27 @@
+"""A contact sheet: a row of examples for each class."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from uwfmil.cohort.canvas import load_canvas
+from uwfmil.cohort.cohort import Cohort
+from uwfmil.core.files import publishing
+from uwfmil.core.settings import Images
+
+CELL, COLUMNS, CAPTION = 176, 8, 24
+
+
+def draw_contact_sheet(cohort: Cohort, usable: list[int], how: Images, path: Path) -> None:
+    small = how.model_copy(update={"size": CELL - 4, "keep_aspect": True, "colour": "rgb"})
+    sheet = Image.new("RGB", (CELL * COLUMNS, (CELL + CAPTION) * len(cohort.classes)), "white")
+    for label, name in enumerate(cohort.classes):
+        samples = [sample for row in usable if (sample := cohort.samples[row]).label == label]
+        top = label * (CELL + CAPTION)
+        ImageDraw.Draw(sheet).text((2, top + 4), f"{name} ({len(samples):,})", "black", font_size=15)
+        for column, index in enumerate(np.linspace(0, len(samples) - 1, min(COLUMNS, len(samples))).astype(int)):
+            pixels = load_canvas(Path(samples[index].path), small).pixels
+            sheet.paste(Image.fromarray(pixels.transpose(1, 2, 0)), (column * CELL + 2, top + CAPTION))
+    with publishing(path) as draft:
+        sheet.save(draft, "PNG")

@@ -1,0 +1,98 @@
+"""The figures that Gong et al. report, to show beside ours. They are the paper's, and were not measured here."""
+
+from typing import Any
+
+from uwfmil.core.settings import Method
+from uwfmil.models.names import PRESETS
+from uwfmil.report.collected import Arm, Data
+
+OWN_MAE = "mae"  # the paper's was pretrained on AlzEye
+
+# By encoder: the mean and standard deviation of the data set's primary metric.
+FROZEN = {
+    "mmrdr": {
+        "vit-b-mae": (0.5325, 0.0205),
+        "vit-b-supervised": (0.8396, 0.0043),
+        "vit-b-dino": (0.8602, 0.0034),
+        "vit-b-dinov3": (0.8629, 0.0102),
+        "resnet50": (0.6907, 0.0016),
+        OWN_MAE: (0.3247, 0.0474),
+    },
+    "deepdrid": {
+        "vit-b-mae": (0.8131, 0.0053),
+        "vit-b-supervised": (0.8520, 0.0442),
+        "vit-b-dino": (0.8136, 0.0616),
+        "vit-b-dinov3": (0.9030, 0.0244),
+        "resnet18": (0.6520, 0.1576),
+        OWN_MAE: (0.5207, 0.0353),
+    },
+    "tumour": {
+        "vit-b-mae": (0.8742, 0.0199),
+        "vit-b-supervised": (0.9806, 0.0092),
+        "vit-b-dino": (0.9963, 0.0011),
+        "vit-b-dinov3": (0.9894, 0.0037),
+        "resnet18": (0.8478, 0.1370),
+        OWN_MAE: (0.8613, 0.0101),
+    },
+}
+FINE_TUNED = {
+    "vit-b-mae": (0.8200, 0.0144),
+    "vit-b-supervised": (0.8691, 0.0078),
+    "vit-b-dino": (0.8843, 0.0047),
+    "vit-b-dinov3": (0.8947, 0.0025),
+    OWN_MAE: (0.5439, 0.0199),
+}
+REPRESENTATION = {"global": 0.7999, "mean": 0.8358, "max": 0.7895, "attention": 0.8621}
+TOKENS = {
+    "cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633},
+    "mean": {"vit-b-mae": 0.5233, "vit-b-dinov3": 0.8729},
+}
+
+
+def reported(data: Data, arm: Arm) -> str:
+    """The paper's figure where it ran these very settings, and otherwise nothing."""
+    preset, encoder = data.cohort.spec.preset or "", OWN_MAE if arm.weights.library == "mae" else arm.encoder
+    if encoder != OWN_MAE and encoder not in PRESETS:
+        return ""
+    changes = _changes(arm.method)
+    figure = (
+        FROZEN.get(preset, {}).get(encoder)
+        if not changes
+        else _on_mmrdr(encoder, changes)
+        if preset == "mmrdr"
+        else None
+    )
+    text = "" if figure is None else " ± ".join(f"{value:.4f}" for value in figure)
+    return f"{text} (its AlzEye MAE)" if text and encoder == OWN_MAE else text
+
+
+def _on_mmrdr(encoder: str, changes: dict[str, Any]) -> tuple[float, ...] | None:
+    if changes == {"finetune.blocks": 1}:
+        return FINE_TUNED.get(encoder)
+    if list(changes) == ["encode.pooling"] and encoder in TOKENS[changes["encode.pooling"]]:
+        return (TOKENS[changes["encode.pooling"]][encoder],)
+    pooling = changes.pop("head.pooling", "attention")
+    whole = {"images.size": 224, "head.position": 0} if pooling == "global" else {}
+    if (
+        encoder == "vit-b-dinov3"
+        and pooling in REPRESENTATION
+        and changes == {"head.dropout": 0, "head.patience": 5, **whole}
+    ):
+        return (REPRESENTATION[pooling],)
+    return None
+
+
+def departures(method: Method, base: Method | None = None) -> dict[str, Any]:
+    """The settings that differ from `base`, or else from the paper's."""
+    usual = (base or Method()).model_dump()
+    return {
+        f"{section}.{name}": value
+        for section, values in method.model_dump().items()
+        for name, value in values.items()
+        if value != usual[section][name]
+    }
+
+
+def _changes(method: Method) -> dict[str, Any]:
+    only_speed = ("encode.precision", "images.fast_decode", "finetune.cache")
+    return {name: value for name, value in departures(method).items() if name not in only_speed}

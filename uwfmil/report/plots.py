@@ -1,0 +1,186 @@
+"""The report's charts."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from uwfmil.core.arrays import Array
+from uwfmil.core.errors import InputError, require_extra
+from uwfmil.core.messages import metric_title
+from uwfmil.report.attention import concentration
+from uwfmil.report.collected import Arm, Data
+from uwfmil.report.results import summarise
+from uwfmil.report.style import colour, panels, short, wrapped
+from uwfmil.stats.metrics import confusion, tallies
+
+GRID = np.linspace(0, 1, 201)
+UMAP_POINTS = (10, 4000)
+
+
+def scores(data: Data) -> Figure:
+    arms = data.finished
+    figure, (axes,) = panels(1, size=(9, 0.9 + 0.36 * len(arms)))
+    for place, arm in enumerate(arms):
+        row = summarise(data, arm, data.primary)
+        values = [data.scores(run, data.primary)[0] for run in arm.runs]
+        axes.plot(values, np.full(len(values), place + 0.22), "|", color="#999999", markersize=6)
+        axes.plot([row["low"], row["high"]], [place, place], color=colour(0), linewidth=2)
+        axes.plot(row["mean"], place, "o", color=colour(0))
+    axes.set_yticks(range(len(arms)), [short(arm.label, 50) for arm in arms])
+    axes.set(xlabel=metric_title(data.primary), ylim=(len(arms) - 0.4, -0.6))
+    axes.grid(axis="x", color="#eeeeee")
+    return figure
+
+
+def confusions(data: Data, arms: list[Arm]) -> Figure:
+    names = [short(name, 14) for name in data.cohort.classes]
+    figure, all_axes = panels(len(arms))
+    for axes, arm in zip(all_axes, arms, strict=True):
+        counts = np.sum(
+            [confusion(run.tested.scored, np.ones((1, len(run.tested.rows))))[0] for run in arm.runs], axis=0
+        )
+        shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        for (row, column), share in np.ndenumerate(shares if len(names) <= 10 else shares[:0]):
+            axes.text(
+                column,
+                row,
+                f"{share:.0%}",
+                ha="center",
+                va="center",
+                color="white" if share > 0.55 else "black",
+            )
+        tilt = {"rotation": 35, "ha": "right"} if sum(map(len, names)) > 22 else {}
+        axes.set_xticks(range(len(names)), names, **tilt)
+        axes.set_yticks(range(len(names)), names)
+        axes.set(title=wrapped(arm.label), xlabel="predicted", ylabel="true")
+    return figure
+
+
+def _roc(hits: Array, misses: Array) -> Array:
+    return np.interp(GRID, np.r_[0, misses.cumsum() / misses.sum()], np.r_[0, hits.cumsum() / hits.sum()])
+
+
+def _precision(hits: Array, misses: Array) -> Array:
+    reached = np.searchsorted(hits.cumsum() / hits.sum(), np.maximum(GRID - 1e-9, 1e-9))
+    return (hits.cumsum() / (hits + misses).cumsum())[reached]
+
+
+def _mean_curve(arm: Arm, label: int, curve: Callable[[Array, Array], Array]) -> tuple[Array, Array] | None:
+    """Averaged over runs, since scores from different heads are not on one scale."""
+    curves = []
+    for truth, _, probabilities in (run.tested.scored for run in arm.runs):
+        if 0 < np.count_nonzero(truth == label) < len(truth):
+            hits, misses = tallies(truth == label, probabilities[:, label], np.ones((1, len(truth))))
+            curves.append(curve(hits[0], misses[0]))
+    return (GRID, np.mean(curves, axis=0)) if curves else None
+
+
+def _reliability(arm: Arm, label: int) -> tuple[Array, Array]:
+    said = np.concatenate([run.tested.scored.probabilities[:, label] for run in arm.runs])
+    true = np.concatenate([run.tested.scored.truth == label for run in arm.runs])
+    bins = np.array_split(np.argsort(said), np.clip(len(said) // 25, 2, 10))
+    return np.array([said[part].mean() for part in bins]), np.array([true[part].mean() for part in bins])
+
+
+CURVES: dict[str, tuple[str, str, Callable[[Arm, int], tuple[Array, Array] | None]]] = {
+    "ROC": ("false positive rate", "true positive rate", lambda arm, label: _mean_curve(arm, label, _roc)),
+    "Precision and recall": ("recall", "precision", lambda arm, label: _mean_curve(arm, label, _precision)),
+    "Calibration": ("predicted probability", "observed share", _reliability),
+}
+
+
+def curves(data: Data, arms: list[Arm]) -> Figure:
+    """A row for each class against the rest; for two classes, the positive one."""
+    labels = [1] if data.cohort.task == "binary" else np.unique(data.labels)[:8].tolist()
+    figure, all_axes = panels(3 * len(labels), size=(3.3, 3.4 if len(labels) == 1 else 2.7))
+    handles: dict[int, Any] = {}
+    for axes, (label, title) in zip(all_axes, ((label, title) for label in labels for title in CURVES), strict=True):
+        across, up, line_of = CURVES[title]
+        if title != "Precision and recall":
+            axes.plot([0, 1], [0, 1], ":", color="#999999")
+        for index, arm in enumerate(arms):
+            if line := line_of(arm, label):
+                (handles[index],) = axes.plot(*line, color=colour(index), marker="." if title == "Calibration" else "")
+        axes.set(
+            title=f"{title}: {short(data.cohort.classes[label], 18)}",
+            xlabel=across,
+            ylabel=up,
+            ylim=(-0.02, 1.02),
+        )
+    figure.legend(
+        handles.values(),
+        [short(arms[index].label, 44) for index in handles],
+        loc="outside upper center",
+        ncols=3,
+    )
+    return figure
+
+
+def learning(data: Data, arms: list[Arm]) -> Figure:
+    figure, all_axes = panels(2 * len(arms), columns=4, size=(2.5, 2.3))
+    for index, arm in enumerate(arms):
+        titles = {"train_loss": "training loss", "val_score": f"validation {metric_title(data.primary)}"}
+        for axes, (name, title) in zip(all_axes[2 * index :], titles.items(), strict=False):
+            for run in arm.runs:
+                values, best = [line[name] for line in run.about["history"]], run.about["best_epoch"]
+                axes.plot(range(1, len(values) + 1), values, color=colour(index), alpha=0.4, linewidth=1)
+                axes.plot(best, values[best - 1], ".", color="black")
+            axes.set(title=wrapped(arm.label, 26), xlabel="epoch", ylabel=title)
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return figure
+
+
+def attention_spread(arms: list[Arm]) -> Figure:
+    figure, both = panels(2, size=(5, 1.2 + 0.45 * len(arms)))
+    measured = [concentration(arm) for arm in arms]
+    for index, (axes, title) in enumerate(
+        zip(both, ("mass of the top three tiles", "standard deviation within an image"), strict=True)
+    ):
+        for place, values in enumerate(pair[index] for pair in measured):
+            low, first, middle, third, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
+            axes.plot([low, high], [place, place], color=colour(place), linewidth=1)
+            axes.plot([first, third], [place, place], color=colour(place), linewidth=7, solid_capstyle="butt")
+            axes.plot(middle, place, "o", color="white", markeredgecolor="black", markersize=5)
+        axes.set_yticks(range(len(arms)), [wrapped(arm.label) if index == 0 else "" for arm in arms])
+        axes.set(xlabel=title, xlim=(0, None), ylim=(len(arms) - 0.5, -0.5))
+    return figure
+
+
+def bag_space(data: Data, arms: list[Arm]) -> Figure:
+    require_extra("umap", "umap", "This figure")
+    if min(len(arm.runs[0].tested.rows) for arm in arms) < UMAP_POINTS[0]:
+        raise InputError(f"UMAP needs at least {UMAP_POINTS[0]} test images in a fold.")
+    figure, all_axes = panels(len(arms))
+    handles = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        # numba fails where it has nowhere to write, as in a read-only container.
+        if not os.access(Path.home(), os.W_OK):
+            os.environ.setdefault("NUMBA_CACHE_DIR", scratch)
+        from umap import UMAP
+
+        for axes, arm in zip(all_axes, arms, strict=True):
+            run = arm.runs[0]
+            step = -(-len(run.tested.rows) // UMAP_POINTS[1])
+            vectors, truth = run.array("vectors")[::step], run.tested.scored.truth[::step]
+            points = UMAP(n_neighbors=min(15, len(truth) // 2), init="pca", random_state=0, n_jobs=1).fit_transform(
+                vectors
+            )
+            for label in np.unique(truth):
+                handles[label] = axes.scatter(
+                    *points[truth == label].T, s=18 if len(truth) < 300 else 4, color=colour(label)
+                )
+            axes.set(title=wrapped(arm.label), xticks=[], yticks=[])
+    figure.legend(
+        handles.values(),
+        [short(data.cohort.classes[label]) for label in handles],
+        loc="outside lower center",
+        ncols=5,
+    )
+    return figure

@@ -1,0 +1,137 @@
+"""Could a score come from something other than the retina? Flags are prompts to look, not verdicts."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from uwfmil.core.messages import metric_title
+from uwfmil.report.attention import attended
+from uwfmil.report.collected import Arm, Data
+from uwfmil.report.grid import Grid
+from uwfmil.report.tables import interval_text
+from uwfmil.stats.bootstrap import MIN_GROUPS, Estimate, Tested, mean_of_runs
+from uwfmil.stats.metrics import Scored
+
+NON_RETINAL = 0.9  # a tile at least this black
+# A flag needs the whole interval past these, since a report makes many such checks.
+GEOMETRY_AUROC = 0.55
+EXCESS_ATTENTION = 0.10
+
+
+class Shortcuts(NamedTuple):
+    tables: list[Grid]
+    flags: list[str]
+
+
+def audit_shortcuts(data: Data) -> Shortcuts:
+    geometry, flags = geometry_score(data), []
+    if flagged := geometry.low > GEOMETRY_AUROC:
+        flags.append(
+            f"Image size and black area alone predict the label (AUROC {geometry.value:.2f}). "
+            "A head can score that well without looking at the retina."
+        )
+    row = [
+        "Image size and black area",
+        f"{geometry.value:.3f}",
+        interval_text(geometry.low, geometry.high),
+        _word(flagged),
+    ]
+    caption = "A random forest that sees only each image's width, height and share of black, on the same splits. Chance is 0.5."
+    tables = [
+        Grid(
+            "shortcut-geometry",
+            "Without the retina",
+            ["Predictor", "AUROC", "95% interval", "Flagged"],
+            [row],
+            caption,
+        )
+    ]
+    rows = []
+    for arm in (arm for arm in data.arms if arm.has_attention):
+        share, excess = non_retinal_attention(data, arm)
+        if flagged := excess.low > EXCESS_ATTENTION:
+            flags.append(
+                f"{arm.label} gives {share + excess.value:.0%} of its attention to non-retinal tiles, which are {share:.0%} of the bag."
+            )
+        rows.append(
+            [
+                arm.label,
+                f"{share + excess.value:.3f}",
+                f"{share:.3f}",
+                interval_text(excess.low, excess.high),
+                _word(flagged),
+            ]
+        )
+    header = ["Encoder", "Share of attention", "Share of the bag", "95% interval of the excess", "Flagged"]
+    caption = (
+        f"A non-retinal tile is at least {NON_RETINAL:.0%} black. Eyelids, lashes and the device's rim are not counted."
+    )
+    tables += [
+        Grid("shortcut-attention", "Attention outside the retina", header, rows, caption),
+        subgroup_table(data),
+    ]
+    return Shortcuts([table for table in tables if table.rows], flags)
+
+
+def _word(flagged: bool) -> str:
+    return "yes" if flagged else "no"
+
+
+def geometry_score(data: Data) -> Estimate:
+    from sklearn.ensemble import RandomForestClassifier
+
+    facts = np.array([[fact.get(name, 1) for name in ("width", "height", "black")] for fact in data.facts])
+    x, scores = np.column_stack([facts, facts[:, 0] / facts[:, 1]]), []
+    for fold in data.audit.folds:
+        train, test = fold["train"] + fold["val"], np.array(fold["test"])
+        forest = RandomForestClassifier(50, min_samples_leaf=max(3, len(train) // 100), random_state=0)
+        probabilities = np.zeros((len(test), len(data.cohort.classes)))
+        probabilities[:, np.unique(data.labels[train])] = forest.fit(x[train], data.labels[train]).predict_proba(
+            x[test]
+        )
+        tested = Tested(test, Scored(data.labels[test], probabilities.argmax(axis=1), probabilities))
+        scores.append(data.resampler.scores(data.cohort.task, tested)["auroc"])
+    return data.resampler.interval(mean_of_runs(scores))
+
+
+def non_retinal_attention(data: Data, arm: Arm) -> tuple[float, Estimate]:
+    """Such tiles' share of the bag, and how much more than that share of the attention they get."""
+    shares, excesses = [], []
+    for run in arm.runs:
+        bags = attended(run)
+        share = np.array([(bag.black >= NON_RETINAL).mean() for bag in bags])
+        given = np.array([bag.weights[bag.black >= NON_RETINAL].sum() for bag in bags])
+        weights = data.resampler.weights(run.tested.rows)
+        shares.append(share.mean())
+        excesses.append(weights @ (given - share) / np.maximum(weights.sum(axis=1), 1))
+    return float(np.mean(shares)), data.resampler.interval(mean_of_runs(excesses))
+
+
+def subgroup_table(data: Data) -> Grid:
+    samples, rows = data.cohort.samples, []
+    tested = sorted({row for fold in data.audit.folds for row in fold["test"]})
+    for column in dict.fromkeys(name for row in tested for name in samples[row].columns):
+        members: dict[str, list[int]] = {}
+        for row in tested:
+            members.setdefault(samples[row].columns.get(column) or "(empty)", []).append(row)
+        # A value that only a few patients share could identify them, and says nothing about the model.
+        shown = {v: m for v, m in sorted(members.items()) if len({data.audit.groups[row] for row in m}) >= MIN_GROUPS}
+        for arm in data.finished:
+            for value, chosen in shown.items():
+                score = _subgroup_score(data, arm, chosen)
+                text = "undefined" if np.isnan(score.value) else f"{score.value:.3f}"
+                rows.append([arm.label, column, value, f"{len(chosen):,}", text, interval_text(score.low, score.high)])
+    header = ["Encoder", "Column", "Value", "Images", metric_title(data.primary), "95% interval"]
+    caption = f"Each seed's folds are pooled. Values shared by fewer than {MIN_GROUPS} patients are left out; one class alone is undefined."
+    return Grid("subgroups", "Scores by subgroup", header, rows, caption, labels=3)
+
+
+def _subgroup_score(data: Data, arm: Arm, chosen: list[int]) -> Estimate:
+    scores = []
+    for seed in sorted({run.seed for run in arm.runs}):
+        parts = [(run.tested.rows, *run.tested.scored) for run in arm.runs if run.seed == seed]
+        rows, *scored = (np.concatenate(column) for column in zip(*parts, strict=True))
+        if (kept := np.isin(rows, chosen)).any():
+            pooled = Tested(rows[kept], Scored(*(column[kept] for column in scored)))
+            scores.append(data.resampler.scores(data.cohort.task, pooled)[data.primary])
+    return data.resampler.interval(mean_of_runs(scores)) if scores else Estimate(np.nan, np.nan, np.nan)

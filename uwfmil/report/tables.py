@@ -1,0 +1,117 @@
+"""The report's tables for one data set."""
+
+from collections import Counter
+
+import numpy as np
+
+from uwfmil.cohort.splits import PARTS
+from uwfmil.core.files import Json
+from uwfmil.core.messages import mean_text, metric_title
+from uwfmil.report.collected import Arm, Data
+from uwfmil.report.comparisons import compare, p_text
+from uwfmil.report.grid import Grid
+from uwfmil.report.paper import reported
+from uwfmil.report.results import summarise
+
+
+def interval_text(low: float, high: float) -> str:
+    return "" if np.isnan(low) else f"{low:.3f} to {high:.3f}"
+
+
+def _cell(row: Json) -> str:
+    return mean_text(row["mean"], row["std"], row["n"], row["planned"])
+
+
+def _scores(data: Data, arms: list[Arm], name: str, title: str) -> Grid:
+    found = [[summarise(data, arm, metric) for metric in data.metrics] for arm in arms]
+    header = ["Encoder", *map(metric_title, data.metrics)]
+    rows = [[arm.label, *map(_cell, cells)] for arm, cells in zip(arms, found, strict=True)]
+    means = np.nan_to_num([[cell["mean"] for cell in cells] for cells in found], nan=-np.inf)
+    best = np.argwhere((means == means.max(axis=0)) & np.isfinite(means)) if len(arms) > 1 else []
+    bold = {(int(r), int(c) + 1) for r, c in best}
+    caption = "Mean ± sample standard deviation over seeds and folds, on the test images. The best is in bold."
+    if any(paper := [reported(data, arm) for arm in arms]):
+        header.append(f"The paper's {metric_title(data.primary)}")
+        rows = [[*row, figure] for row, figure in zip(rows, paper, strict=True)]
+        caption += " The last column is quoted from Gong et al., and was not measured here."
+    return Grid(name, title, header, rows, caption, bold=bold)
+
+
+def score_tables(data: Data) -> list[Grid]:
+    grids = [_scores(data, [arm for arm in data.arms if arm.is_base], "encoders", "Encoders")]
+    if variants := [arm for arm in data.arms if not arm.is_base]:
+        grids.append(_scores(data, variants, "variants", "Variants"))
+    frozen = {arm.encoder: arm for arm in data.finished if arm.is_base and not arm.method.finetune.blocks}
+    if tuned := [arm for arm in data.finished if arm.method.finetune.blocks and arm.encoder in frozen]:
+        pairs = [[summarise(data, side, data.primary) for side in (frozen[arm.encoder], arm)] for arm in tuned]
+        rows = [
+            [arm.label, _cell(a), _cell(b), f"{b['mean'] - a['mean']:+.3f}"]
+            for arm, (a, b) in zip(tuned, pairs, strict=True)
+        ]
+        header = ["Encoder", "Frozen", "Fine-tuned", "Difference"]
+        grids.append(
+            Grid(
+                "fine-tuning",
+                "Partial fine-tuning",
+                header,
+                rows,
+                f"{metric_title(data.primary)} on the test images.",
+            )
+        )
+    return [grid for grid in grids if grid.rows]
+
+
+def comparison_table(data: Data) -> Grid:
+    rows = [
+        [
+            row["a"],
+            row["b"],
+            f"{row['difference']:.3f}",
+            interval_text(row["low"], row["high"]),
+            p_text(row["p_holm"]),
+            row["distinguishable"],
+        ]
+        for row in compare(data)
+    ]
+    header = [
+        "Ahead",
+        "Behind",
+        f"{metric_title(data.primary)} gap",
+        "95% interval",
+        "Adjusted p",
+        "Distinguishable",
+    ]
+    caption = (
+        "Paired on the same test patients. The intervals cover the choice of patients and, with two seeds or more, the noise "
+        "of training. Each interval stands alone, while p is Holm-adjusted for the whole table, so the two can disagree."
+    )
+    return Grid("comparisons", "Which gaps are real", header, rows, caption, labels=2)
+
+
+def count_tables(data: Data) -> list[Grid]:
+    cohort, audit = data.cohort, data.audit
+    reasons = Counter(reason.partition(";")[0] for _, reason in [*cohort.left_out, *audit.rejected])
+    flow = [["Listed", f"{len(cohort.samples) + len(cohort.left_out):,}"]]
+    flow += [[f"Left out, {reason}", f"{count:,}"] for reason, count in reasons.most_common()]
+    flow += [["Used", f"{len(audit.usable):,}"]]
+    rows = []
+    for part in PARTS:
+        counts = np.array([np.bincount(data.labels[fold[part]], minlength=len(cohort.classes)) for fold in audit.folds])
+        groups = np.array([len({audit.groups[row] for row in fold[part]}) for fold in audit.folds])
+        rows.append([part, *map(_range, (counts.sum(axis=1), groups, *counts.T))])
+    unit = "Patients" if any(sample.patient for sample in cohort.samples) else "Independent groups"
+    header = ["Split", "Images", unit, *(f"Class {name}" for name in cohort.classes)]
+    return [
+        Grid("counts", "From input to result", ["Step", "Images"], flow),
+        Grid(
+            "splits",
+            "The split",
+            header,
+            rows,
+            "Least to most, over the folds." if len(audit.folds) > 1 else "",
+        ),
+    ]
+
+
+def _range(values: np.ndarray) -> str:
+    return f"{values.min():,}" if values.min() == values.max() else f"{values.min():,}–{values.max():,}"

@@ -1,0 +1,75 @@
+"""`uwfmil check`: what a data set holds, and what is wrong with it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from uwfmil.cohort.audit import audit_pixels
+from uwfmil.cohort.cohort import NO_FILE, Cohort, files_without_rows, read_cohort
+from uwfmil.cohort.splits import PARTS, describe_split
+from uwfmil.core.ahead import map_ahead
+from uwfmil.core.files import Json
+from uwfmil.core.machine import cores
+from uwfmil.core.messages import counted, progress
+from uwfmil.core.settings import Dataset, Images
+from uwfmil.features.prepare import Manifest, inspect_image
+from uwfmil.report.contact import draw_contact_sheet
+from uwfmil.shards.sources import in_shards
+
+
+def _inspect(paths: list[str], images: Images) -> Manifest:
+    found = []
+    with progress("Reading images", len(paths)) as show:
+        for image in map_ahead(lambda path: inspect_image(path, images), paths, cores()):
+            found.append(image)
+            show(len(found), "")
+    return Manifest.of(found)
+
+
+def check(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | None) -> Json:
+    # Rows without files are listed with everything else, and do not end the check.
+    cohort = read_cohort(spec, strict=False)
+    samples = cohort.samples
+    facts, signatures = _inspect([sample.path for sample in samples], images)
+    audit = audit_pixels(cohort, facts, signatures)
+    usable, missing = (
+        [samples[row] for row in audit.usable],
+        sum(reason == NO_FILE for _, reason in cohort.left_out),
+    )
+    if missing and "missing" not in spec.allow:
+        audit.problems.insert(0, f"{counted(missing, 'row')} with no file; mend them, or pass --allow missing.")
+    hashes, patients = [fact["sha256"] for fact in facts], [sample.patient for sample in samples]
+    overlap = {
+        samples[row].name for folder in shards for row in in_shards(folder, hashes, patients, signatures).nonzero()[0]
+    }
+    if overlap:
+        audit.notes.append(
+            f"The pretraining set shares the file, patient or eye of {counted(len(overlap), 'image')}; shard with --exclude."
+        )
+    if sheet:
+        draw_contact_sheet(cohort, audit.usable, images, sheet)
+    counts = Counter(sample.label for sample in usable)
+    return {
+        "images": len(usable),
+        "task": cohort.task,
+        "classes": {name: counts[label] for label, name in enumerate(cohort.classes)},
+        "patients": len({sample.patient.casefold() for sample in usable} - {""}),
+        "split": describe_split(cohort),
+        "folds": [{part: _tally(cohort, fold[part]) for part in PARTS} for fold in audit.folds],
+        "rejected": [{"image": image, "reason": reason} for image, reason in [*cohort.left_out, *audit.rejected]],
+        "unlisted": files_without_rows(spec),
+        "duplicates": [[samples[row].name for row in group] for group in audit.duplicates],
+        "conflicts": [[samples[row].name for row in group] for group in audit.conflicts],
+        "in_pretraining": sorted(overlap),
+        "notes": [*cohort.notes, *audit.notes],
+        "problems": audit.problems,
+    }
+
+
+def _tally(cohort: Cohort, rows: list[int]) -> Json:
+    counts = Counter(cohort.samples[row].label for row in rows)
+    patients = {cohort.samples[row].patient.casefold() for row in rows} - {""}
+    return {
+        "patients": len(patients),
+        "classes": {name: counts[label] for label, name in enumerate(cohort.classes)},
+    }

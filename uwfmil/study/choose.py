@@ -1,0 +1,65 @@
+"""Picks out one data set, encoder and variant of a sweep."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from uwfmil.cluster.ledger import STATE, Ledger
+from uwfmil.core.errors import InputError, choices, listed
+from uwfmil.core.spreadsheet import read_csv
+from uwfmil.mil.stored import read_card
+
+Row = TypeVar("Row", bound=Mapping[str, Any])
+Choice = Mapping[str, str | None]  # dataset, encoder and variant; None where there is no need to say
+
+
+def narrowed(rows: Sequence[Row], choice: Choice) -> list[Row]:
+    chosen = list(rows)
+    for column, wanted in choice.items():
+        found = list(dict.fromkeys(row[column] for row in chosen))
+        if wanted is None and column == "variant":
+            wanted = found[0]  # the study's own settings come first
+        if wanted is None and len(found) > 1:
+            raise InputError(f"This sweep has more than one {column} ({listed(found)}); choose with --{column}.")
+        if wanted is not None and wanted not in found:
+            raise InputError(f"This sweep has no {column} {wanted}; {choices(wanted, found)}.")
+        chosen = [row for row in chosen if wanted in (None, row[column])]
+    return chosen
+
+
+def model_files(model: Path, choice: Choice) -> list[Path]:
+    """A model's file, a folder of them, or a sweep, whose results.csv says which models are current."""
+    if model.is_file():
+        return [model]
+    if not model.is_dir():
+        raise InputError(
+            f"There is no model {model}; give a path from results.csv's model column, or the sweep's folder."
+        )
+    inside = model.resolve()
+    sweep = next(
+        (
+            folder
+            for folder in (inside, *inside.parents[:4])
+            if (folder / "results.csv").is_file() and (folder / "models").is_dir()
+        ),
+        None,
+    )
+    if sweep and (inside == sweep or inside.is_relative_to(sweep / "models")):
+        rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(inside)]
+        files = [sweep / row["model"] for row in narrowed(rows, choice)] if rows else []
+    else:
+        files = sorted(model.glob("*.safetensors"))
+    if not files:
+        raise InputError(f"{model} holds no finished models; give a path from results.csv's model column.")
+    return files
+
+
+def local_weights(model: Path) -> str | None:
+    """While a model lies in its sweep, the weights that the sweep pinned serve, with no network."""
+    for ledger in (Ledger(folder / STATE) for folder in model.resolve().parents[4:5]):
+        if ledger.exists():
+            sha256 = read_card(model).encoder.sha256
+            for pinned in ledger.current()[0].shared.get("encoders", {}).values():
+                if pinned["weights"]["sha256"] == sha256 and Path(pinned["weights"]["path"]).exists():
+                    return str(pinned["weights"]["path"])
+    return None

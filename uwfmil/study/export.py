@@ -1,0 +1,94 @@
+"""`uwfmil export`: tile features for other MIL tools, a file an image."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from uwfmil.core.arrays import Array, is_whole
+from uwfmil.core.errors import InputError, WorkError, require_extra
+from uwfmil.core.files import file_name, publishing
+from uwfmil.core.keys import key_of
+from uwfmil.core.messages import progress
+from uwfmil.core.spreadsheet import write_csv
+from uwfmil.core.stop import Stop
+from uwfmil.features.encode import encode_to_shelf, read_bag, read_layout, stored_kind
+from uwfmil.features.prepare import inspect_image
+from uwfmil.study.choose import Choice, narrowed
+from uwfmil.study.device_tasks import Resolved, resolve
+from uwfmil.study.sweep import open_sweep
+
+
+def export(folder: Path, out: Path, kind: str, choice: Choice, device: str) -> int:
+    """With one encoder the files go straight into `out`; with several, into a folder for each."""
+    if kind == "h5":
+        require_extra("h5py", "h5", "--format h5")
+    frozen = open_sweep(folder)
+    heads = [{**task.arguments, "task": task} for task in frozen.plan.tasks if task.stage == "head"]
+    asked = narrowed(
+        heads,
+        {column: name for column, name in choice.items() if name is not None} | {"variant": choice["variant"]},
+    )
+    arms = {(row["dataset"], row["encoder"]): row for row in asked}
+    written = 0
+    for (dataset, encoder), row in arms.items():
+        here = resolve(frozen, row["task"], device)
+        if here.method.finetune.blocks:
+            raise InputError("A fine-tuned variant has different features in every run; export a frozen one.")
+        if not frozen.split_path(row["split"]).exists():
+            raise WorkError(f"The images of {dataset} are not prepared yet; see `uwfmil status`.")
+        cohort, (audit, facts) = frozen.cohort(dataset), frozen.split(row["split"])
+        samples = {facts[index]["sha256"]: cohort.samples[index].path for index in audit.usable}
+        _restore(here, samples)
+        target = out if len(arms) == 1 else out / file_name(dataset) / file_name(encoder)
+        rows = [(cohort.samples[index], facts[index]["sha256"]) for index in audit.usable]
+        names = _file_names([sample.order for sample, _ in rows])
+        with progress("Exporting", len(rows)) as show:
+            for count, ((_, sha256), name) in enumerate(zip(rows, names, strict=True)):
+                _write(target / f"{name}.{kind}", *_bag(here, sha256))
+                show(count + 1, "")
+        listing = (
+            {"file": f"{name}.{kind}", "image": sample.name, "label": cohort.classes[sample.label]}
+            for (sample, _), name in zip(rows, names, strict=True)
+        )
+        write_csv(target / "bags.csv", ("file", "image", "label"), listing)
+        written += len(rows)
+    return written
+
+
+def _file_names(paths: list[str]) -> list[str]:
+    """The image's own name where that is enough. Other tools take the first dot for the extension."""
+    plain = [file_name(path.rpartition("/")[2]).replace(".", "_") for path in paths]
+    counts = Counter(name.casefold() for name in plain)
+    return [
+        name if counts[name.casefold()] == 1 else f"{name}-{key_of(index, paths[index])[:8]}"
+        for index, name in enumerate(plain)
+    ]
+
+
+def _restore(here: Resolved, sources: dict[str, str]) -> None:
+    """Encodes again whatever has left the cache."""
+    missing = [sha256 for sha256 in sources if not is_whole(here.features.path(sha256))]
+    for sha256 in missing:
+        if inspect_image(sources[sha256], here.method.images, here.prepared).facts["sha256"] != sha256:
+            raise WorkError("An image has changed since the sweep; run the sweep again first.")
+    if missing:
+        encode_to_shelf(here.encoder(), here.prepared, here.features, missing, here.method.tiles, Stop())
+
+
+def _bag(here: Resolved, sha256: str) -> tuple[Array, Array]:
+    path = here.features.path(sha256)
+    kind = stored_kind(path, here.method.encode.pooling, here.weights.pooling, here.weights.name)
+    return read_bag(path, kind)[0].numpy(), read_layout(path).coords.astype(np.int64)
+
+
+def _write(path: Path, features: Array, coords: Array) -> None:
+    with publishing(path) as draft, draft.open("w+b") as file:
+        if path.suffix == ".pt":
+            torch.save({"features": torch.from_numpy(features), "coords": torch.from_numpy(coords)}, file)
+            return
+        import h5py
+
+        with h5py.File(file, "w") as store:
+            store["features"], store["coords"] = features, coords

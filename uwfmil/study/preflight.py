@@ -1,0 +1,78 @@
+"""What is checked before a sweep queues anything: its tables, its decoders and its weights."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from uwfmil.cluster.ledger import STATE, Ledger
+from uwfmil.cluster.status import is_active
+from uwfmil.cohort.audit import audit_table, by_reason
+from uwfmil.cohort.cohort import Cohort, crossed, read_cohort
+from uwfmil.cohort.pixels import Rejected, open_picture
+from uwfmil.cohort.splits import describe_split
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import read_json_if_there
+from uwfmil.core.keys import key_of
+from uwfmil.core.messages import say
+from uwfmil.core.settings import Decoding, Study
+from uwfmil.models.names import RUN_FILE, Weights
+from uwfmil.models.weights import pin
+from uwfmil.study.definition import Definition
+
+
+class Pinned(NamedTuple):
+    weights: Weights
+    token: str  # stands for the weights in task keys
+    gate: str = ""  # the state folder of the pretrain run that has yet to write them
+
+
+def read_cohorts(study: Study) -> dict[str, Cohort]:
+    specs = {name: spec.model_copy(update={"encoders": None, "seeds": None}) for name, spec in study.datasets.items()}
+    real = {name: read_cohort(spec) for name, spec in specs.items() if spec.source}
+    return {
+        name: real.get(name) or crossed(spec, real[spec.train_on or ""], real[spec.test_on or ""])
+        for name, spec in specs.items()
+    }
+
+
+def check_cohorts(definition: Definition, cohorts: dict[str, Cohort]) -> dict[str, int]:
+    """Returns each data set's number of folds."""
+    folds = {}
+    for name in dict.fromkeys(arm.dataset for arm in definition.arms):
+        cohort = cohorts[name]
+        audit = audit_table(cohort)
+        audit.require_sound(name)
+        try_decoders([sample.path for sample in cohort.samples], definition.study.images)
+        say(f"{name}: {cohort.describe()}.\n  Split: {describe_split(cohort)}.")
+        for note in [*cohort.notes, *audit.notes]:
+            say(f"  {note}")
+        if cohort.left_out:
+            say(f"  Left out: {by_reason(reason for _, reason in cohort.left_out)}.")
+        folds[name] = len(audit.folds)
+    return folds
+
+
+def try_decoders(paths: list[str], how: Decoding) -> None:
+    """One DICOM file, so that a missing decoder is named now and not by every task."""
+    with suppress(Rejected, StopIteration):
+        open_picture(
+            Path(next(p for p in paths if not p.lower().endswith((".jpg", ".jpeg", ".png", ".tif", ".tiff")))),
+            how,
+        )
+
+
+def pin_encoder(wanted: Weights, cache: Path | None) -> Pinned:
+    folder = Path(wanted.path).parent
+    run = read_json_if_there(folder / RUN_FILE).get("id") if wanted.library == "mae" else None
+    if run and not Path(wanted.path).exists():
+        if is_active(folder / STATE):
+            say(f"{wanted.name} is still pretraining; its tasks will wait for it.")
+            return Pinned(wanted, run, str(folder / STATE))
+        if not Path(wanted.path).exists():
+            raise InputError(
+                f"The pretrain run {wanted.name} stopped before it ended; repeat its command to resume it."
+            )
+    weights = pin(wanted, cache)
+    # The run's id, while the file is what the run wrote: tasks that were queued before it ended keep their keys.
+    written = Ledger(folder / STATE).read("done", run).get("result", {}).get("sha256") if run else None
+    return Pinned(weights, run if run and written == weights.sha256 else key_of(weights.identity()))
