@@ -55,11 +55,13 @@ def predict(options: Namespace) -> int:
         _show_scores(result, options.out.with_name(f"{options.out.stem}-scores.csv"))
     if seen := result.count("seen_in_training"):
         say(
-            f"Warning: the model was trained on {seen:,} of these images (see seen_in_training), so they are no fair test of it."
+            f"Warning: the model was trained on {seen:,} of these images (see seen_in_training), so they are no "
+            "fair test of it."
         )
     if reasons := [row["rejected"] for row in result.rows if row.get("rejected")]:
         say(
-            f"uwfmil: {counted(len(reasons), 'image')} could not be graded ({by_reason(reasons)}); see the rejected column."
+            f"uwfmil: {counted(len(reasons), 'image')} could not be graded ({by_reason(reasons)}); "
+            "see the rejected column."
         )
     return int(any(not reason.startswith("set aside") for reason in reasons) or not result.count("predicted"))
 

@@ -39,7 +39,8 @@ def _describe(found: Status, epoch: dict[str, float] | None) -> str:
     if epoch:
         planned = found.plan.shared["settings"]["epochs"]
         lines.append(
-            f"\nEpoch {epoch['epoch']} of at most {planned}: training loss {epoch['train_loss']:.5f}, validation loss {epoch['val_loss']:.5f}"
+            f"\nEpoch {epoch['epoch']} of at most {planned}: training loss {epoch['train_loss']:.5f}, "
+            f"validation loss {epoch['val_loss']:.5f}"
         )
     if reasons := {s.message for s in found.tasks if s.state in ("pending", "unknown")} - {"", "None"}:
         lines.append(f"\nWaiting: {', '.join(sorted(reasons))}")

@@ -40,7 +40,8 @@ def main() -> int:
         if error.errno is None:
             raise
         say(
-            f"uwfmil: {error.strerror}{f' at {error.filename}' if error.filename else ''}; mend that, and run the command again."
+            f"uwfmil: {error.strerror}{f' at {error.filename}' if error.filename else ''}; "
+            "mend that, and run the command again."
         )
         return (
             2

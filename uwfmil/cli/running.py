@@ -50,7 +50,8 @@ def _verify(folder: Path) -> None:
     if found := faults(index, thorough=True):
         raise WorkError(damaged(found))
     print(
-        f"{folder}: {counted(len(index.shards), 'shard')} and {counted(sum(map(index.count, SPLITS)), 'image')} match the index."
+        f"{folder}: {counted(len(index.shards), 'shard')} and {counted(sum(map(index.count, SPLITS)), 'image')} "
+        "match the index."
     )
 
 
@@ -63,7 +64,8 @@ def pretrain(options: Namespace) -> None:
         result = ledger.read("done", ledger.current()[0].tasks[0].key)["result"]
         test = "undefined" if result["test_loss"] is None else f"{result['test_loss']:.5f}"
         print(
-            f"Best of {counted(result['epochs'], 'epoch')}: epoch {result['best_epoch']}, with validation loss {result['val_loss']:.5f} "
+            f"Best of {counted(result['epochs'], 'epoch')}: epoch {result['best_epoch']}, with validation loss "
+            f"{result['val_loss']:.5f} "
             f"(predicting the mean: {result['val_loss_of_mean']:.5f}) and test loss {test}."
         )
         say(f"Use it with: uwfmil sweep --encoder {shlex.quote(str(out))}")

@@ -53,7 +53,8 @@ def _acquire(path: Path, mine: str) -> None:
             if _is_alive(path, owner):
                 if not waiting:
                     say(
-                        f"Waiting for another uwfmil in this folder (process {owner.split()[2]} on {owner.split()[1].partition('/')[0]})."
+                        f"Waiting for another uwfmil in this folder (process {owner.split()[2]} on "
+                        f"{owner.split()[1].partition('/')[0]})."
                     )
                 waiting = True
             # Of those who find one claim dead, only the first may remove it.

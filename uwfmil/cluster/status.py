@@ -41,12 +41,12 @@ class Placement(NamedTuple):
     """A task's latest submission."""
 
     job: Job
-    index: int
+    element: int
     queued: Queued | None
 
     @property
     def id(self) -> str:
-        return self.queued.id if self.queued else self.job.element_id(self.index)
+        return self.queued.id if self.queued else self.job.element_id(self.element)
 
     @property
     def alive(self) -> bool:

@@ -126,7 +126,8 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
             for batch, job_id in submission.batches(lambda batch: batch.submit().id):
                 job_ids.append(job_id)
                 say(
-                    f"Submitted job {job_id}: {batch.elements[0][0].group}, {counted(sum(map(len, batch.elements)), 'task')}."
+                    f"Submitted job {job_id}: {batch.elements[0][0].group}, "
+                    f"{counted(sum(map(len, batch.elements)), 'task')}."
                 )
         except Refused as reason:
             if not job_ids:
@@ -140,7 +141,8 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
         say(f"Already queued or running: {counted(waiting, 'task')}.")
     if stale := submission.superseded - submission.outdated:
         say(
-            f"Jobs from earlier settings are still queued ({listed(sorted(stale))}); scancel them if they are not wanted."
+            f"Jobs from earlier settings are still queued ({listed(sorted(stale))}); "
+            "scancel them if they are not wanted."
         )
     return job_ids
 

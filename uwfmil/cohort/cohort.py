@@ -38,7 +38,10 @@ class Cohort:
         counts = Counter(self.samples[row].label for row in (range(len(self.samples)) if rows is None else rows))
         named = [f"{name} {counts[index]:,}" for index, name in enumerate(self.classes)]
         positive = f"; {self.classes[1]} is the positive class" if self.task == "binary" else ""
-        return f"{counts.total():,} images, {self.task} ({(' < ' if self.task == 'graded' else ', ').join(named)}){positive}"
+        return (
+            f"{counts.total():,} images, {self.task} "
+            f"({(' < ' if self.task == 'graded' else ', ').join(named)}){positive}"
+        )
 
     def to_json(self) -> Json:
         return {**vars(self), "spec": self.spec.model_dump()}

@@ -72,8 +72,8 @@ def _spot(draw: ImageDraw.ImageDraw, size: tuple[int, int], spot: Spot, colour: 
 
 def _lesions(rng: np.random.Generator, grade: int) -> list[Spot]:
     """One cluster of exudates a grade."""
-    centres = rng.uniform(0.27, 0.73, (grade, 2))
-    return [(*(centre + rng.normal(0, 0.03, 2)), rng.uniform(0.004, 0.011)) for centre in centres for _ in range(12)]
+    places = rng.uniform(0.27, 0.73, (grade, 2)).repeat(12, axis=0) + rng.normal(0, 0.03, (12 * grade, 2))
+    return [(x, y, rng.uniform(0.004, 0.011)) for x, y in places]
 
 
 def write_cohort(folder: Path, patients: int, seed: int = 0, size: tuple[int, int] = (1024, 1024)) -> Path:

@@ -31,6 +31,12 @@ def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    """What killed writers have left. Only for a folder that has one writer."""
+    for draft in folder.glob(".*.part"):
+        draft.unlink(missing_ok=True)
+
+
 def write_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:
     with publishing(path, durable=durable) as draft:
         draft.write_bytes(content)

@@ -46,7 +46,7 @@ class Mixer(nn.Module):
 
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
-        self.narrow = nn.Sequential(nn.LayerNorm(features), nn.Linear(features, width))
+        self.narrow = nn.Linear(features, width)
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(

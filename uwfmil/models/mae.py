@@ -109,12 +109,12 @@ class MaskedAutoencoder(nn.Module):
         x = x + self.decoder_positions[0][F.pad(order + 1, (1, 0))]
         x = self.decoder[:-1](x)
         # Only the masked tokens' outputs are used, so only they go through the last MLP.
-        last = self.decoder[-1]
+        last: Any = self.decoder[-1]
         x = (x + last.attn(last.norm1(x)))[:, 1 + shown :]
         return self.to_pixels(self.decoder_norm(x + last.mlp(last.norm2(x))))
 
     def predict(self, crops: Tensor, order: Tensor, shown: int) -> tuple[Tensor, Tensor]:
-        """The masked patches as predicted, and their targets. `crops` are bytes; the first `shown` of each `order` are visible."""
+        """The masked patches as predicted, and their targets. The first `shown` of each `order` are visible."""
         patches = _take(self.patchify(crops), order).float() / 127.5 - 1
         latent = self.encode(patches[:, :shown], order[:, :shown])
         target = patches[:, shown:]

@@ -42,7 +42,8 @@ class Monitor:
         self._say(f"Resuming in epoch {progress.epoch + 1}, after step {progress.step}.")
         if (progress.ranks, progress.precision) != (self.ranks.count, self.ranks.precision):
             self._say(
-                f"It was on {counted(progress.ranks, 'rank')} in {progress.precision}, and is now on {self.ranks.count} in "
+                f"It was on {counted(progress.ranks, 'rank')} in {progress.precision}, and is now on "
+                f"{self.ranks.count} in "
                 f"{self.ranks.precision}. The batches and the schedule stay the same; rounding will differ."
             )
 
@@ -90,7 +91,8 @@ class Monitor:
             return
         line, star = progress.history[-1], " (best)" * (progress.best_epoch == progress.epoch)
         say(
-            f"Epoch {progress.epoch}: training loss {line['train_loss']:.5f}, validation loss {line['val_loss']:.5f}{star}"
+            f"Epoch {progress.epoch}: training loss {line['train_loss']:.5f}, validation loss "
+            f"{line['val_loss']:.5f}{star}"
         )
         self.ranks.accelerator.log(line, step=progress.epoch)
         self._write_metrics(progress)

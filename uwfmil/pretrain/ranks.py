@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -43,7 +44,7 @@ class Ranks:
         if self.count != expected:  # unconnected ranks would each train alone, and say nothing
             raise WorkError(f"{expected} ranks were started and {self.count} connected; check the job's log.")
         # Agreeing through the CPU never makes the host wait for a GPU.
-        self._hosts = distributed.new_group(backend="gloo") if self.count > 1 else None
+        self._hosts: Any = distributed.new_group(backend="gloo") if self.count > 1 else None
 
     def total(self, values: Sequence[float]) -> list[float]:
         sums = torch.tensor(values, dtype=torch.float64)

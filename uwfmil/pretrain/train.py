@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uwfmil.core.arrays import write_arrays
 from uwfmil.core.errors import Interrupted, WorkError
-from uwfmil.core.files import Json
+from uwfmil.core.files import Json, remove_drafts
 from uwfmil.core.machine import cores
 from uwfmil.core.settings import Pretraining
 from uwfmil.core.stop import Stop
@@ -63,6 +63,8 @@ class Pretrainer:
 
     def run(self) -> Json:
         progress = self.state.progress
+        if self.ranks.rank == 0:
+            remove_drafts(self.folder)  # half a checkpoint for each kill would fill a disk in time
         while progress.epoch < self.how.epochs and progress.epoch - progress.best_epoch < self.how.patience:
             self._train_epoch()
             self._end_epoch()

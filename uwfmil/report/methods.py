@@ -39,7 +39,8 @@ def methods_paragraph(data: Data, code: str) -> str:
         _bags(base.method),
         _encoding(base, encoders),
         _head(base.method.head, data),
-        f"Results are means over {counted(base.planned // len(data.audit.folds), 'seed')} and {counted(len(data.audit.folds), 'split')}, "
+        f"Results are means over {counted(base.planned // len(data.audit.folds), 'seed')} and "
+        f"{counted(len(data.audit.folds), 'split')}, "
         f"with 95% intervals from {data.resamples:,} bootstrap resamples of the test {unit}.",
         *_variants(data, base),
         f"The analysis used uwfmil {code}.",
@@ -96,9 +97,12 @@ def _head(head: Head, data: Data) -> str:
     else:
         loss = "squared error on the grade" if graded and head.objective == "ordinal" else "cross-entropy"
         text += (
-            f"The head, ending in layer normalisation and a linear layer, was trained with Adam (learning rate {head.learning_rate:g}, "
-            f"one bag a step, instance dropout {head.dropout:g}) on {'class-weighted ' * head.class_weights}{loss} for at most "
-            f"{head.epochs} epochs, stopping after {head.patience} without a better validation {metric_title(data.primary)}; "
+            "The head, ending in layer normalisation and a linear layer, was trained with Adam (learning rate "
+            f"{head.learning_rate:g}, "
+            f"one bag a step, instance dropout {head.dropout:g}) on "
+            f"{'class-weighted ' * head.class_weights}{loss} for at most "
+            f"{head.epochs} epochs, stopping after {head.patience} without a better validation "
+            f"{metric_title(data.primary)}; "
             "only the best epoch was tested."
         )
     text += f" Probabilities were temperature-scaled on {held_out}." * head.calibrate

@@ -140,7 +140,8 @@ def _diagnostics(data: Data) -> list[Picture]:
         Picture(
             "curves",
             "ROC, precision-recall and calibration",
-            f"Each class against the rest. Curves are means over runs; calibration pools them, in bins of equal count.{more}",
+            "Each class against the rest. Curves are means over runs; "
+            f"calibration pools them, in bins of equal count.{more}",
             lambda: plots.curves(data, arms),
         ),
         Picture(
@@ -165,13 +166,15 @@ def _attention(data: Data, with_images: bool) -> list[Picture]:
         Picture(
             "attention-min-max",
             "Attention, scaled within each image",
-            f"The paper's view, on each class's first test image. It shows a peak even where attention is nearly uniform.{more}",
+            "The paper's view, on each class's first test image. "
+            f"It shows a peak even where attention is nearly uniform.{more}",
             lambda: heatmap_grid(data, arms, "min-max"),
         ),
         Picture(
             "attention-fixed",
             "Attention, on a fixed scale",
-            "The same weights as multiples of a uniform share. Overlapping tiles are averaged, and untinted margins are in no tile.",
+            "The same weights as multiples of a uniform share. "
+            "Overlapping tiles are averaged, and untinted margins are in no tile.",
             lambda: heatmap_grid(data, arms, "fixed"),
         ),
     ]

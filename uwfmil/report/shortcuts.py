@@ -36,7 +36,10 @@ def audit_shortcuts(data: Data) -> Shortcuts:
         interval_text(geometry.low, geometry.high),
         _word(flagged),
     ]
-    caption = "A random forest that sees only each image's width, height and share of black, on the same splits. Chance is 0.5."
+    caption = (
+        "A random forest that sees only each image's width, height and share of black, on the same splits. "
+        "Chance is 0.5."
+    )
     tables = [
         Grid(
             "shortcut-geometry",
@@ -51,7 +54,8 @@ def audit_shortcuts(data: Data) -> Shortcuts:
         share, excess = non_retinal_attention(data, arm)
         if flagged := excess.low > EXCESS_ATTENTION:
             flags.append(
-                f"{arm.label} gives {share + excess.value:.0%} of its attention to non-retinal tiles, which are {share:.0%} of the bag."
+                f"{arm.label} gives {share + excess.value:.0%} of its attention to non-retinal tiles, which are "
+                f"{share:.0%} of the bag."
             )
         rows.append(
             [
@@ -122,7 +126,10 @@ def subgroup_table(data: Data) -> Grid:
                 text = "undefined" if np.isnan(score.value) else f"{score.value:.3f}"
                 rows.append([arm.label, column, value, f"{len(chosen):,}", text, interval_text(score.low, score.high)])
     header = ["Encoder", "Column", "Value", "Images", metric_title(data.primary), "95% interval"]
-    caption = f"Each seed's folds are pooled. Values shared by fewer than {MIN_GROUPS} patients are left out; one class alone is undefined."
+    caption = (
+        f"Each seed's folds are pooled. Values shared by fewer than {MIN_GROUPS} patients are left out; "
+        "one class alone is undefined."
+    )
     return Grid("subgroups", "Scores by subgroup", header, rows, caption, labels=3)
 
 

@@ -27,7 +27,7 @@ def _scores(data: Data, arms: list[Arm], name: str, title: str) -> Grid:
     header = ["Encoder", *map(metric_title, data.metrics)]
     rows = [[arm.label, *map(_cell, cells)] for arm, cells in zip(arms, found, strict=True)]
     means = np.nan_to_num([[cell["mean"] for cell in cells] for cells in found], nan=-np.inf)
-    best = np.argwhere((means == means.max(axis=0)) & np.isfinite(means)) if len(arms) > 1 else []
+    best = np.argwhere((means == means.max(axis=0)) & np.isfinite(means) & (len(arms) > 1))
     bold = {(int(r), int(c) + 1) for r, c in best}
     caption = "Mean ± sample standard deviation over seeds and folds, on the test images. The best is in bold."
     if any(paper := [reported(data, arm) for arm in arms]):
@@ -82,8 +82,10 @@ def comparison_table(data: Data) -> Grid:
         "Distinguishable",
     ]
     caption = (
-        "Paired on the same test patients. The intervals cover the choice of patients and, with two seeds or more, the noise "
-        "of training. Each interval stands alone, while p is Holm-adjusted for the whole table, so the two can disagree."
+        "Paired on the same test patients. The intervals cover the choice of patients and, with two seeds or "
+        "more, the noise "
+        "of training. Each interval stands alone, while p is Holm-adjusted for the whole table, so the two can "
+        "disagree."
     )
     return Grid("comparisons", "Which gaps are real", header, rows, caption, labels=2)
 

@@ -35,7 +35,7 @@ def lay_out(sources: Sequence[Source], how: Sharding) -> dict[str, list[int]]:
     for lacking in sorted(set(range(len(SPLITS))) - set(parts)):  # a handful of patients can round down to none
         commonest = max(set(parts), key=parts.count)
         parts[min((i for i, part in enumerate(parts) if part == commonest), key=lambda i: len(groups[i]))] = lacking
-    shards = {}
+    shards: dict[str, list[int]] = {}
     for number, split in enumerate(SPLITS):
         items = [item for group, part in zip(groups, parts, strict=True) if part == number for item in group]
         items.sort(key=lambda item: key_of(how.seed, "order", sources[item].name))

@@ -59,7 +59,8 @@ def pack_shard(path: Path, sources: Sequence[str], how: Sharding, excluded: Arra
             raise unreadable_source(error) from None
         return compressed(canvas.pixels[0], how), canvas.signature
 
-    keys, reasons, members, signatures = [], [], [], []
+    keys, reasons, signatures = [], [], []
+    members: list[list[int]] = []
     with (
         publishing(path, durable=True) as draft,
         tarfile.open(draft, "w", format=tarfile.USTAR_FORMAT) as tar,

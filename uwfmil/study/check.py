@@ -44,7 +44,8 @@ def check(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | N
     }
     if overlap:
         audit.notes.append(
-            f"The pretraining set shares the file, patient or eye of {counted(len(overlap), 'image')}; shard with --exclude."
+            f"The pretraining set shares the file, patient or eye of {counted(len(overlap), 'image')}; "
+            "shard with --exclude."
         )
     if sheet:
         draw_contact_sheet(cohort, audit.usable, images, sheet)

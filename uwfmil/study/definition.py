@@ -118,8 +118,8 @@ def _require_known_datasets(study: Study) -> None:
                 raise InputError(f"variants.{name}: {dataset} is not a data set; {choices(dataset, study.datasets)}.")
     real = [name for name, spec in study.datasets.items() if spec.source]
     for name, spec in study.datasets.items():
-        for dataset in (spec.train_on, spec.test_on):
-            if dataset is not None and dataset not in real:
+        for dataset in filter(None, (spec.train_on, spec.test_on)):
+            if dataset not in real:
                 raise InputError(
                     f"datasets.{name}: {dataset} is not a data set with a source; {choices(dataset, real)}."
                 )

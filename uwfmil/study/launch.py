@@ -104,7 +104,8 @@ def _preview(ledger: Ledger, plan: Plan, launch: Launch) -> str:
     left = {task.key for task in ledger.to_do(plan, ledger.keys("done"))}
     lines = [f"{'to do' if task.key in left else 'done ':5}  {task.id}" for task in plan.tasks]
     lines.append(
-        f"{counted(len(plan.tasks), 'task')}: {len(plan.tasks) - len(left):,} done, {len(left):,} to do. Nothing was started."
+        f"{counted(len(plan.tasks), 'task')}: {len(plan.tasks) - len(left):,} done, {len(left):,} to do. "
+        "Nothing was started."
     )
     if launch.slurm:
         from uwfmil.cluster.submit import scripts

@@ -102,7 +102,8 @@ def _run_id(out: Path, ledger: Ledger, identity: Json, dry_run: bool) -> str:
             if before.get(name) != identity[name]
         ]
         raise InputError(
-            f"{out} holds a run with other settings ({listed(changed, 4)}); repeat those to resume it, or choose another --out."
+            f"{out} holds a run with other settings ({listed(changed, 4)}); "
+            "repeat those to resume it, or choose another --out."
         )
     run = secrets.token_hex(12)
     if dry_run:

@@ -14,7 +14,7 @@ from uwfmil.cohort.repeats import SIGNATURE
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
-from uwfmil.core.files import Json, read_json, write_json
+from uwfmil.core.files import Json, read_json, remove_drafts, write_json
 from uwfmil.core.keys import hash_file
 from uwfmil.core.machine import cores
 from uwfmil.core.settings import Sharding
@@ -129,6 +129,7 @@ class _Work:
 
     def _remove_strays(self, names: set[str]) -> None:
         """Shards of an earlier, larger set would be read by anyone who lists the folder."""
+        remove_drafts(self.out)
         for path in self.out.glob("*.tar"):
             if path.name not in names and re.fullmatch(r"(train|val|test)-\d{6}\.tar", path.name):
                 path.unlink()

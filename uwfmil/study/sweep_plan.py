@@ -191,7 +191,8 @@ class SweepPlanner:
         if size:
             choice = "it will be cached" if fits else "there is no room, so it will be recomputed each epoch"
             say(
-                f"Fine-tuning {arm.encoder} on {arm.dataset}: the frozen blocks' output takes about {in_units(size)}; {choice}."
+                f"Fine-tuning {arm.encoder} on {arm.dataset}: the frozen blocks' output takes about "
+                f"{in_units(size)}; {choice}."
             )
         return fits
 

@@ -1,0 +1,30 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-gpu lint benchmark
+
+demo: .venv/.with-umap
+	$(BIN)/uwfmil demo
+
+test: .venv/.with-test
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not gpu"
+
+test-gpu: .venv/.with-test
+	UWFMIL_NO_SKIP=1 $(BIN)/pytest -m gpu
+
+lint: .venv/.with-test .venv/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.with-benchmark
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

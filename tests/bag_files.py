@@ -1,0 +1,47 @@
+"""Generated bags on disk, and a trainer for them."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from uwfmil.core import settings
+from uwfmil.core.arrays import write_arrays
+from uwfmil.core.stop import Stop
+from uwfmil.mil.bags import Bags
+from uwfmil.mil.fit import Checkpointing, Part, Problem, Trainer
+from uwfmil.mil.learners import FrozenLearner
+from uwfmil.mil.objective import Objective
+from uwfmil.models.head import Head, output_count
+
+WIDTH, TRAIN, VAL = 24, 140, 40
+
+
+def write_bags(task, ragged=False):
+    """One tile of each bag carries its class."""
+    rng, classes = np.random.default_rng(0), 2 if task == "binary" else 3
+    labels = rng.choice(classes, TRAIN + VAL, p=[0.7, 0.3] if classes == 2 else [0.5, 0.3, 0.2])
+    files = [Path(f"bags/{number}.safetensors") for number in range(len(labels))]
+    for path, label in zip(files, labels, strict=True):
+        features = rng.normal(size=(tiles := rng.integers(1, 10) if ragged else 9, WIDTH)).astype(np.float32)
+        features[rng.integers(tiles), :8] += 3 * label
+        write_arrays(path, {"mean": features, "places": np.c_[np.arange(tiles) % 3, np.arange(tiles) // 3]}, {})
+    train, val = (Part(rows, labels[rows]) for rows in (np.arange(TRAIN), TRAIN + np.arange(VAL)))
+    return files, Problem(task, classes, train, val, 0)
+
+
+def trainer(files, problem, stop=None, hold=True, device="cpu", **changes):
+    how = settings.Head(**{"epochs": 3, **changes})
+    torch.manual_seed(0)
+    head = Head(how, WIDTH, output_count(how, problem.task, problem.classes)).to(device)
+    bags = Bags(files, "mean", head)
+    if hold:
+        bags.hold(np.arange(len(files)))
+    learner = FrozenLearner(
+        head, bags, Objective(how, problem.task, problem.classes, problem.train.labels, torch.device(device))
+    )
+    return Trainer(learner, problem, Checkpointing(Path("checkpoint"), 1e9, stop or Stop()))
+
+
+def parameters(trained):
+    return [parameter.detach().cpu() for parameter in trained.learner.head.parameters()]

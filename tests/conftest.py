@@ -1,0 +1,90 @@
+import os
+import shutil
+
+import pytest
+import support
+from hypothesis import HealthCheck, settings
+from slurm_support import Cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where everything is provided, a skip means that a test has quietly stopped running."""
+    report = yield
+    if report.skipped and os.environ.get("UWFMIL_NO_SKIP"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("UWFMIL_CACHE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = support.ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the real images and tables in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Pins a real model, where it can be downloaded."""
+
+    def fetch(name):
+        try:
+            return support.pinned(name)
+        except support.InputError as error:
+            pytest.skip(str(error))
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return support.write_encoder(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def cohort(tmp_path_factory):
+    """32 images of 16 patients in four grades. Tests that change it use `own_cohort`."""
+    return support.write_cohort(tmp_path_factory.mktemp("cohort"), 16, size=(420, 336))
+
+
+@pytest.fixture
+def own_cohort(cohort, tmp_path):
+    return shutil.copytree(cohort.parent, tmp_path / "data") / cohort.name
+
+
+@pytest.fixture(scope="session")
+def shards(cohort, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packed") / "shards"
+    support.uwfmil("shard", cohort, "--out", folder, "--set", "size=320", "--set", "shard_size=5")
+    return folder
+
+
+def _cluster(variable, monkeypatch):
+    if not os.environ.get(variable):
+        pytest.skip(f"needs a Slurm test cluster in ${variable}; see docs/development.md")
+    cluster = Cluster(os.environ[variable], monkeypatch)
+    yield cluster
+    cluster.clear()
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    yield from _cluster("UWFMIL_TEST_CLUSTER", monkeypatch)
+
+
+@pytest.fixture
+def plain_cluster(monkeypatch):
+    """With no accounting, and so no sacct."""
+    yield from _cluster("UWFMIL_TEST_PLAIN_CLUSTER", monkeypatch)

@@ -1,0 +1,160 @@
+"""One picture, saved in every way, must decode to the same canvas."""
+
+import io
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from dicoms import write_dicom
+from PIL import Image
+from pydicom import uid
+from pydicom.pixels import convert_color_space, get_decoder
+from torchvision import transforms
+
+from uwfmil.cohort import pixels
+from uwfmil.cohort.canvas import load_canvas
+from uwfmil.cohort.pixels import Rejected, SetAside
+from uwfmil.cohort.synthetic import draw_eye
+from uwfmil.core.errors import InputError
+from uwfmil.core.settings import Images, Tiles
+from uwfmil.features.tiles import cut, offsets
+
+RGB = np.array(draw_eye(0, size=(320, 256))) * np.array([1, 1, 0], np.uint8)
+GREY = np.asarray(Image.fromarray(RGB).convert("L"))
+
+
+def deep(values, bits=16):
+    return np.rint(values / 255 * (2**bits - 1)).astype(np.uint16)
+
+
+def canvas(path, **settings):
+    return load_canvas(Path(path), Images(**{"size": 224, **settings})).pixels.astype(int)
+
+
+def turned(path, kind, **options):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(np.rot90(RGB)).save(path, kind, exif=exif, **options)
+
+
+def jpeg_bytes():
+    Image.fromarray(RGB).save(buffer := io.BytesIO(), "JPEG", quality=100, subsampling=0)
+    return buffer.getvalue()
+
+
+EXACT = {
+    "grey png": lambda p: Image.fromarray(GREY).save(p, "PNG"),
+    "png with alpha": lambda p: Image.fromarray(RGB).convert("RGBA").save(p, "PNG"),
+    "16-bit grey png": lambda p: Image.fromarray(deep(GREY)).save(p, "PNG"),
+    "16-bit rgb png": lambda p: p.write_bytes(imagecodecs.png_encode(deep(RGB))),
+    "turned png": lambda p: turned(p, "PNG"),
+    "turned tiff": lambda p: turned(p, "TIFF"),
+    "lzw tiff": lambda p: Image.fromarray(RGB).save(p, "TIFF", compression="tiff_lzw"),
+    "grey tiff with alpha": lambda p: Image.fromarray(GREY).convert("LA").save(p, "TIFF"),
+    "16-bit grey tiff": lambda p: tifffile.imwrite(p, deep(GREY), byteorder=">"),
+    "16-bit rgb tiff": lambda p: tifffile.imwrite(p, deep(RGB)),
+    "declared 12-bit tiff": lambda p: tifffile.imwrite(p, deep(RGB, 12), extratags=[(281, "H", 3, [4095] * 3)]),
+    "planar tiff": lambda p: tifffile.imwrite(p, RGB.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"),
+    "two-sample tiff": lambda p: tifffile.imwrite(p, RGB[..., :2], photometric="minisblack", planarconfig="contig"),
+    "two-page tiff": lambda p: tifffile.imwrite(p, RGB.transpose(2, 0, 1)[:2], imagej=True, metadata={"axes": "CYX"}),
+    "white-is-zero tiff": lambda p: tifffile.imwrite(p, 255 - GREY, photometric="miniswhite"),
+    "dicom": lambda p: write_dicom(p, RGB),
+    "12-bit dicom": lambda p: write_dicom(p, deep(GREY, 12), "MONOCHROME2", 12),
+    "inverted dicom": lambda p: write_dicom(p, 255 - GREY, "MONOCHROME1"),
+    "rle dicom": lambda p: write_dicom(p, RGB, syntax=uid.RLELossless),
+    "jpeg 2000 dicom": lambda p: write_dicom(p, RGB, syntax=uid.JPEG2000Lossless),
+    "jpeg-ls dicom": lambda p: write_dicom(
+        p, GREY, "MONOCHROME2", syntax=uid.JPEGLSLossless, frame=imagecodecs.jpegls_encode(GREY)
+    ),
+}
+ROUNDED = {
+    "ybr dicom": lambda p: write_dicom(p, convert_color_space(RGB, "RGB", "YBR_FULL"), "YBR_FULL"),
+    "jpeg": lambda p: p.write_bytes(jpeg_bytes()),
+    "turned jpeg": lambda p: turned(p, "JPEG", quality=100, subsampling=0),
+    "jpeg dicom": lambda p: write_dicom(p, RGB, "YBR_FULL", syntax=uid.JPEGBaseline8Bit, frame=jpeg_bytes()),
+}
+
+
+@pytest.mark.parametrize("form", [*EXACT, *ROUNDED])
+def test_the_same_picture(form):
+    Image.fromarray(RGB).save("plain.png")
+    (EXACT | ROUNDED)[form](Path("image"))
+    assert np.abs(canvas("image") - canvas("plain.png")).max() <= (form in ROUNDED)
+
+
+def test_twelve_bits_in_sixteen_are_refused_by_name_until_declared():
+    Image.fromarray(RGB).save("plain.png")
+    tifffile.imwrite("a.tif", deep(RGB, 12))
+    with pytest.raises(Rejected, match="fit in 12 bits"):
+        canvas("a.tif")
+    assert (canvas("a.tif", bit_depth=12) == canvas("plain.png")).all()
+
+
+@pytest.mark.parametrize("form", ["jpeg", "grey png", "16-bit rgb png", "16-bit rgb tiff", "dicom", "jpeg dicom"])
+def test_half_a_file_is_unreadable(form):
+    (EXACT | ROUNDED)[form](path := Path("image"))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(Rejected, match="unreadable"):
+        canvas(path)
+
+
+def test_blank_and_oversized_images(monkeypatch):
+    Image.new("L", (300, 300), 128).save("flat.png")
+    with pytest.raises(Rejected, match="blank"):
+        canvas("flat.png")
+    monkeypatch.setattr(pixels, "MAX_PIXELS", 1000)
+    for form in ("jpeg", "lzw tiff", "dicom"):
+        (EXACT | ROUNDED)[form](Path("image"))
+        with pytest.raises(Rejected, match="too large"):
+            canvas("image")
+
+
+@pytest.mark.parametrize(
+    "tags", [{"SeriesDescription": "FA OPTOMAP"}, {"ImageType": ["ORIGINAL", "PRIMARY", "", "OPTOMAPPLUS AF"]}]
+)
+def test_other_modalities_are_set_aside_unless_asked_for(tags):
+    write_dicom("a.dcm", GREY, "MONOCHROME2", **tags)
+    with pytest.raises(SetAside):
+        canvas("a.dcm")
+    assert canvas("a.dcm", all_modalities=True).shape == (1, 224, 224)
+
+
+def test_a_missing_decoder_is_not_a_corrupt_file(monkeypatch):
+    EXACT["jpeg-ls dicom"](Path("a.dcm"))
+    monkeypatch.setattr(get_decoder(uid.JPEGLSLossless), "_available", {})
+    with pytest.raises(InputError, match=r"JPEG-LS.*\[dicom\]"):
+        canvas("a.dcm")
+
+
+def test_fast_decoding_is_close_to_torchvision_and_can_be_turned_off(real_data):
+    plain = transforms.Compose([transforms.Resize((1024, 1024)), transforms.Grayscale()])
+    for path in sorted((real_data / "optos-native").iterdir())[::4]:
+        expected = np.asarray(plain(Image.open(path).convert("RGB")))
+        assert 0 < np.abs(canvas(path, size=1024) - expected).mean() < 0.3
+        assert (canvas(path, size=1024, fast_decode=False) == expected).all()
+
+
+def test_the_papers_grid_and_others():
+    assert offsets(1024, Tiles()) == [0, 196, 392, 588, 784]
+    assert offsets(1024, Tiles(cover=True)) == [0, 160, 320, 480, 640, 800]
+    assert len(offsets(4000, Tiles())) == 20
+    image = np.zeros((1, 420, 616), np.uint8)
+    image[0, 230:, 430:] = 200
+    tiles, layout = cut(image, Tiles(max_black=0.9))
+    assert (layout.coords.tolist(), layout.places.tolist()) == ([[392, 196]], [[2, 1]])
+    assert (tiles[0] == image[:, 196:, 392:]).all()
+    assert [tile.shape for tile in cut(image[:, :100, :224], Tiles(max_black=0))[0]] == [(1, 224, 224)]
+
+
+def test_geometry_and_colour_settings():
+    framed = np.zeros((400, 600, 3), np.uint8)
+    framed[100:300, 200:300] = RGB[30:230, 110:210] | 32
+    Image.fromarray(framed).save("a.png")
+    assert canvas("a.png", size=300, keep_aspect=True).shape == (1, 200, 300)
+    assert (
+        canvas("a.png", size="native", colour="rgb", crop_to_retina=True) == framed[100:300, 200:300].transpose(2, 0, 1)
+    ).all()
+    assert (canvas("a.png", size="native", colour="green")[0] == framed[..., 1]).all()
+    assert canvas("a.png", colour="red-green").any(axis=(1, 2)).tolist() == [True, True, False]

@@ -1,0 +1,51 @@
+"""Sharding and two-node pretraining on a real Slurm cluster."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import CLASSES, SMALL, status, uwfmil, wait_for
+
+from uwfmil.core.arrays import read_arrays
+from uwfmil.shards.index import read_index
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+RECIPE = ("--model", "tiny", "--epochs", 5, "--batch-size", 16, "--device", "cpu", "--set", "learning_rate=1e-3")
+
+
+def test_shards_from_slurm_are_those_from_a_local_run(cluster, cohort, shards):
+    uwfmil("shard", cohort, "--set", "size=320", "--set", "shard_size=5", "--slurm", "--wait")
+    assert read_index(Path("shards")).key == read_index(shards).key
+
+
+def test_two_nodes_survive_preemption_and_the_time_limit_while_a_sweep_waits(
+    cluster, shards, cohort, encoder, monkeypatch
+):
+    monkeypatch.setenv("UWFMIL_CORES", "1")  # a sum's rounding depends on the number of threads
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    uwfmil("pretrain", "--shards", shards, *RECIPE, "--processes", 2, "--out", "local")
+    Path("cluster.toml").write_text("[stages.pretrain]\nsbatch.hold = true")
+    job = uwfmil("pretrain", "--shards", shards, *RECIPE, "--nodes", 2, "--slurm", "--out", "mae").out.strip()
+    sweep = ("sweep", "--data", cohort, *CLASSES, *SMALL, "--encoder", "mae", "--encoder", encoder)
+    sweep += ("--seeds", 1, "--folds", 2, "--no-report", "--slurm")
+    uwfmil(*sweep)
+    wait_for(lambda: status("runs/sweep")["stages"]["head"]["done"] == 2, "the other encoder's heads")
+    assert status("runs/sweep")["stages"]["weights"]["pending"] == 1
+
+    log = Path(f"mae/state/logs/{job}_0_log.out")
+    cluster.run("scontrol", "release", job)
+    wait_for(lambda: log.exists() and "Epoch 1:" in log.read_text(), "the first epoch")
+    assert cluster.field(job, "nodelist") == "n[1-2]"
+    cluster.preempt("n2")
+    wait_for(lambda: "Resuming" in log.read_text(), "the run to resume")
+    cluster.run("scancel", "--signal=USR2", job)
+    wait_for(lambda: status("mae")["done"] or status("mae")["failed"], "the run to end")
+
+    assert "DUE TO PREEMPTION" in log.read_text()
+    assert log.read_text().count("Resuming") == 2
+    ours, theirs = (read_arrays(Path(run, "encoder.safetensors"), kind="encoder")[0] for run in ("mae", "local"))
+    assert all((ours[name] == theirs[name]).all() for name in theirs)
+    assert [json.loads(line)["epoch"] for line in Path("mae/metrics.jsonl").read_text().splitlines()] == [1, 2, 3, 4, 5]
+    assert "Submitted" not in uwfmil(*sweep, "--wait").err
+    assert status("runs/sweep")["stages"]["head"]["done"] == 4

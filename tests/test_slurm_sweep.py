@@ -1,0 +1,259 @@
+"""Sweeps on a real Slurm cluster. Whatever goes wrong, the predictions must be those of an undisturbed local run."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support import CLASSES, ROOT, SMALL, predictions, spawn, status, uwfmil, wait_for
+
+from uwfmil.cluster.ledger import Ledger
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+SLURM = ("--slurm", "--wait")
+HELD = "[stages.head]\nsbatch.hold = true\n"
+
+
+class Study:
+    def __init__(self, cohort, encoder, folder, *extra):
+        self.bare = ("sweep", "--data", cohort, *CLASSES, "--encoder", encoder, *SMALL, "--no-report", *extra)
+        self.command = (*self.bare, "--cache", folder / "cache")
+        uwfmil(*self.command, "--out", folder / "local")
+        self.expected = predictions(folder / "local")
+
+    def finish(self, out="out"):
+        ran = uwfmil(*self.command, "--out", out, *SLURM)
+        assert predictions(out) == self.expected
+        return ran
+
+
+@pytest.fixture(scope="module")
+def short(cohort, encoder, tmp_path_factory):
+    return Study(cohort, encoder, tmp_path_factory.mktemp("short"), "--seeds", 1, "--folds", 2)
+
+
+@pytest.fixture(scope="module")
+def long(cohort, encoder, tmp_path_factory):
+    """Its two heads train for some seconds, so that they can be caught at it."""
+    slow = ("--set", "head.epochs=700", "--set", "head.patience=700", "--set", "sweep.checkpoint_seconds=0.2")
+    return Study(cohort, encoder, tmp_path_factory.mktemp("long"), "--seeds", 1, "--folds", 2, *slow)
+
+
+def heads(out="out"):
+    return [task for task in status(out)["tasks"] if task["stage"] == "head"]
+
+
+def catch_training(cluster, study, profile=""):
+    """Lets one head start, and returns the ids of both once it has a checkpoint. The other is held."""
+    Path("cluster.toml").write_text(profile + HELD)
+    uwfmil(*study.command, "--out", "out", "--slurm")
+    Path("cluster.toml").write_text(profile)
+    other, caught = (task["job"] for task in heads())
+    cluster.run("scontrol", "release", caught)
+    wait_for(lambda: list(Path("out/state/checkpoints").glob("*.safetensors")), "a checkpoint")
+    return caught, other
+
+
+def log_of(job):
+    return Path(f"out/state/logs/{job}_0_log.out").read_text()
+
+
+def times_submitted(out="out"):
+    return Counter(key for job in Ledger(Path(out, "state")).jobs() for element in job.elements for key in element)
+
+
+def test_the_whole_graph_runs_with_awkward_paths_from_inside_an_allocation(cluster, short, cohort, encoder):
+    place = Path("étude d'œil $(touch x) 1").absolute()
+    data = shutil.copytree(cohort.parent, place / "mes données") / cohort.name
+    (place / "p.toml").write_text('max_array_size = 2\nsetup = ["echo set up"]\nsbatch.comment = "a; `touch x` \'b\'"')
+    arguments = [data if argument == cohort else argument for argument in short.bare]
+    arguments += ["--out", place / "out", "--profile", place / "p.toml", "--set", "sweep.chunk=11", *SLURM]
+    command = shlex.join([sys.executable, "-m", "uwfmil", *map(str, arguments)])
+    cluster.run("sbatch", "--wait", "--mem-per-cpu=50", "-n", "2", "-o", "outer.log", "--wrap", command)
+
+    assert predictions(place / "out") == short.expected  # with a cache of its own, so the features agree too
+    sizes = [(job.name.split("-")[1], len(job.elements)) for job in Ledger(place / "out" / "state").jobs()]
+    assert sizes == [
+        ("prepare", 2),
+        ("prepare", 1),
+        ("split", 1),
+        ("encode", 2),
+        ("encode", 1),
+        ("head", 2),
+        ("merge", 1),
+    ]
+    assert cluster.field(Ledger(place / "out" / "state").jobs()[-1].id, "comment") == "a; `touch x` 'b'"
+    assert "set up" in uwfmil("logs", place / "out", "merge").out
+    assert not list(Path().rglob("x"))
+    assert "already done" in uwfmil(*arguments).err
+
+
+def test_a_killed_task_and_a_cancelled_one_are_explained_and_retried(plain_cluster, long):
+    caught, other = catch_training(plain_cluster, long)
+    plain_cluster.kill_task(caught)
+    plain_cluster.run("scancel", other)
+    plain_cluster.drain()
+    assert [task["cause"] for task in heads()] == ["cancelled", "killed"]
+    assert "0 of 2" in uwfmil("report", "out", expect=1).out
+    long.finish()
+
+
+def test_a_retry_goes_in_while_other_tasks_wait(cluster, short):
+    Path("cluster.toml").write_text(HELD)
+    uwfmil(*short.command, "--out", "out", "--slurm")
+    first, second = (task["job"] for task in heads())
+    cluster.run("scancel", first)
+    assert [(task["state"], task["cause"]) for task in heads()] == [("failed", "cancelled"), ("pending", "")]
+    (retry,) = uwfmil(*short.command, "--out", "out", "--slurm").out.split()
+    cluster.run("scontrol", "release", second)
+    wait_for(lambda: heads()[1]["state"] == "done", "the other head")
+    assert status("out")["stages"]["merge"]["pending"] == 1  # it now waits for the retry too
+    cluster.run("scontrol", "release", retry)
+    short.finish()
+    assert sorted(times_submitted().values())[-2:] == [1, 2]
+
+
+def test_preemption_and_the_time_limit_both_resume(cluster, long):
+    caught, other = catch_training(cluster, long)
+    cluster.preempt(cluster.field(caught, "nodelist"))
+    wait_for(lambda: "Resuming in epoch" in log_of(caught), "the preempted head to resume")
+    assert "DUE TO PREEMPTION" in log_of(caught)
+    cluster.run("scancel", "--signal=USR2", caught)
+    cluster.run("scontrol", "release", other)
+    long.finish()
+    assert log_of(caught).count("Resuming in epoch") == 2
+    assert log_of(other).count("Running head") == 1  # requeueing the last element must not requeue its array
+    assert set(times_submitted().values()) == {1}
+
+
+def test_running_out_of_requeues_is_a_time_limit(cluster, long):
+    caught, _ = catch_training(cluster, long, "max_requeues = 0\n")
+    cluster.run("scancel", "--signal=USR2", caught)
+    wait_for(lambda: heads()[1]["state"] == "failed", "the head to stop")
+    assert heads()[1]["cause"] == "time limit"
+    assert heads()[1]["log"].endswith(f"{caught}_0_log.out")
+    assert "Cancelled" in uwfmil("cancel", "out").err
+    cluster.drain()
+    assert status("out")["pending"] == status("out")["running"] == 0
+
+
+def test_a_node_is_lost(cluster, long):
+    caught, other = catch_training(cluster, long)
+    node = cluster.field(caught, "nodelist")
+    cluster.kill_slurmd(node)
+    try:
+        wait_for(lambda: "down" in cluster.run("sinfo", "-h", "-n", node, "-o", "%t"), "Slurm to notice")
+        cluster.run("scontrol", "release", other)
+    finally:
+        cluster.start_slurmd(node)
+    long.finish()
+
+
+def test_sbatch_refuses_partway_and_packing_fits_the_limit(cluster, short):
+    Path("cluster.toml").write_text("[stages.prepare]\nsbatch.hold = true")
+    limit = ("sacctmgr", "-i", "modify", "user", "root", "set")
+    cluster.run(*limit, "MaxSubmitJobs=4")
+    try:
+        wait_for(lambda: "MaxSubmitJobs=4" in cluster.run("scontrol", "show", "assoc_mgr", "flags=assoc"), "the limit")
+        assert "after accepting 3" in uwfmil(*short.command, "--out", "out", "--slurm", expect=1).err
+        assert {task["cause"] for task in status("out")["failures"]} == {"not submitted"}
+        cluster.run("scontrol", "release", status("out")["tasks"][0]["job"])
+        cluster.drain()
+        Path("cluster.toml").write_text("max_submit = 2")
+        assert len(short.finish().out.partition("\n\n")[0].split()) == 2
+        assert [len(element) for element in Ledger(Path("out/state")).jobs()[-2].elements] == [2]
+    finally:
+        cluster.run(*limit, "MaxSubmitJobs=-1")
+
+
+def test_two_people_submit_at_once_and_ctrl_c_leaves_the_jobs(cluster, short):
+    Path("cluster.toml").write_text(HELD)
+    people = [spawn(*short.command, "--out", "out", "--slurm", *wait) for wait in ((), ("--wait",))]
+    assert people[0].wait() == 0
+    while "Submitted" not in (line := people[1].stderr.readline()) and "Already queued" not in line:
+        assert line
+    wait_for(lambda: status("out")["stages"]["encode"]["done"], "encoding")
+    people[1].send_signal(signal.SIGINT)
+    assert "still running" in people[1].stderr.read()
+    assert people[1].wait() == 130
+    assert "still working" in uwfmil(*short.command, "--out", "out", expect=2).err
+    cluster.run("scontrol", "release", heads()[0]["job"].partition("_")[0])
+    short.finish()
+    assert set(times_submitted().values()) == {1}
+
+
+def test_a_full_disk_and_then_a_truncated_cache_file(cluster, short):
+    disk = cluster.folder / "small-disk"
+    command = (*short.bare, "--out", disk / "out")
+    Path("cluster.toml").write_text("[stages.prepare]\nsbatch.hold = true")
+    try:
+        first = uwfmil(*command, "--slurm").out.split()[0]
+        with (disk / "ballast").open("wb") as ballast:
+            os.posix_fallocate(ballast.fileno(), 0, shutil.disk_usage(disk).free - 1_000_000)
+        cluster.run("scontrol", "release", first)
+        cluster.drain()
+        causes = {task["stage"]: task["cause"] for task in status(disk / "out")["failures"]}
+        assert (causes["prepare"], causes["encode"]) == ("disk full", "blocked")
+        assert "free some" in uwfmil(*command, "--slurm", expect=2).err
+
+        (disk / "ballast").unlink()
+        Path("cluster.toml").write_text(HELD)
+        uwfmil(*command, "--slurm")
+        wait_for(lambda: status(disk / "out")["stages"]["encode"]["done"], "encoding")
+        os.truncate(next((disk / "out" / "cache" / "features").rglob("*.safetensors")), 900)
+        cluster.run("scontrol", "release", heads(disk / "out")[0]["job"].partition("_")[0])
+        cluster.drain()
+        assert all("cut short" in task["message"] for task in heads(disk / "out"))
+        Path("cluster.toml").unlink()
+        uwfmil(*command, *SLURM)
+        assert predictions(disk / "out") == short.expected
+    finally:
+        cluster.clear()
+        shutil.rmtree(disk / "out", ignore_errors=True)
+        (disk / "ballast").unlink(missing_ok=True)
+
+
+def test_init_then_sweep_asks_for_one_gpu_a_head_exactly_as_the_dry_run_said(cluster, own_cohort, encoder):
+    os.chdir(own_cohort.parent)
+    uwfmil("init")
+    command = ("sweep", "--slurm", "--encoder", encoder, "--folds", 2, "--seeds", 11)
+    Path("cluster.toml").write_text("sbatch.hold = true\n" + Path("cluster.toml").read_text())
+    shown = uwfmil(*command, "--dry-run").out
+    assert not cluster.queued()
+    uwfmil(*command)
+    jobs = Ledger(Path("runs/sweep/state")).jobs()
+    for job in jobs:
+        script = Path(f"runs/sweep/state/logs/{job.id}_submission.sh").read_text()
+        assert ("--gres=gpu:1" in script) == (job.name.split("-")[1] in ("encode", "head"))
+        named = [line for line in script.splitlines() if "--dependency" not in line]
+        assert "\n".join(named) in "\n".join(line for line in shown.splitlines() if "--dependency" not in line)
+    assert [len(job.elements) for job in jobs if "head" in job.name] == [20, 2]  # this cluster's MaxArraySize
+    # Its GPUs are scheduled, but not real: a job that finds none must fail, and not use the CPU.
+    cluster.run("scontrol", "release", ",".join(job.id for job in jobs[:3]))
+    failures = wait_for(lambda: status("runs/sweep")["failures"], "the encoder to fail")
+    assert "torch sees none" in failures[0]["message"]
+
+
+def test_queued_tasks_refuse_other_code(cluster, short, tmp_path):
+    shutil.copytree(ROOT / "uwfmil", tmp_path / "newer" / "uwfmil")
+    with (tmp_path / "newer" / "uwfmil" / "__init__.py").open("a") as file:
+        file.write("# changed\n")
+    Path("cluster.toml").write_text(f'setup = ["export PYTHONPATH={tmp_path}/newer"]')
+    assert "is installed now" in uwfmil(*short.command, "--out", "out", *SLURM, expect=1).err
+
+
+def test_an_unknown_partition_is_bad_input_and_a_dead_squeue_is_unknown(cluster, short, monkeypatch):
+    Path("cluster.toml").write_text('partition = "nowhere"')
+    assert "partition" in uwfmil(*short.command, "--out", "out", "--slurm", expect=2).err
+    Path("cluster.toml").write_text("sbatch.hold = true")
+    uwfmil(*short.command, "--out", "out", "--slurm")
+    assert "arrays of up to 20" in uwfmil("doctor").out
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "/nowhere")
+        counts = status("out")
+    assert (counts["failed"], counts["unknown"]) == (0, 6)
