@@ -16,6 +16,7 @@ from torchvision import transforms
 from uwfmil.cohort import pixels
 from uwfmil.cohort.canvas import load_canvas
 from uwfmil.cohort.pixels import Rejected, SetAside
+from uwfmil.cohort.resize import resize_grey
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.errors import InputError
 from uwfmil.core.settings import Images, Tiles
@@ -134,6 +135,12 @@ def test_fast_decoding_is_close_to_torchvision_and_can_be_turned_off(real_data):
         expected = np.asarray(plain(Image.open(path).convert("RGB")))
         assert 0 < np.abs(canvas(path, size=1024) - expected).mean() < 0.3
         assert (canvas(path, size=1024, fast_decode=False) == expected).all()
+
+
+@pytest.mark.parametrize("size", [(100, 37), (320, 256), (700, 255)])
+def test_our_resize_is_pillows_in_floating_point(size):
+    expected = np.asarray(Image.fromarray(GREY).convert("F").resize(size, Image.Resampling.BILINEAR))
+    assert np.abs(resize_grey(GREY, *size) - expected).max() < 0.501
 
 
 def test_the_papers_grid_and_others():

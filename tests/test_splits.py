@@ -44,6 +44,12 @@ def test_folds_are_stratified_to_within_an_image(sizes):
         assert all(abs(counts[label] - size / 5) < 1 for label, size in enumerate(sizes))
 
 
+def test_the_smallest_cohort_that_can_be_split_is():
+    audit = audit_table(cohort_of([(i // 8, f"p{i // 2}", "") for i in range(24)], folds=2))
+    assert not audit.problems
+    assert [len(fold["val"]) for fold in audit.folds] == [4, 4]
+
+
 def test_a_class_with_too_few_patients_is_refused():
     rows = [(0, f"p{i}", "") for i in range(20)] + [(1, f"q{i % 3}", "") for i in range(30)]
     assert "The class b is too rare" in audit_table(cohort_of(rows)).problems[0]

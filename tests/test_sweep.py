@@ -203,7 +203,9 @@ def test_bad_input_gets_one_sentence_and_starts_nothing(cohort, encoder, argumen
     shutil.copytree(cohort.parent / "images", "one/a")
     Path("file").touch()
     Path("newer.toml").write_text("version = 99")
-    last = uwfmil("sweep", "--data", cohort, "--encoder", encoder, *arguments, expect=2).err.splitlines()[-1]
+    last = uwfmil("sweep", "--data", cohort, "--folds", 2, "--encoder", encoder, *arguments, expect=2).err.splitlines()[
+        -1
+    ]
     assert last.startswith("uwfmil: ")
     assert message in last
     assert not list(Path().glob("runs/sweep/state/*"))

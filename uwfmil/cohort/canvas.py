@@ -9,6 +9,7 @@ from PIL import Image
 
 from uwfmil.cohort.pixels import Rejected, open_picture
 from uwfmil.cohort.repeats import THUMBNAIL, signature_of
+from uwfmil.cohort.resize import resize_grey
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.core.settings import Images
@@ -29,9 +30,12 @@ def load_canvas(path: Path, how: Images) -> Canvas:
     box = _retina_box(image) if how.crop_to_retina else (0, 0, *size)
     if how.crop_to_retina:
         image = image.crop(box)
-    if how.colour == "grey" and how.fast_decode and image.mode != "L":
-        image = image.convert("L")  # before the resize, which then has a third of the work
-    image = image.resize(_canvas_size(box[2] - box[0], box[3] - box[1], how), Image.Resampling.BILINEAR)
+    target = _canvas_size(box[2] - box[0], box[3] - box[1], how)
+    if how.colour == "grey" and how.fast_decode:
+        # Grey before the resize, which then has a third of the work.
+        image = Image.fromarray(resize_grey(np.asarray(image if image.mode == "L" else image.convert("L")), *target))
+    else:
+        image = image.resize(target, Image.Resampling.BILINEAR)
     grey = image if image.mode == "L" else image.convert("L")
     thumbnail = np.asarray(grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=1))
     if thumbnail.max() <= BLACK or np.ptp(thumbnail) <= 2:

@@ -9,10 +9,11 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.keys import key_of
 
 Fold = dict[str, list[int]]  # train, val and test, as indices of samples
+Group = tuple[str, Sequence[int]]  # a name, and the label of each of its images
 PARTS = ("train", "val", "test")
 
 
-def deal(groups: Sequence[tuple[str, Sequence[int]]], shares: Sequence[float], seed: object) -> list[int]:
+def deal(groups: Sequence[Group], shares: Sequence[float], seed: object, least_classes: int) -> list[int]:
     """The part of each (name, labels) group. Large groups go first, each to the part that lacks its classes most.
 
     This is Webster's apportionment: single images split two ways give round(share × n) of each class.
@@ -20,7 +21,8 @@ def deal(groups: Sequence[tuple[str, Sequence[int]]], shares: Sequence[float], s
     totals = Counter(label for _, labels in groups for label in labels)
     filled: list[Counter[int]] = [Counter() for _ in shares]
     sizes, parts = [0] * len(shares), [0] * len(groups)
-    for index in sorted(range(len(groups)), key=lambda i: (-len(groups[i][1]), key_of(seed, groups[i][0]))):
+    order = sorted(range(len(groups)), key=lambda i: (-len(groups[i][1]), key_of(seed, groups[i][0])))
+    for index in order:
         counts = Counter(groups[index][1])
         fullness = [
             sum(n * (have[label] + n / 2) / totals[label] for label, n in sorted(counts.items())) / share
@@ -30,6 +32,16 @@ def deal(groups: Sequence[tuple[str, Sequence[int]]], shares: Sequence[float], s
         filled[part].update(counts)
         sizes[part] += counts.total()
         parts[index] = part
+    for part, have in enumerate(filled):
+        # Rounding can leave a part without a rare class. The smallest group that can be spared then moves.
+        for index in reversed(order):
+            if len(have) >= min(least_classes, len(totals)):
+                break
+            counts, donor = Counter(groups[index][1]), filled[parts[index]]
+            if counts.keys() - have.keys() and all(donor[label] > n for label, n in counts.items()):
+                donor.subtract(counts)
+                have.update(counts)
+                parts[index] = part
     return parts
 
 
@@ -42,24 +54,24 @@ def make_folds(cohort: Cohort, usable: Sequence[int], roots: Sequence[int]) -> l
             raise InputError("The given split needs train and test images; add them, or remove the split column.")
         folds = [given]
     else:
-        tests = _cut(cohort, usable, roots, [1 / spec.folds] * spec.folds, "folds")
+        tests = _cut(cohort, usable, roots, [1 / spec.folds] * spec.folds, "folds", len(cohort.classes))
         folds = [{"train": sorted(set(usable) - set(test)), "val": [], "test": test} for test in tests]
     for number, fold in enumerate(folds):
         if not fold["val"]:
             shares = [1 - spec.validation, spec.validation]
-            fold["train"], fold["val"] = _cut(cohort, fold["train"], roots, shares, number)
+            fold["train"], fold["val"] = _cut(cohort, fold["train"], roots, shares, number, 2)
     return folds
 
 
 def _cut(
-    cohort: Cohort, items: Sequence[int], roots: Sequence[int], shares: list[float], salt: object
+    cohort: Cohort, items: Sequence[int], roots: Sequence[int], shares: list[float], salt: object, least_classes: int
 ) -> list[list[int]]:
     groups = [[items[i] for i in group] for group in members([roots[item] for item in items])]
     named = [
         (min(cohort.samples[i].order for i in group), [cohort.samples[i].label for i in group]) for group in groups
     ]
     parts: list[list[int]] = [[] for _ in shares]
-    for group, part in zip(groups, deal(named, shares, (cohort.spec.split_seed, salt)), strict=True):
+    for group, part in zip(groups, deal(named, shares, (cohort.spec.split_seed, salt), least_classes), strict=True):
         parts[part] += group
     return [sorted(part) for part in parts]
 
@@ -68,7 +80,7 @@ def check_folds(cohort: Cohort, folds: list[Fold]) -> list[str]:
     """Refuses a split that cannot be trained on, and returns notes on one that leaves a metric undefined."""
     present = {cohort.samples[i].label for part in PARTS for i in folds[0][part]}
     given = bool(cohort.samples[0].split)
-    remedy = "add images, merge it with --map, or --drop it" + ("" if given else ", or use fewer --folds")
+    remedy = "add images of it, merge it with --map, or --drop it"
     lacking: dict[tuple[int, str], int] = Counter()
     for number, fold in enumerate(folds):
         for part in PARTS:
@@ -77,7 +89,8 @@ def check_folds(cohort: Cohort, folds: list[Fold]) -> list[str]:
                 if part == "train" or (part == "val" and len(found) < 2) or (part == "test" and not given):
                     raise InputError(
                         f"The class {cohort.classes[label]} is too rare: fold {number} has none to "
-                        f"{'validate' if part == 'val' else part} on; {remedy}."
+                        f"{'validate' if part == 'val' else part} on; "
+                        f"{'use fewer --folds, ' * (part == 'test')}{remedy}."
                     )
                 lacking[label, part] += 1
     return [

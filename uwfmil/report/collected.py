@@ -68,6 +68,11 @@ class Data:
         return PRIMARY[self.cohort.task]
 
     @property
+    def unit(self) -> str:
+        """What the bootstrap draws."""
+        return "patients" if any(sample.patient for sample in self.cohort.samples) else "images"
+
+    @property
     def metrics(self) -> tuple[str, ...]:
         return metrics_of(self.cohort.task)
 

@@ -17,7 +17,7 @@ from uwfmil.report.collected import Arm, Data
 from uwfmil.report.style import short, wrapped
 
 View = Literal["min-max", "fixed"]
-COLOURS = {"min-max": "inferno", "fixed": "coolwarm"}
+COLOURS = {"min-max": "viridis", "fixed": "coolwarm"}
 DOUBLINGS = 3  # the fixed scale runs from an eighth of a uniform share to eight times it
 OPACITY = 0.5
 
@@ -55,11 +55,14 @@ def overlay(grey: Array, weights: Array, coords: Array, tile: int, canvas: Array
 
 
 def heatmap_grid(data: Data, arms: list[Arm], view: View) -> Figure:
-    """A row an encoder and a column a class. Each example is its class's first test image, not a chosen one."""
+    """A row an encoder and a column a class. The examples are the first test images, not chosen ones."""
     fold = arms[0].runs[0].fold
     runs = [(arm, run) for arm in arms if (run := next((run for run in arm.runs if run.fold == fold), None))]
     test = runs[0][1].tested
-    examples = np.unique(test.scored.truth, return_index=True)[1][:6]
+    labels = np.unique(test.scored.truth)[:6]
+    examples = [
+        index for label in labels for index in np.flatnonzero(test.scored.truth == label)[: max(1, 4 // len(labels))]
+    ]
     side = min(3.0, 9.5 / len(examples))
     figure = Figure(figsize=(side * len(examples) + 1.4, side * len(runs) + 0.5), layout="constrained")
     panels = figure.subplots(len(runs), len(examples), squeeze=False)

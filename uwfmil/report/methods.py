@@ -30,9 +30,7 @@ COLOURS = {
 def methods_paragraph(data: Data, code: str) -> str:
     base = next((arm for arm in data.arms if arm.is_base), data.arms[0])
     encoders = listed(dict.fromkeys(arm.encoder for arm in data.arms if arm.variant == base.variant), 50)
-    unit = (
-        "patients" if any(sample.patient for sample in data.cohort.samples) else "images, as there were no patient ids"
-    )
+    unit = data.unit + ", as there were no patient ids" * (data.unit == "images")
     sentences = [
         f"We used {len(data.audit.usable):,} images in {len(data.cohort.classes)} classes ({data.cohort.task}), "
         f"divided by {describe_split(data.cohort)}.",

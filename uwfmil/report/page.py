@@ -109,9 +109,9 @@ def _headline(data: Data) -> list[str]:
     scored.sort(key=lambda pair: -pair[0]["mean"])
     row, best = scored[0]
     interval = tables.interval_text(row["low"], row["high"])
-    lead = "has the highest" if len(scored) > 1 else "has a"
+    lead = "has the highest mean {}," if len(scored) > 1 else "has a mean {} of"
     lines = [
-        f"{best.label} {lead} mean {metric_title(data.primary)} of {row['mean']:.3f}"
+        f"{best.label} {lead.format(metric_title(data.primary))} {row['mean']:.3f}"
         + (f" (95% interval {interval})." if interval else ".")
     ]
     top = {arm.label for arm in [arm for _, arm in scored if arm.is_base][:2]}
@@ -124,7 +124,7 @@ def _featured(arms: list[Arm]) -> tuple[list[Arm], str]:
 
 
 def _score_picture(data: Data) -> Picture:
-    caption = "The dot is the mean, the bar its 95% interval over test patients, and each grey tick one run."
+    caption = f"The dot is the mean, the bar its 95% interval over test {data.unit}, and each grey tick one run."
     return Picture("scores", f"{metric_title(data.primary)} with intervals", caption, lambda: plots.scores(data))
 
 
@@ -166,7 +166,7 @@ def _attention(data: Data, with_images: bool) -> list[Picture]:
         Picture(
             "attention-min-max",
             "Attention, scaled within each image",
-            "The paper's view, on each class's first test image. "
+            "The paper's view, on each class's first test images. "
             f"It shows a peak even where attention is nearly uniform.{more}",
             lambda: heatmap_grid(data, arms, "min-max"),
         ),

@@ -82,10 +82,10 @@ def comparison_table(data: Data) -> Grid:
         "Distinguishable",
     ]
     caption = (
-        "Paired on the same test patients. The intervals cover the choice of patients and, with two seeds or "
-        "more, the noise "
-        "of training. Each interval stands alone, while p is Holm-adjusted for the whole table, so the two can "
-        "disagree."
+        f"Paired on the same test {data.unit}. The intervals cover the choice of {data.unit} and, with two "
+        "seeds or more, "
+        "the noise of training. Each interval stands alone, while p is Holm-adjusted for the whole table, "
+        "so the two can disagree."
     )
     return Grid("comparisons", "Which gaps are real", header, rows, caption, labels=2)
 
@@ -99,10 +99,10 @@ def count_tables(data: Data) -> list[Grid]:
     rows = []
     for part in PARTS:
         counts = np.array([np.bincount(data.labels[fold[part]], minlength=len(cohort.classes)) for fold in audit.folds])
-        groups = np.array([len({audit.groups[row] for row in fold[part]}) for fold in audit.folds])
-        rows.append([part, *map(_range, (counts.sum(axis=1), groups, *counts.T))])
-    unit = "Patients" if any(sample.patient for sample in cohort.samples) else "Independent groups"
-    header = ["Split", "Images", unit, *(f"Class {name}" for name in cohort.classes)]
+        people = np.array([len({cohort.samples[row].patient.casefold() for row in fold[part]}) for fold in audit.folds])
+        patients = _range(people) if data.unit == "patients" else "not known"
+        rows.append([part, _range(counts.sum(axis=1)), patients, *map(_range, counts.T)])
+    header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
     return [
         Grid("counts", "From input to result", ["Step", "Images"], flow),
         Grid(

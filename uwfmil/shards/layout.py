@@ -31,10 +31,7 @@ def lay_out(sources: Sequence[Source], how: Sharding) -> dict[str, list[int]]:
     groups = members([numbers[name] for name in names])
     if len(groups) < len(SPLITS):
         raise InputError(f"{len(groups)} images or patients cannot be split three ways; give more.")
-    parts = deal([(names[group[0]], [0] * len(group)) for group in groups], SHARES, how.seed)
-    for lacking in sorted(set(range(len(SPLITS))) - set(parts)):  # a handful of patients can round down to none
-        commonest = max(set(parts), key=parts.count)
-        parts[min((i for i, part in enumerate(parts) if part == commonest), key=lambda i: len(groups[i]))] = lacking
+    parts = deal([(names[group[0]], [0] * len(group)) for group in groups], SHARES, how.seed, least_classes=1)
     shards: dict[str, list[int]] = {}
     for number, split in enumerate(SPLITS):
         items = [item for group, part in zip(groups, parts, strict=True) if part == number for item in group]

@@ -1,0 +1,1 @@
+"""Each stage beside its baseline, and the tool at scale. docs/performance.md gives the method."""

@@ -1,0 +1,85 @@
+"""Time and peak memory at 10,000 and 100,000 small generated images. It needs about 15 GB of scratch space."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.timing import Row, Setup, command
+from uwfmil.cohort.repeats import SIGNATURE, similar_pairs
+from uwfmil.core.arrays import write_arrays
+from uwfmil.core.keys import hash_file
+from uwfmil.core.settings import Images, Method, Tiles
+from uwfmil.features.cache import feature_shelf
+from uwfmil.features.tiles import cut
+from uwfmil.models.names import parse_encoder
+from uwfmil.models.weights import pin
+
+ENCODER = "timm:resnet18.a1_in1k"
+METHOD = Method(images=Images(size=144), tiles=Tiles(size=32))  # 25 tiles, on a canvas that takes little disk
+
+
+def _write_inputs(folder: Path, numbers: range) -> None:
+    """Images, and 25 × 768 features for them in the cache: encoding 2.5 million tiles is not what is measured."""
+    rng, shelf = (
+        np.random.default_rng(numbers.start),
+        feature_shelf(folder / "cache", METHOD, pin(parse_encoder(ENCODER, folder)), "fp32"),
+    )
+    layout, pool = (
+        cut(np.zeros((1, 144, 144), np.uint8), METHOD.tiles)[1],
+        rng.normal(size=(5000, 768)).astype(np.float32),
+    )
+    for number in numbers:
+        path = folder / "images" / str(number % 5) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(40, 200, (32, 32), dtype=np.uint8)).save(path)
+        arrays = {"mean": pool[rng.integers(len(pool), size=25)], **layout._asdict()}
+        write_arrays(shelf.path(hash_file(path)), arrays, {"pooling": "mean", "kinds": ["mean"]})
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    folder, written = setup.scratch, 0
+    settings = (
+        "images.size=144",
+        "tiles.size=32",
+        "encode.precision=fp32",
+        "head.epochs=1",
+        "variants.strong.recipe=strong",
+    )
+    sweep = [
+        "--encoder",
+        ENCODER,
+        "--seeds",
+        1,
+        "--folds",
+        2,
+        "--cache",
+        folder / "cache",
+        "--no-report",
+        "--device",
+        setup.device,
+    ]
+    sweep += [part for setting in settings for part in ("--set", setting)]
+    for count in (10_000, 100_000):
+        _write_inputs(folder, range(written, written := count))
+        elapsed, peak = command("shard", folder / "images", "--set", "size=224", "--out", folder / "shards")
+        yield Row(f"Shard {count:,} images", elapsed, "s", check=f"peak {peak:.2f} GB", agrees=peak < 2)
+        elapsed, peak = command("sweep", "--data", folder / "images", *sweep, "--out", folder / "out")
+        yield Row(f"Sweep {count:,} bags", elapsed, "s", check=f"peak {peak:.2f} GB", agrees=peak < 4)
+        for made in ("shards", "out", "cache/prepared"):
+            shutil.rmtree(folder / made)
+    signatures = np.random.default_rng(0).integers(-60, 60, (written, SIGNATURE), dtype=np.int8)
+    signatures[-1] = signatures[0]
+    start = time.perf_counter()
+    pairs = list(similar_pairs(signatures))
+    yield Row(
+        f"Find repeats among {written:,}",
+        time.perf_counter() - start,
+        "s",
+        None,
+        "the planted pair",
+        pairs == [(0, written - 1)],
+    )

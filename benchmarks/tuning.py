@@ -1,0 +1,82 @@
+"""An epoch of fine-tuning ViT-B's last block, against running the whole network each step."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks import plain
+from benchmarks.machine import share_of_rate
+from benchmarks.timing import Row, Setup, seconds
+from benchmarks.weights import plain_timm, vit_b
+from uwfmil.core import settings
+from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
+from uwfmil.core.stop import Stop
+from uwfmil.features.cache import Shelf
+from uwfmil.features.encode import encode_to_shelf, read_bag
+from uwfmil.features.prepare import inspect_image
+from uwfmil.mil.learners import TuningLearner
+from uwfmil.mil.objective import Objective
+from uwfmil.models.encoder import Encoder
+from uwfmil.models.head import Head
+from uwfmil.models.positions import sine_cosine
+
+BLOCK_MACS = 17.5e9 / 12
+
+
+class _Whole(nn.Module):
+    def __init__(self, vit: nn.Module) -> None:
+        super().__init__()
+        self.vit, self.head = vit, plain.PlainHead(768, 1, dropout=0)
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        return self.head(self.vit(tiles) + sine_cosine(plain.PLACES.to(tiles.device), 768))
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    device, weights = resolve_device(setup.device), vit_b(setup.scratch)
+    paths = setup.images()[:: 1 if device.type == "cuda" else 6]
+    tiles, labels = (
+        torch.stack([plain.bag_of(plain.prepare(path)) for path in paths]).to(device),
+        np.arange(len(paths)) % 2,
+    )
+    vit: Any = plain_timm(weights, device)
+    torch.manual_seed(0)
+    whole = _Whole(vit).to(device)
+    groups = [
+        {"params": whole.head.parameters()},
+        {"params": vit.blocks[-1].requires_grad_(True).parameters(), "lr": 5e-5},
+    ]
+    optimiser = torch.optim.Adam(groups, 1e-3)
+    theirs = seconds(
+        lambda: plain.train_epoch(
+            whole, optimiser, tiles, torch.from_numpy(labels).to(device), list(range(len(paths)))
+        ),
+        2,
+    )
+
+    reuse_freed_memory()
+    encoder, how = (
+        Encoder(weights, device, resolve_precision("auto", device), "paper", blocks=1),
+        settings.Head(dropout=0),
+    )
+    prepared, shelf = Shelf(setup.scratch / "prepared"), Shelf(setup.scratch / "tokens")
+    hashes = [inspect_image(str(path), settings.Images(fast_decode=False), prepared).facts["sha256"] for path in paths]
+    encode_to_shelf(encoder, prepared, shelf, hashes, settings.Tiles(), Stop())
+    torch.manual_seed(0)
+    learner = TuningLearner(
+        Head(how, 768, 1).to(device),
+        encoder.tail("cls"),
+        lambda rows: (read_bag(shelf.path(hashes[row]), "tokens") for row in rows),
+        Objective(how, "binary", 2, labels, device),
+        5e-5,
+    )
+    ours = seconds(lambda: learner.train(np.arange(len(paths)), labels, np.random.default_rng(0)), 2)
+    with torch.no_grad():
+        tuned = learner.tail(read_bag(shelf.path(hashes[0]), "tokens")[0].to(device))
+        agreement = torch.cosine_similarity(tuned, vit(tiles[0])).mean().item()
+    share = share_of_rate(6 * BLOCK_MACS * 25 * len(paths), ours, device, encoder.dtype)
+    check = f"tuned features' cosine {agreement:.4f}; {share}"
+    yield Row("Fine-tuning step, ViT-B", ours / len(paths), "s", theirs / len(paths), check, agreement >= 0.997)

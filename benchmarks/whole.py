@@ -1,0 +1,43 @@
+"""From native files to results.csv, start-up included, against a plain script with a feature cache."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageChops, ImageDraw
+
+from benchmarks.timing import Row, Setup, command
+from uwfmil.core.machine import gpu_names
+
+IMAGES, EPOCHS = 80, 40  # a fixed number of epochs, so that both sides do the same work
+
+
+def _write_images(setup: Setup) -> None:
+    """The native images, shifted so that each is new, and with a planted lesion in one class."""
+    sources, rng = setup.images(), np.random.default_rng(0)
+    for number in range(IMAGES):
+        image = ImageChops.offset(Image.open(sources[number // 2 % len(sources)]), 3 * number, 0)
+        if number % 2:
+            ImageDraw.Draw(image).circle(tuple(rng.uniform(0.4, 0.6, 2) * image.size), 120, "yellow")
+        (folder := setup.scratch / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{number}.jpg", quality=90)
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    _write_images(setup)
+    images, out = setup.scratch / "images", setup.scratch / "out"
+    device = "cuda" if setup.device != "cpu" and gpu_names() else "cpu"
+    fixed = ("--set", f"head.epochs={EPOCHS}", "--set", f"head.patience={EPOCHS}", "--device", device)
+    ours, _ = command(
+        "sweep", "--data", images, "--encoder", "timm:resnet18.a1_in1k", *fixed, "--no-report", "--out", out
+    )
+    theirs, _ = command(images, out / "splits.csv", EPOCHS, device, module="benchmarks.plain")
+    one, other = (pd.read_csv(path).auroc.mean() for path in (out / "results.csv", setup.scratch / "plain.csv"))
+    yield Row(
+        "80 native files to results.csv",
+        ours,
+        "s",
+        theirs,
+        f"AUROC {one:.3f} against {other:.3f}",
+        abs(one - other) < 0.1,
+    )

@@ -1,0 +1,119 @@
+"""The parts of the cluster layer that need no Slurm."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+from support import CLASSES, ROOT, SMALL, predictions, spawn, status, uwfmil, wait_for
+
+from uwfmil.cluster import claim
+from uwfmil.cluster import status as reading
+from uwfmil.cluster.graph import Plan, Stage, Task
+from uwfmil.cluster.ledger import Job, Ledger
+from uwfmil.cluster.profile import load_profile
+from uwfmil.core.errors import InputError
+from uwfmil.study.frozen import Frozen
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (
+            "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.0. \nsrun: error: n1: task 0: Killed",
+            "out of memory",
+        ),
+        ("slurmstepd-n1: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "time limit"),
+        ("slurmstepd-n1: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO NODE FAILURE ***", "node lost"),
+        ("slurmstepd-n1: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", "cancelled"),
+        ("DUE TO TIME LIMIT\nStarting with JobEnvironment()\nsrun: error: n1: task 0: Killed", "killed"),
+        ("", "no result"),
+    ],
+)
+def test_a_job_that_slurm_has_forgotten_is_explained_by_its_log(monkeypatch, line, cause):
+    monkeypatch.setattr(reading.scheduler, "_run", lambda *_: "")
+    ledger, task = Ledger(Path("state")), Task("t", "head", "k", "g")
+    ledger.adopt(Plan("m", {"head": Stage("process")}, [task], {}), [task])
+    ledger.add_job(Job("name", "slurm", "", [["k"]], "7"))
+    ledger.logs.mkdir()
+    ledger.slurm_log("7").write_text(line)
+    assert [standing.cause for standing in reading.read_status(ledger).failures] == [cause]
+
+
+def test_a_claim_from_another_host_holds_until_its_heartbeat_stops():
+    Path("claim").write_text("token elsewhere/1 1")
+    assert claim.holder(Path()) == "token"
+    os.utime("claim", (0, time.time() - 2 * claim.STALE_SECONDS))
+    with claim.claimed(Path()) as token:
+        assert claim.holder(Path()) == token != "token"
+    assert claim.holder(Path()) is None
+
+
+def test_the_first_worker_settles_the_precision():
+    frozen = Frozen(Ledger(Path("state")), Plan("m", {}, [], {"encoders": {"e": {"token": "t"}}}))
+    assert [frozen.precision("e", *asked) for asked in (("auto", "bf16"), ("auto", "fp32"), ("fp32", "bf16"))] == [
+        "bf16",
+        "bf16",
+        "fp32",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("generic", ["--partition=gpu", "--partition=cpu", "--gres=gpu:1", "module load cuda", "--array=0-19%16"]),
+        ("preemptible", ["--qos=preemptible", "--qos=normal", "--time=30", "--requeue"]),
+        ("cpu-only", ["--mem-per-cpu=4096M", "--array=0-3%4"]),
+        ("container", ["--gpus-per-node=1", "/project/uwfmil.sif python -u -m submitit"]),
+    ],
+)
+def test_each_shipped_profile_makes_its_scripts(name, expected, cohort, encoder, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    profile = ("--slurm", "--dry-run", "--profile", ROOT / "slurm" / f"{name}.toml")
+    shown = uwfmil("sweep", "--data", cohort, "--encoder", encoder, "--folds", 2, "--seeds", 10, *profile).out
+    assert [text for text in expected if text not in shown] == []
+    assert ("gpu" in shown.partition("#!")[2].replace(str(Path.cwd()), "")) == (name != "cpu-only")
+    assert not Path("runs/sweep/state").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('account = "a\\nrm -r x"', "line break"),
+        ('partiton = "a"', "did you mean partition"),
+        ("[stages.heads]", "did you mean head"),
+        ("[stages.head]\nminute = 3", "did you mean minutes"),
+        ("[stages.head]\nminutes = 2", "no time before"),
+        ('sbatch.job-name = "a"', "sets --job-name itself"),
+        ('sbatch."a\\nb" = "a"', "cannot be"),
+        ("partition = “gpu”", "straight quotes"),
+    ],
+)
+def test_a_wrong_profile(text, message):
+    Path("cluster.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_profile(None)
+
+
+def test_a_local_sweep_waits_for_a_local_pretrain_run(shards, cohort):
+    training = spawn(
+        "pretrain", "--shards", shards, "--model", "tiny", "--epochs", 2, "--device", "cpu", "--out", "mae"
+    )
+    wait_for(lambda: Path("mae/state/started").exists(), "pretraining to start")
+    command = (
+        "sweep",
+        "--data",
+        cohort,
+        *CLASSES,
+        *SMALL,
+        "--encoder",
+        "mae",
+        "--seeds",
+        1,
+        "--folds",
+        2,
+        "--no-report",
+    )
+    assert "still pretraining" in uwfmil(*command).err
+    assert (training.wait(), len(predictions("runs/sweep")), status("runs/sweep")["failed"]) == (0, 32, 0)
+    assert "already done" in uwfmil(*command).err

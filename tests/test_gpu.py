@@ -1,0 +1,78 @@
+"""Run these with `make test-gpu`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from bag_files import parameters, trainer, write_bags
+from support import CLASSES, SMALL, cosine, noise, pinned, uwfmil
+
+from uwfmil import load_model, load_results
+from uwfmil.models.encoder import Encoder
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.mark.parametrize("pooling", ["attention", "gated", "transformer", "mean", "max"])
+def test_the_graph_is_trusted_and_trains_as_the_cpu_does(pooling):
+    files, problem = write_bags("graded", ragged=True)
+    cpu, gpu = (trainer(files, problem, device=device, pooling=pooling, epochs=1) for device in ("cpu", "cuda"))
+    cpu.fit(), gpu.fit()
+    assert gpu.learner.replayer.trusted
+    assert gpu.learner.replayer.graphs
+    torch.testing.assert_close(parameters(gpu)[-2:], parameters(cpu)[-2:], atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("precision", "least"), [("fp32", 0.9999), ("bf16", 0.997)])
+def test_features_are_the_cpus(encoder, precision, least):
+    tiles, weights = torch.from_numpy(noise(4, 1, 224, 224)), pinned(str(encoder))
+    expected = Encoder(weights, torch.device("cpu"), "fp32", "paper")(tiles)["mean"]
+    assert (
+        cosine(Encoder(weights, torch.device("cuda"), precision, "paper")(tiles)["mean"].cpu(), expected).min() >= least
+    )
+
+
+@pytest.mark.parametrize("setting", ["precision=auto", "precision=fp16", "compile=true"])
+def test_pretraining_on_every_gpu(shards, setting):
+    recipe = (
+        "--model",
+        "tiny",
+        "--epochs",
+        4,
+        "--batch-size",
+        32,
+        "--set",
+        "learning_rate=1e-3",
+        "--set",
+        "warmup_epochs=1",
+    )
+    uwfmil("pretrain", "--shards", shards, *recipe, "--gpus", torch.cuda.device_count(), "--set", setting)
+    losses = [json.loads(line)["val_loss"] for line in Path("runs/pretrain/metrics.jsonl").read_text().splitlines()]
+    assert losses[-1] < losses[0]
+
+
+def test_a_sweep_and_its_models(cohort, encoder):
+    variants = ("--set", "variants.tuned.finetune.blocks=1", "--set", "variants.strong.recipe=strong")
+    uwfmil(
+        "sweep",
+        "--data",
+        cohort,
+        *CLASSES,
+        *SMALL,
+        *variants,
+        "--encoder",
+        encoder,
+        "--folds",
+        2,
+        "--seeds",
+        1,
+        "--device",
+        "cuda",
+    )
+    results = load_results("runs/sweep")
+    for _, run in results.runs.query("fold == 0").iterrows():
+        theirs = results.predictions.query("variant == @run.variant and fold == 0").set_index("image")
+        ours = load_model(results.folder / run.model, device="cuda").predict(cohort).set_index("image")
+        np.testing.assert_allclose(ours.p_none[theirs.index], theirs.p_none, atol=1e-3)

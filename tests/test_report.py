@@ -1,0 +1,257 @@
+"""Every experiment of the paper at a small scale, and the report that it gives."""
+
+import html
+import re
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import CLASSES, ROOT, SMALL, uwfmil
+
+from uwfmil import load_results
+from uwfmil.cohort.synthetic import draw_eye
+from uwfmil.core.settings import Dataset
+from uwfmil.core.spreadsheet import read_csv, write_csv
+from uwfmil.report import heatmaps, paper, plots
+from uwfmil.report.collected import Arm
+from uwfmil.report.grid import Grid
+from uwfmil.study.definition import define
+from uwfmil.study.merge import collect
+from uwfmil.study.sweep import open_sweep
+
+NASTY = ["=1+1", "<script>alert(1)</script>", "$\\frac$ 50%_", "a|b"]
+
+
+def variants_of(name, **changes):
+    """A shipped study's variants as --set flags, on whatever data and encoder the test has."""
+    flags = []
+    for variant, settings in tomllib.loads((ROOT / "launch" / name).read_text())["variants"].items():
+        for section, values in settings.items():
+            if isinstance(values, dict):
+                flags += [f"variants.{variant}.{section}.{key}={str(value).lower()}" for key, value in values.items()]
+    flags += [f"{key}={value}" for key, value in changes.items()]
+    return [part for flag in flags for part in ("--set", flag)]
+
+
+@pytest.fixture
+def without_umap(monkeypatch):
+    """Compiling it takes longer than all the other figures together, so one test draws it."""
+    monkeypatch.setattr(plots, "UMAP_POINTS", (10**6, 10**6))
+
+
+def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
+    rows = [{**row, "label": NASTY[CLASSES[1].split(",").index(row["label"])]} for row in read_csv(own_cohort)]
+    own_cohort.write_text("image,label,patient,eye\n" + "".join(",".join(row.values()) + "\n" for row in rows))
+    data = ("--data", own_cohort, "--classes", ",".join(NASTY), "--encoder", encoder, "--seeds", 2, "--folds", 2)
+    uwfmil("sweep", *data, *SMALL, *variants_of("paper.toml"), "--set", "head.epochs=2", "--out", "out")
+
+    results, page = load_results("out"), Path("out/report.html").read_text()
+    by_variant = {name: rows[f"p_{NASTY[0]}"].tolist() for name, rows in results.predictions.groupby("variant")}
+    assert by_variant["mean-token"] == by_variant["default"]  # an MAE's usual pooling
+    assert len({tuple(values) for values in by_variant.values()}) == 7
+    assert len(list(Path("out/cache/features").iterdir())) == 3  # tiles, whole images, and the last block's input
+    assert len(results.comparisons) == 7
+    assert (results.comparisons.p_holm >= results.comparisons.p).all()
+
+    assert "Not drawn" not in page
+    assert not re.search(r"<script|(src|href)=\"(?!data:|#)", page)
+    assert all(html.escape(name) in page for name in NASTY)
+    assert "synthetic-0" not in page
+    assert "for at most 2 epochs" in page
+    assert ",'=1+1," in Path("out/predictions.csv").read_text()
+    figures = {
+        "scores",
+        "confusion",
+        "curves",
+        "umap",
+        "learning",
+        "attention-min-max",
+        "attention-fixed",
+        "attention-spread",
+    }
+    assert {path.name for path in Path("out/figures").glob("labels-*")} == {
+        f"labels-{n}.{k}" for n in figures for k in ("png", "pdf")
+    }
+    assert [row["Frozen"] for row in read_csv(Path("out/tables/labels-fine-tuning.csv"))] == [
+        read_csv(Path("out/tables/labels-encoders.csv"))[0]["QWK"]
+    ]
+    assert {row["Value"] for row in read_csv(Path("out/tables/labels-subgroups.csv"))} == {"L", "R"}
+    weights = [float(row["weight"]) for row in read_csv(next(Path("out/attention").glob("*default.csv")))]
+    assert np.reshape(weights, (64, 4)).sum(axis=1) == pytest.approx(1, abs=1e-5)
+
+    for image in own_cohort.parent.glob("images/*"):
+        image.unlink()
+    uwfmil("report", "out")
+    page = Path("out/report.html").read_text()
+    assert page.count("Not drawn. A file that it needs could not be read") == 2
+    assert page.count("<img") == 6
+    assert "synthetic-0" not in page
+
+
+def test_the_settings_past_the_paper_all_run_and_change_the_result(cohort, hub):
+    encoder = hub("timm:resnet18.a1_in1k").name
+    smaller = {
+        "variants.size-2048.images.size": 616,
+        "variants.tiles-448.tiles.size": 300,
+        "variants.cover.tiles.overlap": 0.1,
+    }
+    flags = [*variants_of("heads.toml"), *variants_of("input.toml"), *variants_of("resolution.toml", **smaller)]
+    small = (
+        "--set",
+        "images.size=240",
+        "--set",
+        "variants.tiles-448.images.size=400",
+        "--set",
+        "variants.half-overlap.images.size=340",
+    )
+    uwfmil(
+        "sweep",
+        "--data",
+        cohort,
+        *CLASSES,
+        "--encoder",
+        encoder,
+        *SMALL,
+        *flags,
+        *small,
+        "--seeds",
+        1,
+        "--folds",
+        2,
+        "--no-report",
+    )
+    found = {name: tuple(rows.p_none) for name, rows in load_results("runs/sweep").predictions.groupby("variant")}
+    assert len(found) == 23
+    # With one tile a bag, every pooling is the same, and that tile is never background.
+    alike = {"default", "mean", "max", "gated", "no-background"}
+    assert len({values for name, values in found.items() if name not in alike}) == len(found) - len(alike)
+
+
+def planted(folder, count, draw):
+    Path(folder).mkdir()
+    for number in range(count):
+        draw(number, number % 2).save(f"{folder}/{number}.png", compress_level=1)
+    rows = [{"image": f"{number}.png", "label": number % 2} for number in range(count)]
+    write_csv(Path(folder, "labels.csv"), ["image", "label"], rows)
+    return f"{folder}/labels.csv"
+
+
+def audited(table, encoder, *settings):
+    tuned = (
+        "--set",
+        "head.epochs=40",
+        "--set",
+        "head.patience=40",
+        "--set",
+        "head.standardise=true",
+        "--set",
+        "head.position=0",
+    )
+    uwfmil(
+        "sweep",
+        "--data",
+        table,
+        "--encoder",
+        encoder,
+        *SMALL,
+        *tuned,
+        *settings,
+        "--seeds",
+        1,
+        "--folds",
+        2,
+        "--out",
+        "out",
+    )
+    return Path("out/report.html").read_text()
+
+
+def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flagged(hub, without_umap):
+    places = np.random.default_rng(0).choice([0.3, 0.7], (48, 2))
+    table = planted("clean", 48, lambda n, ill: draw_eye(n, [(*places[n], 0.04)] * ill, (700, 420)))
+    page = audited(table, hub("timm:resnet18.a1_in1k").name)
+    assert "Possible shortcut" not in page
+    assert "UMAP needs at least" in page
+    uwfmil("predict", "out", table, "--out", "p.csv", "--heatmaps", "maps")
+    hits = []
+    for number in range(1, 48, 2):
+        picture = np.asarray(Image.open(next(Path("maps").glob(f"{number}-*.png")))).astype(int)
+        assert picture.shape == (461, 2 * 768, 3)
+        redness = (picture[..., 0] - picture[..., 2])[:, 768:]  # the fixed view, where the grey image cancels
+        y, x = np.argwhere(redness >= redness.max() - 1).mean(axis=0) / redness.shape
+        hits.append((x > 0.5, y > 0.5) == tuple(places[number] > 0.5))
+    assert np.mean(hits) >= 0.9
+
+
+def test_planted_shortcuts_are_flagged(hub, without_umap):
+    def marked(number, ill):
+        """One class comes from a device with a narrower frame, which stamps its corner."""
+        image = Image.new("RGB", (616 + 20 * ill, 616))
+        image.paste(draw_eye(number, size=(420, 420)), (196, 196))
+        image.paste("white" if ill else "grey", (40, 40, 100, 100))
+        return image
+
+    page = audited(planted("biased", 48, marked), hub("timm:resnet18.a1_in1k").name, "--set", "images.size=616")
+    assert "Image size and black area alone predict the label (AUROC 1.00)" in page
+    assert "of its attention to non-retinal tiles" in page
+
+
+def test_the_last_16_pixels_are_in_no_tile_and_uniform_attention_looks_uniform():
+    coords, canvas = np.array([(x, y) for y in range(0, 785, 196) for x in range(0, 785, 196)]), np.array([1024, 1024])
+    heat = heatmaps.painted(np.arange(25), coords, 224, canvas, (512, 1024))
+    assert (
+        np.isnan(heat).tolist() == np.pad(np.zeros((504, 1008), bool), ((0, 8), (0, 16)), constant_values=True).tolist()
+    )
+    assert (heat[0, 0], heat[0, 200], heat[500, 0]) == (0, 0.5, 20)
+    nearly = 0.04 + np.linspace(-1e-4, 1e-4, 25)
+    assert (np.ptp(heatmaps.scaled(nearly, "fixed")) < 0.01, np.ptp(heatmaps.scaled(nearly, "min-max"))) == (True, 1)
+
+
+def test_text_stays_text_in_latex_and_markdown():
+    grid = Grid("g", "G", ["a", "b"], [["[x] 5%_\\input{y}", "1 ± 2"], ["<b>|*", "3"]], bold={(0, 1)})
+    assert r"{[}x{]} 5\%\_\textbackslash{}input\{y\} & \textbf{1 $\pm$ 2} \\" in grid.latex()
+    assert r"| \<b\>\|\* | 3 |" in grid.markdown()
+
+
+def test_training_on_one_data_set_and_testing_on_another(cohort, encoder):
+    other = planted("other", 6, lambda n, _: draw_eye(500 + n, size=(420, 336)))
+    grades = 'map = { none = "0", mild = "0", moderate = "1", severe = "1" }'
+    Path("s.toml").write_text(
+        f'[datasets.here]\nsource = "{cohort}"\n{grades}\nencoders = []\n'
+        f'[datasets.there]\nsource = "{other}"\nencoders = []\n'
+        '[datasets.across]\ntrain_on = "here"\ntest_on = "there"'
+    )
+    uwfmil("sweep", "s.toml", "--encoder", encoder, *SMALL, "--seeds", 1, "--no-report")
+    splits = load_results("runs/sweep").splits
+    assert sorted(splits.query("split == 'test'").image) == [f"{n}.png" for n in range(6)]
+    assert splits.query("split != 'test'").image.str.startswith("images/").sum() == 32
+
+    (data,) = collect(open_sweep(Path("runs/sweep"))).datasets
+    assert paper.reported(data, data.arms[0]) == ""  # not a preset, so the paper has no figure for it
+
+
+def test_the_papers_study_and_its_figures(encoder):
+    Path("paper.toml").write_text(
+        (ROOT / "launch" / "paper.toml").read_text().replace("../runs/pretrain", str(encoder))
+    )
+    definition = define(Path("paper.toml"), {}, {})
+    runs = {
+        name: sum(len(arm.seeds) for arm in definition.arms if arm.dataset == name)
+        for name in definition.study.datasets
+    }
+    assert runs == {"mmrdr": 18 + 4 + 4 + 15, "deepdrid": 18, "tumour": 6}
+    found = {}
+    for arm in definition.arms:
+        data = SimpleNamespace(cohort=SimpleNamespace(spec=Dataset(source="", preset=arm.dataset)))
+        shown = Arm(arm.encoder, arm.variant, arm.method, definition.encoders[arm.encoder], False, 0, [])
+        found[arm.dataset, arm.encoder, arm.variant] = paper.reported(data, shown)
+    assert all(found.values())
+    dinov3 = {
+        variant: text[:6]
+        for (dataset, name, variant), text in found.items()
+        if (dataset, name) == ("mmrdr", "vit-b-dinov3")
+    }
+    assert list(dinov3.values()) == ["0.8629", "0.7999", "0.8358", "0.7895", "0.8621", "0.8633", "0.8729", "0.8947"]

@@ -1,0 +1,115 @@
+"""What ships beside the code: the wheel, the study files, and the docs' examples and tables."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, uwfmil, write_encoder
+
+import uwfmil as api
+from uwfmil.cli.parser import build_parser
+from uwfmil.cluster.profile import Profile, Resources
+from uwfmil.core import settings
+from uwfmil.study.definition import define
+from uwfmil.study.pretraining import load_recipe
+
+PAGES = [ROOT / "README.md", ROOT / "shards" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "path", [*sorted(ROOT.glob("launch/*.toml")), *sorted(ROOT.glob("benchmarks/*.toml"))], ids=lambda path: path.name
+)
+def test_each_study_file_loads(path):
+    if path.name.startswith("pretrain"):
+        assert (load_recipe(path, {}) == settings.Pretraining()) == (path.stem == "pretrain-paper")
+        return
+    for run in ("pretrain", "continued"):
+        write_encoder(Path("runs", run))
+    Path("launch").mkdir()
+    Path("launch/s.toml").write_text(path.read_text())
+    assert len(define(Path("launch/s.toml"), {}, {}).arms) > 1
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout():
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    assert {path.name.partition("-")[0] for path in Path("site").iterdir()} == {"uwfmil"}
+    # The demo's own steps, on fewer images.
+    script = (
+        "import uwfmil.study.demo as d, uwfmil.cli.main as m; assert '/site/' in d.__file__;"
+        "d.PATIENTS, d.UNLABELLED_PATIENTS = 12, 3; m.run(['demo']); m.run(['init'])"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script], env={**os.environ, "PYTHONPATH": str(Path("site").absolute())}, check=True
+    )
+    assert "synthetic images" in Path("runs/demo/sweep/report.html").read_text()
+    assert Path("cluster.toml").exists()
+
+
+def test_init_keeps_what_is_there():
+    Path("uwfmil.toml").write_text("mine")
+    uwfmil("init")
+    assert Path("uwfmil.toml").read_text() == "mine"
+    assert "not valid TOML" in uwfmil("doctor").out
+
+
+def test_the_python_examples_run(own_cohort, hub):
+    hub("timm:resnet18.a1_in1k")
+    os.chdir(own_cohort.parent)
+    write_encoder(Path("runs/pretrain"))
+    names = {}
+    for example in blocks(ROOT / "docs" / "python.md", "python"):
+        exec(example, names)
+    assert len(names["graded"]) == 32
+    assert names["model"].classes == ["none", "mild", "moderate", "severe"]
+    assert all(f"`{name}" in (ROOT / "docs" / "python.md").read_text() for name in api.__all__)
+
+
+def test_the_exported_encoder_loads_into_plain_timm_as_documented():
+    from uwfmil.core.arrays import write_arrays
+    from uwfmil.core.tensors import to_arrays
+    from uwfmil.models.mae import build_mae
+
+    mae, recipe = build_mae("small", None, False)
+    write_arrays(Path("runs/pretrain/encoder.safetensors"), to_arrays(mae.encoder.state_dict()), recipe, "encoder")
+    exec(blocks(ROOT / "docs" / "pretraining.md", "python")[0], names := {})
+    assert (names["vit"].blocks[3].mlp.fc1.weight == mae.encoder.blocks[3].mlp.fc1.weight).all()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_docs_commands_parse_and_their_links_resolve(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        if line.startswith("uwfmil "):
+            build_parser().parse_args(shlex.split(line, comments=True)[1:])
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_setting_is_documented():
+    sections = (
+        "Images",
+        "Tiles",
+        "Encoding",
+        "Head",
+        "Finetune",
+        "Dataset",
+        "Sweep",
+        "Report",
+        "Sharding",
+        "Pretraining",
+    )
+    text = "".join(page.read_text() for page in PAGES)
+    names = {
+        name for model in (*(getattr(settings, s) for s in sections), Profile, Resources) for name in model.model_fields
+    }
+    assert sorted(name for name in names if not re.search(rf"`([\w.]+\.)?{name}`", text)) == []
