@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -52,6 +53,8 @@ def uwfmil(*arguments, expect=0):
 
 def spawn(*arguments):
     command = [sys.executable, "-m", "uwfmil", *map(str, arguments)]
+    # A shell's background jobs ignore Ctrl-C, and their children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

@@ -114,6 +114,8 @@ def test_a_local_sweep_waits_for_a_local_pretrain_run(shards, cohort):
         2,
         "--no-report",
     )
-    assert "still pretraining" in uwfmil(*command).err
+    said = uwfmil(*command).err
+    assert "still pretraining" in said
+    assert "The pretraining set of mae has the file, patient or eye of 32" in said
     assert (training.wait(), len(predictions("runs/sweep")), status("runs/sweep")["failed"]) == (0, 32, 0)
     assert "already done" in uwfmil(*command).err

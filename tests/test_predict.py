@@ -125,7 +125,7 @@ def test_torchmil_reads_the_export_and_a_purged_cache_is_encoded_again(swept):
     assert torch.equal(torch.load(f"pt/{bags.get_bag_names()[0]}.pt", weights_only=True)["features"], bags[0]["X"])
 
 
-def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, monkeypatch):
+def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, monkeypatch, recwarn):
     monkeypatch.setattr(plots, "UMAP_POINTS", (10**6, 10**6))
     for number, path in enumerate(sorted(cohort.parent.glob("images/*"))[:21]):
         target = Path("in", "ab"[number % 2], f"{number}.dcm")
@@ -151,5 +151,5 @@ def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, monkeypat
     assert not any(
         text in content
         for text in (b"Zzyzx", b"ZZ-4711")
-        for content in [*written, str([ran, capfd.readouterr()]).encode()]
+        for content in [*written, str([ran, capfd.readouterr(), *map(str, recwarn)]).encode()]
     )

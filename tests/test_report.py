@@ -139,50 +139,41 @@ def planted(folder, count, draw):
     return f"{folder}/labels.csv"
 
 
-def audited(table, encoder, *settings):
-    tuned = (
-        "--set",
-        "head.epochs=40",
-        "--set",
-        "head.patience=40",
-        "--set",
-        "head.standardise=true",
-        "--set",
+def audited(table, encoder):
+    """Nine tiles a bag, and enough validation images that the first epoch is not the best by luck."""
+    changes = (
+        "images.size=616",
+        "head.epochs=60",
+        "head.patience=60",
         "head.position=0",
+        "datasets.labels.validation=0.4",
     )
-    uwfmil(
-        "sweep",
-        "--data",
-        table,
-        "--encoder",
-        encoder,
-        *SMALL,
-        *tuned,
-        *settings,
-        "--seeds",
-        1,
-        "--folds",
-        2,
-        "--out",
-        "out",
-    )
+    flags = [part for change in changes for part in ("--set", change)]
+    uwfmil("sweep", "--data", table, "--encoder", encoder, *SMALL, *flags, "--seeds", 1, "--folds", 2, "--out", "out")
     return Path("out/report.html").read_text()
 
 
 def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flagged(hub, without_umap):
-    places = np.random.default_rng(0).choice([0.3, 0.7], (48, 2))
-    table = planted("clean", 48, lambda n, ill: draw_eye(n, [(*places[n], 0.04)] * ill, (700, 420)))
+    rng = np.random.default_rng(0)
+    places = rng.permutation(np.repeat([(0.2, 0.5), (0.8, 0.5), (0.5, 0.25), (0.5, 0.75)], 24, axis=0))
+
+    def draw(number, ill):
+        spots = places[number] + rng.uniform(-0.05, 0.05, (10 * ill, 2))
+        return draw_eye(number, [(x, y, 0.008) for x, y in spots], (700, 420))
+
+    table = planted("clean", len(places), draw)
     page = audited(table, hub("timm:resnet18.a1_in1k").name)
     assert "Possible shortcut" not in page
     assert "UMAP needs at least" in page
-    uwfmil("predict", "out", table, "--out", "p.csv", "--heatmaps", "maps")
+    ill = range(1, 41, 2)
+    uwfmil("predict", "out", *(f"clean/{number}.png" for number in ill), "--out", "p.csv", "--heatmaps", "maps")
     hits = []
-    for number in range(1, 48, 2):
-        picture = np.asarray(Image.open(next(Path("maps").glob(f"{number}-*.png")))).astype(int)
+    for number in ill:
+        picture = np.asarray(Image.open(next(Path("maps").glob(f"clean_{number}-*.png")))).astype(int)
         assert picture.shape == (461, 2 * 768, 3)
-        redness = (picture[..., 0] - picture[..., 2])[:, 768:]  # the fixed view, where the grey image cancels
-        y, x = np.argwhere(redness >= redness.max() - 1).mean(axis=0) / redness.shape
-        hits.append((x > 0.5, y > 0.5) == tuple(places[number] > 0.5))
+        yellow = (picture[..., 0] - picture[..., 2])[:, :768]  # of the min-max view; the grey image cancels
+        y, x = np.argwhere(yellow >= yellow.max() - 1).mean(axis=0) / yellow.shape
+        hits.append(np.abs(places[number] - (x, y)).max() < 0.12)
     assert np.mean(hits) >= 0.9
 
 
@@ -194,7 +185,7 @@ def test_planted_shortcuts_are_flagged(hub, without_umap):
         image.paste("white" if ill else "grey", (40, 40, 100, 100))
         return image
 
-    page = audited(planted("biased", 48, marked), hub("timm:resnet18.a1_in1k").name, "--set", "images.size=616")
+    page = audited(planted("biased", 48, marked), hub("timm:resnet18.a1_in1k").name)
     assert "Image size and black area alone predict the label (AUROC 1.00)" in page
     assert "of its attention to non-retinal tiles" in page
 

@@ -239,6 +239,18 @@ def test_init_then_sweep_asks_for_one_gpu_a_head_exactly_as_the_dry_run_said(clu
     assert "torch sees none" in failures[0]["message"]
 
 
+def test_queued_tasks_keep_the_table_and_settings_that_they_were_submitted_with(cluster, short, cohort, own_cohort):
+    Path("s.toml").write_text("head.learning_rate = 0.001")
+    Path("cluster.toml").write_text("[stages.prepare]\nsbatch.hold = true")
+    command = [own_cohort if argument == cohort else argument for argument in short.command]
+    first = uwfmil(*command, "s.toml", "--out", "out", "--slurm").out.split()[0]
+    Path("s.toml").write_text("head.learning_rate = 0.5")
+    own_cohort.unlink()
+    cluster.run("scontrol", "release", first)
+    uwfmil("status", "out", "--watch")
+    assert predictions("out") == short.expected
+
+
 def test_queued_tasks_refuse_other_code(cluster, short, tmp_path):
     shutil.copytree(ROOT / "uwfmil", tmp_path / "newer" / "uwfmil")
     with (tmp_path / "newer" / "uwfmil" / "__init__.py").open("a") as file:

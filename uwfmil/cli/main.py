@@ -24,8 +24,9 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> int:
-    # Being terminated is an orderly stop too: workers save, and the claim is released.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # These are orderly stops, as Ctrl-C is: workers save, and the claim is released.
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.default_int_handler)
     try:
         return run(sys.argv[1:] or ["--help"])
     except (InputError, WorkError) as error:

@@ -30,9 +30,9 @@ class Cohort:
     classes: list[str]
     task: Task
     samples: list[Sample]
-    root: str = ""
     left_out: list[tuple[str, str]] = field(default_factory=list)  # image and reason
     notes: list[str] = field(default_factory=list)
+    unlisted: list[str] = field(default_factory=list)
 
     def describe(self, rows: Sequence[int] | None = None) -> str:
         counts = Counter(self.samples[row].label for row in (range(len(self.samples)) if rows is None else rows))
@@ -44,7 +44,8 @@ class Cohort:
         )
 
     def to_json(self) -> Json:
-        return {**vars(self), "spec": self.spec.model_dump()}
+        # Files that are not in the table must not make a study look changed.
+        return {**vars(self), "spec": self.spec.model_dump(), "unlisted": []}
 
     @classmethod
     def from_json(cls, content: Json) -> "Cohort":
@@ -82,17 +83,21 @@ def read_cohort(spec: Dataset, *, strict: bool = True) -> Cohort:
         elif entry.file:
             seen.add(said)
             samples.append(_sample(listing, entry, number))
-    return Cohort(spec, classes, task, samples, str(listing.root), left_out, listing.notes)
+    unlisted = [] if spec.preset else _files_without_rows(listing)
+    return Cohort(spec, classes, task, samples, left_out, listing.notes, unlisted)
 
 
-def files_without_rows(spec: Dataset) -> list[str]:
-    """Images under the folders that the table draws from, which it does not name."""
-    listing = read_any_listing(spec, labelled=True)
-    named = {entry.file for entry in listing.entries if entry.file}
-    tops = {file.partition("/")[0] + "/" if "/" in file else "" for file in named}
-    found = list_images(listing.root)
+def _files_without_rows(listing: Listing) -> list[str]:
+    """Images that the table does not name, in the folders that it draws from."""
+    named = {
+        entry.file for entry in listing.entries if entry.file and entry.row and not entry.file.startswith(("/", ".."))
+    }
+    tops = sorted({file[: file.find("/") + 1] for file in named})
     return [
-        file for file in found if file not in named and (file.partition("/")[0] + "/" if "/" in file else "") in tops
+        top + file
+        for top in tops
+        for file in list_images(listing.root / top, deep=bool(top))
+        if top + file not in named
     ]
 
 
@@ -143,4 +148,4 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
     allow = spec.allow or [fault for fault in train.spec.allow if fault == "conflicts"]
     spec = spec.model_copy(update={"by": test.spec.by, "allow": allow})
     note = f"Trained on {spec.train_on} and tested on {spec.test_on}."
-    return replace(train, spec=spec, samples=samples, left_out=[], notes=[note])
+    return replace(train, spec=spec, samples=samples, left_out=[], unlisted=[], notes=[note])

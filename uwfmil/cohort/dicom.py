@@ -15,6 +15,7 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.settings import Decoding
 
 # pydicom quotes the values that it finds malformed, names included.
+pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
 warnings.filterwarnings("ignore", module=r"pydicom(\..*)?")
 logging.getLogger("pydicom").disabled = True
 

@@ -36,14 +36,14 @@ def _is_image(folder: str, name: str) -> bool:
         return file.read(132)[128:] == b"DICM"
 
 
-def list_images(root: Path) -> list[str]:
+def list_images(root: Path, *, deep: bool = True) -> list[str]:
     """Relative paths, sorted. Links to folders are followed, since cohorts are often assembled from them."""
     found: list[str] = []
     for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_unreadable):
         if OUTPUT_MARK in names and Path(folder) != root:
             subfolders.clear()
             continue
-        subfolders[:] = [name for name in subfolders if not is_litter(name) and not _loops(Path(folder, name))]
+        subfolders[:] = [name for name in subfolders if deep and not is_litter(name) and not _loops(Path(folder, name))]
         prefix = "" if Path(folder) == root else Path(folder).relative_to(root).as_posix() + "/"
         found += [prefix + name for name in names if not is_litter(name) and _is_image(folder, name)]
     return sorted(found)

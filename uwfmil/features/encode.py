@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -26,54 +25,66 @@ BATCH = {"cpu": 8, "cuda": 256}
 Features = dict[str, Tensor]
 
 
-@dataclass
-class _Slot:
-    """A distinct tile, and its features once its batch has run."""
+class _Batcher:
+    """Each distinct tile gets a dict, which is filled with its features once its batch has run."""
 
-    features: Features = field(default_factory=dict)
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder, self.size = encoder, BATCH[encoder.device.type]
+        self.queue: list[tuple[Features, Array]] = []
+        self.running: tuple[list[Features], Features] = [], {}
+        self.flat: dict[int, Features] = {}
+
+    def add(self, tile: Array) -> Features:
+        # The frame of a square export gives several pure black tiles an image; they are encoded once.
+        level = int(tile[0, 0, 0])
+        is_flat = tile.min() == level == tile.max()
+        if is_flat and level in self.flat:
+            return self.flat[level]
+        slot: Features = self.flat.setdefault(level, {}) if is_flat else {}
+        self.queue.append((slot, tile))
+        if len(self.queue) == self.size:
+            self._launch()
+        return slot
+
+    def _launch(self) -> None:
+        """A batch is collected only when the next is ready, so a GPU computes while the host reads and writes."""
+        slots, tiles = zip(*self.queue, strict=True)
+        pinned = self.encoder.device.type == "cuda"
+        batch = torch.zeros((self.size, *tiles[0].shape), dtype=torch.uint8, pin_memory=pinned)
+        np.stack(tiles, out=batch.numpy()[: len(tiles)])
+        self._collect()
+        self.running, self.queue = (list(slots), self.encoder(batch)), []
+
+    def _collect(self) -> None:
+        (slots, outputs), self.running = self.running, ([], {})
+        for name, values in outputs.items():
+            if not values.isfinite().all():
+                raise WorkError(
+                    f'{self.encoder.name} gave features that are not finite; set encode.precision to "bf16" or "fp32".'
+                )
+            for slot, row in zip(slots, values.cpu(), strict=False):
+                slot[name] = row
+
+    def finish(self) -> None:
+        if self.queue:
+            self._launch()
+        self._collect()
 
 
 def encode_bags(encoder: Encoder, bags: Iterable[tuple[list[Array], Layout]]) -> Iterator[tuple[Features, Layout]]:
-    size = BATCH[encoder.device.type]
-    queue: list[tuple[_Slot, Array]] = []
-    waiting: deque[tuple[list[_Slot], Layout]] = deque()
-    # The frame of a square export gives several pure black tiles an image; they are encoded once.
-    flat: dict[int, _Slot] = {}
+    batcher = _Batcher(encoder)
+    waiting: deque[tuple[list[Features], Layout]] = deque()
 
-    def slot_for(tile: Array) -> _Slot:
-        level = int(tile[0, 0, 0])
-        is_flat = tile.min() == level == tile.max()
-        if is_flat and level in flat:
-            return flat[level]
-        queue.append((slot := _Slot(), tile))
-        return flat.setdefault(level, slot) if is_flat else slot
-
-    def finished(least: int) -> Iterator[tuple[Features, Layout]]:
-        while len(queue) >= least:
-            _run_batch(encoder, queue[:size], size)
-            del queue[:size]
-        while waiting and all(slot.features for slot in waiting[0][0]):
+    def ready() -> Iterator[tuple[Features, Layout]]:
+        while waiting and all(waiting[0][0]):
             slots, layout = waiting.popleft()
-            yield (
-                {name: torch.stack([slot.features[name] for slot in slots]) for name in slots[0].features},
-                layout,
-            )
+            yield {name: torch.stack([slot[name] for slot in slots]) for name in slots[0]}, layout
 
     for tiles, layout in bags:
-        waiting.append(([slot_for(tile) for tile in tiles], layout))
-        yield from finished(size)
-    yield from finished(1)
-
-
-def _run_batch(encoder: Encoder, batch: list[tuple[_Slot, Array]], size: int) -> None:
-    tiles = torch.zeros((size, *batch[0][1].shape), dtype=torch.uint8, pin_memory=encoder.device.type == "cuda")
-    np.stack([tile for _, tile in batch], out=tiles.numpy()[: len(batch)])
-    outputs = encoder(tiles)
-    if not all(values.isfinite().all() for values in outputs.values()):
-        raise WorkError(f'{encoder.name} gave features that are not finite; set encode.precision to "bf16" or "fp32".')
-    for name, values in outputs.items():
-        for (slot, _), row in zip(batch, values.cpu(), strict=False):
-            slot.features[name] = row
+        waiting.append(([batcher.add(tile) for tile in tiles], layout))
+        yield from ready()
+    batcher.finish()
+    yield from ready()
 
 
 def encode_prepared(

@@ -24,3 +24,7 @@ def in_shards(folder: Path, hashes: Sequence[str], patients: Sequence[str], sign
     files, people = {row["sha256"] for row in rows}, {row["patient"].casefold() for row in rows} - {""}
     named = [sha256 in files or patient.casefold() in people for sha256, patient in zip(hashes, patients, strict=True)]
     return np.array(named, bool) | found_among(signatures, read_arrays(folder / PRIVATE / SIGNATURES)[0]["signatures"])
+
+
+def overlap_note(which: str, count: int) -> str:
+    return f"{which} has the file, patient or eye of {count:,} of these images; `shard --exclude` keeps them out."

@@ -106,8 +106,8 @@ class Model:
             raise InputError("There are no images to predict; give at least one.")
         spec = validated(Dataset, {"source": ""}, "Settings")
         result = predict(self._ensemble, list_inputs(sources, spec), spec, self._ensemble.card.method.images, None)
-        frame = pd.DataFrame(result.rows, columns=result.columns)
-        return frame.fillna({column: "" for column in result.columns if not column.startswith("p_")})
+        blank = {column: "" for column in result.columns if not column.startswith("p_")}
+        return pd.DataFrame([blank | row for row in result.rows], columns=result.columns)
 
 
 def load_model(

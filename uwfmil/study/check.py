@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from uwfmil.cohort.audit import audit_pixels
-from uwfmil.cohort.cohort import NO_FILE, Cohort, files_without_rows, read_cohort
+from uwfmil.cohort.cohort import NO_FILE, Cohort, read_cohort
 from uwfmil.cohort.splits import PARTS, describe_split
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.files import Json
@@ -14,7 +14,7 @@ from uwfmil.core.messages import counted, progress
 from uwfmil.core.settings import Dataset, Images
 from uwfmil.features.prepare import Manifest, inspect_image
 from uwfmil.report.contact import draw_contact_sheet
-from uwfmil.shards.sources import in_shards
+from uwfmil.shards.sources import in_shards, overlap_note
 
 
 def _inspect(paths: list[str], images: Images) -> Manifest:
@@ -43,10 +43,7 @@ def check(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | N
         samples[row].name for folder in shards for row in in_shards(folder, hashes, patients, signatures).nonzero()[0]
     }
     if overlap:
-        audit.notes.append(
-            f"The pretraining set shares the file, patient or eye of {counted(len(overlap), 'image')}; "
-            "shard with --exclude."
-        )
+        audit.notes.append(overlap_note("The pretraining set", len(overlap)))
     if sheet:
         draw_contact_sheet(cohort, audit.usable, images, sheet)
     counts = Counter(sample.label for sample in usable)
@@ -58,7 +55,7 @@ def check(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | N
         "split": describe_split(cohort),
         "folds": [{part: _tally(cohort, fold[part]) for part in PARTS} for fold in audit.folds],
         "rejected": [{"image": image, "reason": reason} for image, reason in [*cohort.left_out, *audit.rejected]],
-        "unlisted": files_without_rows(spec),
+        "unlisted": cohort.unlisted,
         "duplicates": [[samples[row].name for row in group] for group in audit.duplicates],
         "conflicts": [[samples[row].name for row in group] for group in audit.conflicts],
         "in_pretraining": sorted(overlap),

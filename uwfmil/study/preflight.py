@@ -13,10 +13,11 @@ from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import read_json_if_there
 from uwfmil.core.keys import key_of
-from uwfmil.core.messages import say
+from uwfmil.core.messages import counted, say
 from uwfmil.core.settings import Decoding, Study
 from uwfmil.models.names import RUN_FILE, Weights
 from uwfmil.models.weights import pin
+from uwfmil.shards.sources import PRIVATE, SOURCES
 from uwfmil.study.definition import Definition
 
 
@@ -48,6 +49,8 @@ def check_cohorts(definition: Definition, cohorts: dict[str, Cohort]) -> dict[st
             say(f"  {note}")
         if cohort.left_out:
             say(f"  Left out: {by_reason(reason for _, reason in cohort.left_out)}.")
+        if cohort.unlisted:
+            say(f"  Not in the table: {counted(len(cohort.unlisted), 'image file')}, which `uwfmil check` lists.")
         folds[name] = len(audit.folds)
     return folds
 
@@ -59,6 +62,13 @@ def try_decoders(paths: list[str], how: Decoding) -> None:
             Path(next(p for p in paths if not p.lower().endswith((".jpg", ".jpeg", ".png", ".tif", ".tiff")))),
             how,
         )
+
+
+def shards_behind(weights: Weights) -> str | None:
+    """The shard set that a pretrain run saw, where its private map is still there to compare with."""
+    ledger = Ledger(Path(weights.path).parent / STATE)
+    folder = ledger.current()[0].shared.get("shards") if weights.library == "mae" and ledger.exists() else None
+    return folder if folder and Path(folder, PRIVATE, SOURCES).is_file() else None
 
 
 def pin_encoder(wanted: Weights, cache: Path | None) -> Pinned:

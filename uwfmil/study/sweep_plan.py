@@ -14,7 +14,7 @@ from uwfmil.core.version import REVISIONS, code_version
 from uwfmil.features.cache import feature_recipe
 from uwfmil.study import space
 from uwfmil.study.definition import Arm, Definition
-from uwfmil.study.preflight import Pinned
+from uwfmil.study.preflight import Pinned, shards_behind
 from uwfmil.study.stamps import Stamps
 
 MODULE = "uwfmil.study.sweep_tasks"
@@ -122,15 +122,17 @@ class SweepPlanner:
                 method.images,
             )
             self.split_identities[dataset] = identity
+            used = dict.fromkeys(arm.encoder for arm in self.definition.arms if arm.dataset == dataset)
             arguments = {
                 "dataset": dataset,
                 "manifests": [task.key for name in after for task in self.groups[name]],
+                "shards": {name: found for name in used if (found := shards_behind(self.pins[name].weights))},
             }
             self.groups[group] = [
                 Task(
                     group,
                     "split",
-                    key_of(group, identity, self.cohort_keys[dataset]),
+                    key_of(group, identity, self.cohort_keys[dataset], arguments["shards"]),
                     group,
                     after,
                     arguments,

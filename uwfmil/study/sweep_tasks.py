@@ -13,6 +13,7 @@ from uwfmil.core.errors import WorkError
 from uwfmil.core.machine import cores
 from uwfmil.features.cache import prepared_shelf
 from uwfmil.features.prepare import Inspected, Manifest, inspect_image
+from uwfmil.shards.sources import in_shards, overlap_note
 from uwfmil.study.frozen import Frozen
 
 
@@ -56,6 +57,10 @@ def _split(frozen: Frozen, task: Task, _: Context) -> Outcome:
     facts = [manifest.facts[place] for place in order]
     audit = audit_pixels(cohort, facts, manifest.signatures[order])
     audit.require_sound(task.arguments["dataset"])
+    hashes, patients = [fact["sha256"] for fact in facts], [sample.patient for sample in cohort.samples]
+    for encoder, shards in task.arguments["shards"].items():
+        if seen := int(in_shards(Path(shards), hashes, patients, manifest.signatures[order]).sum()):
+            audit.notes.append(overlap_note(f"The pretraining set of {encoder}", seen))
     frozen.keep_split(task.key, audit, facts)
     rejected = [f"Left out: {by_reason(reason for _, reason in audit.rejected)}; see rejected.csv."] * bool(
         audit.rejected
