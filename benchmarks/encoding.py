@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks import plain
 from benchmarks.machine import share_of_rate
-from benchmarks.timing import Row, Setup, seconds
+from benchmarks.timing import Row, Setup, timed
 from benchmarks.weights import plain_timm, vit_b
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
 from uwfmil.core.settings import Tiles
@@ -41,12 +41,12 @@ def measure(setup: Setup) -> Iterator[Row]:
     baselines = {
         name: partial(theirs, plain_timm(weights, device), images) for name, (weights, images) in cases.items()
     }
-    before = {name: (seconds(work, 2), work()) for name, work in baselines.items()}
+    before = {name: timed(work, 2) for name, work in baselines.items()}
     reuse_freed_memory()
     for name, (weights, images) in cases.items():
         encoder = Encoder(weights, device, resolve_precision("auto", device), "paper")
-        elapsed, tiles = seconds(partial(ours, encoder, images)), 25 * len(images)
-        agreement = torch.cosine_similarity(ours(encoder, images), before[name][1]).mean().item()
+        (elapsed, features), tiles = timed(partial(ours, encoder, images)), 25 * len(images)
+        agreement = torch.cosine_similarity(features, before[name][1]).mean().item()
         computed = sum(bool(np.ptp(tile)) for image in images for tile in cut(np.asarray(image)[None], Tiles())[0])
         check = f"cosine {agreement:.4f}; {share_of_rate(2 * MACS[name] * computed, elapsed, device, encoder.dtype)}"
         yield Row(

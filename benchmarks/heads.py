@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torchmil.models import ABMIL, MILModelWrapper
+from torchmil.models import ABMIL
 from torchmil.utils import Trainer
 
 from benchmarks import plain
@@ -42,7 +42,7 @@ def _our_epoch(learner: FrozenLearner, labels: np.ndarray, count: int = BAGS) ->
 
 
 def _torchmil_epoch(bags: Tensor, labels: Tensor) -> float:
-    model = MILModelWrapper(ABMIL((WIDTH,)))
+    model = ABMIL((WIDTH,))
     batches = [TensorDict({"X": bag[None], "Y": label[None]}) for bag, label in zip(bags, labels, strict=True)]
     trainer = Trainer(
         model.to(bags.device),

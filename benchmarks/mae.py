@@ -69,6 +69,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     plain = torch.optim.AdamW(theirs.parameters(), 1e-5, betas=(0.9, 0.95), weight_decay=0.05)
     first, baseline = step(theirs, plain), seconds(lambda: step(theirs, plain), 5)
     reuse_freed_memory()
+    ours.suit_attention_to(device, resolve_precision("auto", device))
     fused = make_optimiser(ours.to(device), Pretraining())
     gap, elapsed = abs(step(ours, fused) / first - 1).item(), seconds(lambda: step(ours, fused), 5)
     check = f"losses {gap:.0e} apart; {share_of_rate(6 * MACS * size, elapsed, device, dtype)}"

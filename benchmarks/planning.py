@@ -41,8 +41,22 @@ def measure(setup: Setup) -> Iterator[Row]:
         (setup.scratch / f"{number}.jpg").touch()
     rows = ({"image": f"{n}.jpg", "label": n // 2 % 5, "patient": n // 2} for n in range(IMAGES))
     write_csv(table, ("image", "label", "patient"), rows)
+    (profile := setup.scratch / "cluster.toml").write_text("max_array_size = 1000")  # so that no Slurm is asked
     encoders = [part for name in ENCODERS for part in ("--encoder", name)]
-    sweep = ("sweep", "--data", table, *encoders, "--seeds", SEEDS, "--out", out, "--slurm", "--dry-run")
+    sweep = (
+        "sweep",
+        "--data",
+        table,
+        *encoders,
+        "--seeds",
+        SEEDS,
+        "--out",
+        out,
+        "--slurm",
+        "--dry-run",
+        "--profile",
+        profile,
+    )
     yield Row("Plan 2,000 runs on 10,000 images", _uwfmil(*sweep), "s")
     definition = define(None, {"source": str(table)}, {"sweep.encoders": ENCODERS, "sweep.seeds": list(range(SEEDS))})
     cohorts, pins = (

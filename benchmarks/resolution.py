@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import Row, Setup, command, seconds
+from benchmarks.timing import Row, Setup, command, timed
 from uwfmil import load_results
 from uwfmil.cohort.canvas import load_canvas
 from uwfmil.cohort.synthetic import draw_eye
@@ -73,10 +73,10 @@ def measure(setup: Setup) -> Iterator[Row]:
     device, paths = resolve_device(setup.device), setup.images()[::3]
     encoder = Encoder(pin(parse_encoder(ENCODER, setup.scratch)), device, resolve_precision("auto", device), "paper")
     for name, changes in COSTS.items():
-        work = partial(_bag_sizes, encoder, paths, Method.model_validate(changes))
+        elapsed, sizes_found = timed(partial(_bag_sizes, encoder, paths, Method.model_validate(changes)), 1)
         yield Row(
             f"Prepare and encode an image at {name}",
-            seconds(work, 1) / len(paths),
+            elapsed / len(paths),
             "s",
-            check=f"{np.mean(work()):.0f} tiles a bag",
+            check=f"{np.mean(sizes_found):.0f} tiles a bag",
         )

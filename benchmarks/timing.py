@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
+
+Result = TypeVar("Result")
 
 
 class Setup(NamedTuple):
@@ -47,16 +49,20 @@ def run_one(name: str, data: Path, device: str) -> list[Row]:
         return list(importlib.import_module(f"benchmarks.{name}").measure(Setup(data, Path(scratch), device)))
 
 
-def seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """The median, after one run to warm up."""
+def timed(work: Callable[[], Result], repeats: int = 3) -> tuple[float, Result]:
+    """The median seconds after one run to warm up, and what the work returned."""
     times = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
-        work()
+        result = work()
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return statistics.median(times[1:]), result
+
+
+def seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    return timed(work, repeats)[0]
 
 
 def command(*arguments: object, module: str = "uwfmil") -> tuple[float, float]:

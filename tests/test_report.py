@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from support import CLASSES, ROOT, SMALL, uwfmil
 
 from uwfmil import load_results
@@ -179,13 +179,13 @@ def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flag
 
 def test_planted_shortcuts_are_flagged(hub, without_umap):
     def marked(number, ill):
-        """One class comes from a device with a narrower frame, which stamps its corner."""
-        image = Image.new("RGB", (616 + 20 * ill, 616))
-        image.paste(draw_eye(number, size=(420, 420)), (196, 196))
-        image.paste("white" if ill else "grey", (40, 40, 100, 100))
+        """The classes come from two devices, which differ in width and in the stamp in one corner."""
+        image = Image.new("RGB", (616 + 4 * ill, 616))
+        image.paste(draw_eye(number, size=(440, 440)), (88, 88))
+        ImageDraw.Draw(image).text((20 + number % 7, 540), "# # #" if ill else "o o o", "white", font_size=44)
         return image
 
-    page = audited(planted("biased", 48, marked), hub("timm:resnet18.a1_in1k").name)
+    page = audited(planted("biased", 96, marked), hub("timm:resnet18.a1_in1k").name)
     assert "Image size and black area alone predict the label (AUROC 1.00)" in page
     assert "of its attention to non-retinal tiles" in page
 

@@ -1,7 +1,6 @@
 """Submits what a plan still lacks, as arrays chained by dependencies, and never a task that is already queued."""
 
 import math
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -21,10 +20,10 @@ Item = TypeVar("Item")
 
 
 class Submission:
-    def __init__(self, ledger: Ledger, plan: Plan, profile: Profile) -> None:
+    def __init__(self, ledger: Ledger, plan: Plan, profile: Profile, *, preview: bool = False) -> None:
         if any(sign in str(ledger.folder) for sign in "%\\") or not str(ledger.folder).isprintable():
             raise InputError(f"Slurm cannot write logs under {ledger.folder.parent}; choose an --out without % or \\.")
-        self.ledger, self.plan, self.profile = ledger, plan, profile
+        self.ledger, self.plan, self.profile, self.preview = ledger, plan, profile, preview
         # The queue is read first: a task that ends after this is either done below, or was seen alive here.
         self.alive = {key: place for key, place in placements(ledger).items() if place.alive}
         done, failed = ledger.keys("done"), ledger.keys("failed")
@@ -47,7 +46,7 @@ class Submission:
         if not self.fresh:
             return
         groups, packing = by_group(self.fresh), self._packing()
-        longest = self.profile.max_array_size or (scheduler.max_array_size() if shutil.which("scontrol") else 1000)
+        longest = self.profile.max_array_size or self._ask(scheduler.max_array_size, 1000)
         attempt = len(self.ledger.keys("jobs"))
         for group, tasks in groups.items():
             dependency = self._dependency(tasks[0])
@@ -57,6 +56,14 @@ class Submission:
                 self.ids.setdefault(group, []).append(job_id := launch(batch))
                 yield batch, job_id
 
+    def _ask(self, question: Callable[[], int], usual: int) -> int:
+        try:
+            return question()
+        except scheduler.NoAnswer:
+            if not self.preview:
+                raise
+            return usual  # a dry run is useful away from the cluster too
+
     def _pack(self, task: Task, least: int) -> int:
         return max(least, self.profile.resources(task.stage, False).pack)
 
@@ -64,7 +71,7 @@ class Submission:
         """The fewest tasks to an element that keep within the submit limit."""
         if not self.profile.max_submit:
             return 1
-        room = self.profile.max_submit - (scheduler.own_job_count() if shutil.which("squeue") else 0)
+        room = self.profile.max_submit - self._ask(scheduler.own_job_count, 0)
         groups = by_group(self.fresh).values()
         for least in range(1, max(map(len, groups)) + 1):
             if sum(math.ceil(len(tasks) / self._pack(tasks[0], least)) for tasks in groups) <= room:
@@ -109,7 +116,9 @@ def _cut(items: list[Item], size: int) -> list[list[Item]]:
 
 def scripts(ledger: Ledger, plan: Plan, profile: Profile) -> list[str]:
     """Exactly what `submit` would send, with job names where the ids would be."""
-    return [batch.script() for batch, _ in Submission(ledger, plan, profile).batches(lambda batch: batch.name)]
+    return [
+        batch.script() for batch, _ in Submission(ledger, plan, profile, preview=True).batches(lambda batch: batch.name)
+    ]
 
 
 def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[Task]], None]) -> list[str]:

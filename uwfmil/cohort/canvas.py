@@ -46,7 +46,7 @@ def load_canvas(path: Path, how: Images) -> Canvas:
         "height": size[1],
         "box": list(box),
         "black": float((thumbnail <= BLACK).mean()),
-        "digest": hashlib.sha256(pixels.tobytes()).hexdigest()[:24],
+        "digest": hashlib.sha256(pixels.data).hexdigest()[:24],
     }
     return Canvas(pixels, signature_of(thumbnail, BLACK), facts)
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from uwfmil.core.arrays import Array
 
+STRIP = 32  # rows that are transposed at a time, which keeps them in the cache
+
 
 @lru_cache(maxsize=16)
 def _weights(length: int, target: int) -> Any:
@@ -28,5 +30,7 @@ def resize_grey(pixels: Array, width: int, height: int) -> Array:
     if pixels.shape == (height, width):
         return pixels
     rows = _weights(pixels.shape[0], height) @ pixels.astype(np.float32)
-    columns = _weights(pixels.shape[1], width) @ np.ascontiguousarray(rows.T)
-    return np.ascontiguousarray(np.rint(columns).astype(np.uint8).T)
+    across, result = _weights(pixels.shape[1], width), np.empty((height, width), np.uint8)
+    for top in range(0, height, STRIP):
+        result[top : top + STRIP] = np.rint(across @ np.ascontiguousarray(rows[top : top + STRIP].T)).T
+    return result

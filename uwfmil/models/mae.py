@@ -88,6 +88,11 @@ class MaskedAutoencoder(nn.Module):
         positions = self.encoder.pos_embed.requires_grad_(False).zero_()
         positions[:, -self.patches :] = grid_embedding(side, self.encoder.embed_dim)[:, 1:]
 
+    def suit_attention_to(self, device: torch.device, precision: str) -> None:
+        """Fused attention is the faster everywhere but in bf16 on a CPU, where its backward pass is slow."""
+        for block in (*self.encoder.blocks, *self.decoder):
+            block.attn.fused_attn = not (device.type == "cpu" and precision == "bf16")
+
     def patchify(self, crops: Tensor) -> Tensor:
         """[crops, 224, 224] to [crops, patches, pixels]."""
         return crops.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch).flatten(3).flatten(1, 2)

@@ -48,6 +48,7 @@ class Pretrainer:
         self.folder, self.index, self.how, self.ranks, self.stop = folder, index, how, ranks, stop
         torch.manual_seed(how.seed)
         self.mae, self.recipe = build_mae(how.model, init, how.normalise_targets)
+        self.mae.suit_attention_to(ranks.device, ranks.precision)
         self.shown = max(1, int(self.mae.patches * (1 - how.mask_ratio)))
         self.data = {split: Crops(index, split, how, self.mae.patches) for split in SPLITS}
         self.schedule = Schedule(how, index.count("train"))

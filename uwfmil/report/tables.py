@@ -15,7 +15,8 @@ from uwfmil.report.results import summarise
 
 
 def interval_text(low: float, high: float) -> str:
-    return "" if np.isnan(low) else f"{low:.3f} to {high:.3f}"
+    """With true minus signs: a spreadsheet takes text that starts with a hyphen for a formula."""
+    return "" if np.isnan(low) else f"{low:.3f} to {high:.3f}".replace("-", "−")
 
 
 def _cell(row: Json) -> str:
