@@ -61,13 +61,13 @@ def measure(setup: Setup) -> Iterator[Row]:
         "--out",
         setup.scratch / "out",
     )
-    for row in load_results(setup.scratch / "out").summary.query("metric == 'auroc'").itertuples():
-        size = "1024" if row.variant == "strong" else row.variant
+    for row in load_results(setup.scratch / "out").summary.query("metric == 'auroc'").to_dict("records"):
+        size = "1024" if row["variant"] == "strong" else row["variant"]
         yield Row(
             f"Three 4 px lesions in {SIDE} px, seen at {size} px",
-            row.mean,
+            row["mean"],
             "AUROC",
-            check=f"{row.low:.2f} to {row.high:.2f}",
+            check=f"{row['low']:.2f} to {row['high']:.2f}",
         )
     reuse_freed_memory()
     device, paths = resolve_device(setup.device), setup.images()[::3]

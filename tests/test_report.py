@@ -139,7 +139,7 @@ def planted(folder, count, draw):
     return f"{folder}/labels.csv"
 
 
-def audited(table, encoder):
+def audited(table, encoder, *more):
     """Nine tiles a bag, and enough validation images that the first epoch is not the best by luck."""
     changes = (
         "images.size=616",
@@ -148,7 +148,7 @@ def audited(table, encoder):
         "head.position=0",
         "datasets.labels.validation=0.4",
     )
-    flags = [part for change in changes for part in ("--set", change)]
+    flags = [part for change in (*changes, *more) for part in ("--set", change)]
     uwfmil("sweep", "--data", table, "--encoder", encoder, *SMALL, *flags, "--seeds", 1, "--folds", 2, "--out", "out")
     return Path("out/report.html").read_text()
 
@@ -185,7 +185,8 @@ def test_planted_shortcuts_are_flagged(hub, without_umap):
         ImageDraw.Draw(image).text((20 + number % 7, 540), "# # #" if ill else "o o o", "white", font_size=44)
         return image
 
-    page = audited(planted("biased", 96, marked), hub("timm:resnet18.a1_in1k").name)
+    # The task is solved in one epoch, and only on standardised features does attention move that fast.
+    page = audited(planted("biased", 96, marked), hub("timm:resnet18.a1_in1k").name, "head.standardise=true")
     assert "Image size and black area alone predict the label (AUROC 1.00)" in page
     assert "of its attention to non-retinal tiles" in page
 

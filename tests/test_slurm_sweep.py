@@ -120,8 +120,12 @@ def test_a_retry_goes_in_while_other_tasks_wait(cluster, short):
 
 def test_preemption_and_the_time_limit_both_resume(cluster, long):
     caught, other = catch_training(cluster, long)
-    cluster.preempt(cluster.field(caught, "nodelist"))
-    wait_for(lambda: "Resuming in epoch" in log_of(caught), "the preempted head to resume")
+    cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=4")  # the pretraining test has none
+    try:
+        cluster.preempt(cluster.field(caught, "nodelist"))
+        wait_for(lambda: "Resuming in epoch" in log_of(caught), "the preempted head to resume")
+    finally:
+        cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=0")
     assert "DUE TO PREEMPTION" in log_of(caught)
     cluster.run("scancel", "--signal=USR2", caught)
     cluster.run("scontrol", "release", other)

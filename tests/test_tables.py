@@ -41,7 +41,7 @@ def meaning(cohort):
     start=st.sampled_from(["", "\ufeff", "DR cohort, 2024\n\n", "sep=;\n"]),
     ending=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
     header=st.sampled_from([str, str.upper, lambda name: f" {name.title()} "]),
-    grade=st.sampled_from(["{}", "{}.0", '"{},0"', " {} "]),
+    grade=st.sampled_from(["{}", "{}.0", '"{},0"', " {} ", "{}.000e+00"]),
     path=st.sampled_from(
         [
             str,

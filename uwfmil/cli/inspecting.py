@@ -33,7 +33,7 @@ def doctor(options: Namespace) -> None:
 
 def check(options: Namespace) -> int:
     flags = dataset_flags(options)
-    path = Path(flags.pop("source")) if options.data.endswith(".toml") else None
+    path = Path(flags.pop("source")) if options.data.lower().endswith(".toml") else None
     study, _ = load_study(path, flags, parse_assignments(options.set))
     real = [name for name, spec in study.datasets.items() if spec.source]
     if (name := options.dataset or (real[0] if len(real) == 1 else None)) not in real:

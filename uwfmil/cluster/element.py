@@ -1,6 +1,8 @@
 """What runs inside a Slurm job: its tasks in turn, stopping where they can resume."""
 
 import os
+import signal
+import time
 from pathlib import Path
 
 import submitit
@@ -12,6 +14,8 @@ from uwfmil.core.errors import Interrupted
 from uwfmil.core.machine import reuse_freed_memory
 from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
+
+LONGEST_GRACE = 900  # seconds
 
 
 def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_requeues: int) -> None:
@@ -50,7 +54,10 @@ def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_reque
 def _hand_back(left: list[Task], context: Context, job_id: str, max_requeues: int, log: Path) -> None:
     say("Stopped on a signal, with progress saved.")
     if not context.stop.time_is_up:
-        return  # Slurm requeues a preempted job by itself, and a cancelled one must stay cancelled
+        # Slurm requeues a preempted job that it ends itself, but not one that exits during its grace time.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(LONGEST_GRACE)
+        return
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < max_requeues:
         # The batch script does the requeueing, since a container has no scontrol.
         (context.ledger.logs / f"{job_id}.requeue").touch()

@@ -9,8 +9,7 @@ from uwfmil.core.errors import InputError, listed
 from uwfmil.core.settings import Dataset, Task
 
 MAX_CLASSES = 100
-# One or two zeros only: 1,000 and 1.000 could each mean a thousand.
-_WHOLE = re.compile(r"([+-]?\d+)(?:[.,]0{1,2})?")
+_WHOLE = re.compile(r"([+-]?\d+)(?:[.,]0+)?(?:[eE][+-]?0+)?")
 
 
 def spelling(label: str) -> str:

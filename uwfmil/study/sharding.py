@@ -75,7 +75,7 @@ def _refuse_to_replace(out: Path, known: Json | None, origin: Json) -> None:
 
 
 def _excluded(path: Path, spec: Dataset) -> list[Listing]:
-    if path.suffix == ".toml":
+    if path.suffix.lower() == ".toml":
         specs = load_study(path, {}, {})[0].datasets.values()
         return [read_any_listing(each, labelled=False) for each in specs if each.source]
     columns = spec.model_dump(include={"image_column", "patient_column"})
