@@ -74,6 +74,8 @@ def test_cut_points_give_each_grade_its_share():
     scores = (0.1 * truth + np.random.default_rng(0).normal(0, 0.05, 100))[:, None]
     decision = fit_decision(scores, truth, 4, ordinal=True, calibrate=False)
     assert np.bincount(decision.predicted(scores)).tolist() == [50, 30, 0, 20]
+    wider = fit_decision(scores, truth + 1, 6, ordinal=True, calibrate=False)
+    assert wider.predicted(np.array([[-9], [9]])).tolist() == [1, 4]
     assert (np.diff(decision.probabilities(np.sort(scores, axis=0))[:, 3]) >= 0).all()
 
 

@@ -85,20 +85,24 @@ def test_the_same_picture(form):
     assert np.abs(canvas("image") - canvas("plain.png")).max() <= (form in ROUNDED)
 
 
-def test_twelve_bits_in_sixteen_are_refused_by_name_until_declared():
+@pytest.mark.parametrize("write", [tifffile.imwrite, lambda path, values: write_dicom(path, values, bits=16)])
+def test_twelve_bits_in_sixteen_are_refused_by_name_until_declared(write):
     Image.fromarray(RGB).save("plain.png")
-    tifffile.imwrite("a.tif", deep(RGB, 12))
+    write("a.tif", deep(RGB, 12))
     with pytest.raises(Rejected, match="fit in 12 bits"):
         canvas("a.tif")
     assert (canvas("a.tif", bit_depth=12) == canvas("plain.png")).all()
 
 
-@pytest.mark.parametrize("form", ["jpeg", "grey png", "16-bit rgb png", "16-bit rgb tiff", "dicom", "jpeg dicom"])
-def test_half_a_file_is_unreadable(form):
+@pytest.mark.parametrize(
+    "form", ["jpeg", "grey png", "16-bit rgb png", "16-bit rgb tiff", "two-page tiff", "dicom", "jpeg dicom"]
+)
+def test_part_of_a_file_is_unreadable(form, caplog):
     (EXACT | ROUNDED)[form](path := Path("image"))
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
     with pytest.raises(Rejected, match="unreadable"):
         canvas(path)
+    assert not caplog.text
 
 
 def test_blank_and_oversized_images(monkeypatch):

@@ -102,7 +102,11 @@ def test_bad_input(swept, own_cohort, monkeypatch):
         patch.setitem(FORMATS, "model", 2)
         write_arrays(Path("newer.safetensors"), arrays, {"card": about["card"]}, "model")
     os.truncate(shutil.copy(model, "cut.safetensors"), 5000)
+    Path("mixed").mkdir()
+    for key in "ab":
+        shutil.copy(model, f"mixed/seed0-fold0-{key}.safetensors")
     for arguments, message in [
+        (["mixed"], "two models for one seed and fold"),
         (["newer.safetensors"], "model format 2"),
         (["cut.safetensors"], "cut short"),
         ([swept.parent / "mae"], "not a uwfmil model"),

@@ -102,8 +102,10 @@ def test_a_workbook_with_a_title_and_numbers():
         ("image,label,patient\na.jpg,0,1\nb.jpg,1,", "row 3: patient is empty"),
         ("image,label,split\na.jpg,0,train\nb.jpg,1,holdout", "row 3: the split is 'holdout'"),
         ("image,label\na.jpg,0\nb.jpg,1\np1/left.jpg,ungradable", "mixes numbered grades with ungradable"),
-        ("image,label\na.jpg,0\nb.jpg,1\np1/left.jpg,99", "wide gaps"),
+        ("image,label\na.jpg,0\nb.jpg,1\np1/left.jpg,4", "wide gaps"),
         ('image,label,note\na.jpg,0,"oops\nb.jpg,1,fine\n', "row 2: a quote is never closed"),
+        ('image,label,note\na.jpg,0,"\nb.jpg,1,"\np1/left.jpg,1,fine', "row 2: a quote is never closed"),
+        ("image,label,patient\na.jpg,0,7\nb.jpg,1,7.0", "row 3: this patient is also written"),
         ("image,label\na.jpg,0\nb.jpg,0.0", "only the class 0"),
         ("image,label\na.jpg,sévère".encode("cp1252"), "not UTF-8"),
         ("", "is empty"),
@@ -153,6 +155,15 @@ def test_folders_with_litter_splits_and_a_patient_pattern():
     )
     cohort = read_cohort(Dataset(source="d", patient_pattern=r"(p\d)_"))
     assert meaning(cohort) == [("Train/a/p1_L", 0, "p1", "train"), ("test/b/p2_R", 1, "p2", "test")]
+    touch("d", "unused/c.png")
+    with pytest.raises(InputError, match="unused lies beside"):
+        read_cohort(Dataset(source="d"))
+
+
+def test_a_note_of_two_lines_and_files_with_no_row():
+    text = 'image,label,note\np1/a.jpg,0,"dim,\nblurred"\np1/b.jpg,1,'
+    assert read(text, ["p1/a.jpg", "p1/b.jpg", "p1/c.jpg", "p2/d.jpg"]).unlisted == ["p1/c.jpg"]
+    assert read(text, image_root=".").unlisted == ["p1/c.jpg", "p2/d.jpg"]
 
 
 @given(st.text(st.sampled_from("=+-@'1a, \"\n"), max_size=5))

@@ -50,7 +50,10 @@ def predict(options: Namespace) -> int:
         ensemble, listing, spec, _images(ensemble.card.method.images, options.set), options.heatmaps
     )
     write_csv(options.out, result.columns, result.rows)
-    say(f"Wrote {options.out}: {counted(result.count('predicted'), 'image')} graded by {counted(len(files), 'model')}.")
+    say(
+        f"Wrote {options.out}: {counted(result.count('predicted'), 'image')} graded by "
+        f"{counted(len(files), 'model')} on {ensemble.card.encoder.name}."
+    )
     if result.scores:
         _show_scores(result, options.out.with_name(f"{options.out.stem}-scores.csv"))
     if seen := result.count("seen_in_training"):

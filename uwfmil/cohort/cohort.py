@@ -83,15 +83,17 @@ def read_cohort(spec: Dataset, *, strict: bool = True) -> Cohort:
         elif entry.file:
             seen.add(said)
             samples.append(_sample(listing, entry, number))
-    unlisted = [] if spec.preset else _files_without_rows(listing)
+    unlisted = [] if spec.preset else _files_without_rows(listing, bool(spec.image_root))
     return Cohort(spec, classes, task, samples, left_out, listing.notes, unlisted)
 
 
-def _files_without_rows(listing: Listing) -> list[str]:
-    """Images that the table does not name, in the folders that it draws from."""
+def _files_without_rows(listing: Listing, whole_root: bool) -> list[str]:
+    """Images that the table does not name, under the image root or else in the folders that it draws from."""
     named = {
         entry.file for entry in listing.entries if entry.file and entry.row and not entry.file.startswith(("/", ".."))
     }
+    if whole_root:
+        return [file for file in list_images(listing.root) if file not in named] if named else []
     tops = sorted({file[: file.find("/") + 1] for file in named})
     return [
         top + file
@@ -145,7 +147,9 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
 
     samples = [moved(s, spec.train_on, s.split or "train") for s in train.samples if s.split != "test"]
     samples += [moved(s, spec.test_on, "test") for s in test.samples if s.split in ("", "test")]
-    allow = spec.allow or [fault for fault in train.spec.allow if fault == "conflicts"]
-    spec = spec.model_copy(update={"by": test.spec.by, "allow": allow})
+    inherited = train.spec.model_dump(include={"validation", "split_seed", "group_repeats", "max_rejected", "allow"})
+    spec = spec.model_copy(update={name: v for name, v in inherited.items() if name not in spec.model_fields_set})
     note = f"Trained on {spec.train_on} and tested on {spec.test_on}."
-    return replace(train, spec=spec, samples=samples, left_out=[], unlisted=[], notes=[note])
+    return replace(
+        train, spec=spec, samples=samples, left_out=train.left_out + test.left_out, unlisted=[], notes=[note]
+    )

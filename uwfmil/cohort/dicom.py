@@ -10,7 +10,7 @@ import pydicom
 from PIL import Image
 from pydicom.pixels import apply_color_lut, get_decoder
 
-from uwfmil.cohort.pixels import Rejected, SetAside, check_size, from_samples
+from uwfmil.cohort.pixels import Rejected, SetAside, check_size, depth_in_use, from_samples
 from uwfmil.core.errors import InputError
 from uwfmil.core.settings import Decoding
 
@@ -40,7 +40,8 @@ def read_dicom(path: Path, how: Decoding) -> Image.Image:
     if photometric == "PALETTE COLOR":
         samples = apply_color_lut(samples, dataset)
         return from_samples(samples, np.iinfo(samples.dtype).bits)
-    return from_samples(samples, dataset.BitsStored, invert=photometric == "MONOCHROME1")
+    bits = depth_in_use(samples, how) if dataset.BitsStored == 16 else dataset.BitsStored
+    return from_samples(samples, bits, invert=photometric == "MONOCHROME1")
 
 
 def _set_aside_other_modalities(dataset: pydicom.Dataset) -> None:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.settings import Dataset, Task
@@ -78,7 +79,7 @@ def _found_classes(labels: Sequence[str], spec: Dataset) -> list[str]:
         return names
     if len(numbers) <= 2 or spec.task == "multiclass":
         return [str(number) for number in numbers]
-    if numbers[-1] - numbers[0] >= 2 * len(numbers):
+    if max(higher - lower for lower, higher in pairwise(numbers)) > 2:  # 9 often stands for ungradable
         raise InputError(
             f"The grades {listed(numbers)} have wide gaps; list the scale with --classes, or --drop the odd ones."
         )

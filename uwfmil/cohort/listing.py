@@ -58,7 +58,11 @@ def _from_folder(root: Path, labelled: bool) -> Listing:
     if not labelled:
         return Listing(root, root, [Entry(file, file, 0) for file in files])
     # Either CLASS/image or SPLIT/CLASS/image.
-    by_split = all(file.partition("/")[0].lower() in SPLIT_NAMES for file in files)
+    tops = {file.partition("/")[0] for file in files}
+    others = sorted(top for top in tops if top.lower() not in SPLIT_NAMES)
+    if others and len(tops) - len(others) > 1:
+        raise InputError(f"{root / others[0]} lies beside the folders of a split; move it into one, or elsewhere.")
+    by_split = not others
     entries = []
     for file in files:
         folders = file.split("/")[:-1]
@@ -114,7 +118,12 @@ def _patients(table: Table, spec: Dataset) -> list[str] | None:
     column = spec.patient_column or next((name for name in ("patient", "patient id") if table.has(name)), None)
     if column is None or (not spec.patient_column and not any(table.column(column))):
         return None
-    return _filled(table, column, "fill it in, since a guess could put one patient on both sides of a split")
+    cells = _filled(table, column, "fill it in, since a guess could put one patient on both sides of a split")
+    known = set(cells)
+    for (row, _), cell in zip(table.rows, cells, strict=True):
+        if cell.endswith((".0", ",0")) and cell[:-2] in known:
+            raise InputError(f"{table.path}, row {row}: this patient is also written without its .0; spell them alike.")
+    return cells
 
 
 def _splits(table: Table, spec: Dataset) -> list[str] | None:

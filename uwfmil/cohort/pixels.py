@@ -1,5 +1,6 @@
 """The one decoder: any supported file to an upright 8-bit picture, grey or RGB."""
 
+import logging
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -111,7 +112,7 @@ def _read_deep_png(path: Path, how: Decoding) -> Image.Image:
     samples = imagecodecs.png_decode(path.read_bytes())
     if samples.ndim == 3 and samples.shape[2] == 2:
         samples = samples[..., 0]  # in a PNG the second sample is always alpha
-    return from_samples(samples, _depth_in_use(samples, how))
+    return from_samples(samples, depth_in_use(samples, how))
 
 
 def _read_tiff(path: Path, how: Decoding) -> Picture:
@@ -126,7 +127,7 @@ def _read_tiff(path: Path, how: Decoding) -> Picture:
         if page.photometric.name == "PALETTE":
             samples, bits = page.colormap.T[samples], 16
         elif page.bitspersample == 16:
-            bits = _depth_in_use(samples, how, page.tags.valueof("MaxSampleValue"))
+            bits = depth_in_use(samples, how, page.tags.valueof("MaxSampleValue"))
         else:
             bits = page.bitspersample
         image = from_samples(samples, bits, invert=page.photometric.name == "MINISWHITE")
@@ -136,10 +137,12 @@ def _read_tiff(path: Path, how: Decoding) -> Picture:
 def _is_channel_stack(tiff: Any) -> bool:
     """Some exports store red and green as two pages. Longer stacks are not one picture."""
     series = tiff.series[0]
-    if len(series.pages) == 1:
+    if len(series.shape) == 2 and (tiff.imagej_metadata or {}).get("images", 1) > 1:
+        raise Rejected("unreadable: truncated or damaged")  # tifffile would give the pages that are left
+    if series.shape == series.keyframe.shape:
         return False
     if series.axes != "CYX" or series.shape[0] > 3:
-        raise Rejected(f"unsupported layout: a TIFF of {len(series.pages)} pages; export one image a file")
+        raise Rejected("unsupported layout: a TIFF of several images; export one image a file")
     return True
 
 
@@ -154,7 +157,7 @@ def _tiff_samples(samples: Array, page: Any) -> Array:
     return samples
 
 
-def _depth_in_use(samples: Array, how: Decoding, declared: int | tuple[int, ...] | None = None) -> int:
+def depth_in_use(samples: Array, how: Decoding, declared: int | tuple[int, ...] | None = None) -> int:
     """How many of a file's 16 bits hold the picture."""
     if declared and (most := int(np.max(declared))) < 65535:
         return most.bit_length()
@@ -187,3 +190,5 @@ def from_samples(samples: Array, bits: int, *, invert: bool = False) -> Image.Im
 
 # Our own limit is lower and gives a reason; Pillow's warning would only repeat it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# tifffile's complaints name the file, and a file's name can be a patient's.
+logging.getLogger("tifffile").disabled = True

@@ -110,10 +110,21 @@ def _split(path: Path, text: str, separator: str, most: int | None) -> Lines:
         lines = list(islice(reader, most))
     except csv.Error:
         raise InputError(f"{path}, line {reader.line_num}: a quote is never closed; close it.") from None
-    # An unclosed quote swallows the rows after it into the last cell, and they would vanish unseen.
-    if most is None and lines and lines[-1] and "\n" in lines[-1][-1] and not text.rstrip().endswith('"'):
-        raise InputError(f"{path}, row {len(lines)}: a quote is never closed; close it.")
+    if most is None:
+        _refuse_swallowed_rows(path, lines, separator)
     return lines
+
+
+def _refuse_swallowed_rows(path: Path, lines: Lines, separator: str) -> None:
+    """A stray quote makes one cell of the rows after it, and they would vanish unseen."""
+    for number, cells in enumerate(lines, 1):
+        for cell in cells:
+            if "\n" in cell and (
+                len(cells) == 1 or any(line.count(separator) >= max(1, len(cells) - 1) for line in cell.split("\n")[1:])
+            ):
+                raise InputError(
+                    f"{path}, row {number}: a quote is never closed, and takes in the next rows; remove it."
+                )
 
 
 def _workbook_lines(path: Path, needed: Mapping[str, str], sheet: str | None) -> Lines:

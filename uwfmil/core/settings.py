@@ -124,6 +124,8 @@ class Dataset(Settings):
         crossed = [name is not None for name in (self.train_on, self.test_on)]
         if not (all(crossed) if self.source is None else not any(crossed)):
             raise ValueError("give either source, or both train_on and test_on")
+        if self.source is None and (own := [name for name in ("by", "map", "drop", "classes") if getattr(self, name)]):
+            raise ValueError(f"{own[0]} describes a source; move it to the data set that has one")
         return self
 
 

@@ -74,10 +74,10 @@ class Ensemble:
             yield Prediction(probabilities, self._decide(probabilities, outputs), attention, layout)
 
     def _decide(self, probabilities: Array, outputs: list[Array]) -> int:
-        """The mean output against the mean of the members' own thresholds or cut points."""
+        """The mean output against the members' mean threshold, or their median cut points."""
         decisions = [member.decision for member in self.members]
         if decisions[0].cuts:
-            cuts = np.mean([decision.cuts for decision in decisions], axis=0)
+            cuts = np.median([decision.cuts for decision in decisions], axis=0)
             return int(np.searchsorted(cuts, np.mean(outputs, dtype=np.float64)))
         if thresholds := [decision.threshold for decision in decisions if decision.threshold is not None]:
             return int(probabilities[1] >= np.mean(thresholds))

@@ -70,7 +70,11 @@ def _ordinal(scores: Array, truth: Array, classes: int) -> Decision:
     Probabilities take each class's scores as normal, with one spread and evenly spaced means.
     """
     counts = np.bincount(truth, minlength=classes)
-    cuts = np.quantile(scores, counts.cumsum()[:-1] / len(truth)).tolist() if classes > 2 else []
+    below = counts.cumsum()[:-1] / len(truth)
+    # A grade at either end that has no images is put out of any score's reach.
+    cuts = (
+        np.select([below == 0, below == 1], [-1e30, 1e30], np.quantile(scores, below)).tolist() if classes > 2 else []
+    )
     centred = truth - truth.mean()
     # Kept positive, so that a higher score never means a lower grade.
     step = max(centred @ scores / (centred @ centred), 0.01 * scores.std())

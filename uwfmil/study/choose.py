@@ -1,5 +1,6 @@
 """Picks out one data set, encoder and variant of a sweep."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,9 +47,15 @@ def model_files(model: Path, choice: Choice) -> list[Path]:
     )
     if sweep and (inside == sweep or inside.is_relative_to(sweep / "models")):
         rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(inside)]
+        if inside == sweep:  # the summary has unfinished arms too, so another never stands in for the one meant
+            arm = narrowed(read_csv(sweep / "summary.csv"), choice)[0]
+            rows = [row for row in rows if all(row[column] == arm[column] for column in choice)]
         files = [sweep / row["model"] for row in narrowed(rows, choice)] if rows else []
     else:
         files = sorted(model.glob("*.safetensors"))
+        runs = [match[0] for file in files if (match := re.match(r"seed\d+-fold\d+-", file.name))]
+        if len(set(runs)) < len(runs):
+            raise InputError(f"{model} has two models for one seed and fold; keep those that results.csv names.")
     if not files:
         raise InputError(f"{model} holds no finished models; give a path from results.csv's model column.")
     return files

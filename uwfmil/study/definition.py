@@ -127,6 +127,8 @@ def _require_known_datasets(study: Study) -> None:
 
 def _method(study: Study, variant: Variant, name: str) -> Method:
     """Later layers win: the study's recipe, its own settings, the variant's recipe, the variant's settings."""
+    if shared := sorted(variant.images.keys() & {"bit_depth", "all_modalities"}):
+        raise InputError(f"variants.{name}: {shared[0]} decides which images are usable; set it under [images].")
     sections = set(Method.model_fields)
     content = RECIPES[study.sweep.recipe] if variant.recipe is None else {}
     content = merged(content, study.model_dump(include=sections, exclude_unset=True))

@@ -18,11 +18,11 @@ from uwfmil.cohort.repeats import components, equal_pairs
 from uwfmil.cohort.tables import TABLE_SUFFIXES
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
-from uwfmil.core.errors import InputError
+from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json, file_name, publishing
 from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.machine import cores
-from uwfmil.core.messages import progress
+from uwfmil.core.messages import progress, say
 from uwfmil.core.settings import Dataset, Images
 from uwfmil.mil.ensemble import Ensemble, Prediction
 from uwfmil.stats.bootstrap import Estimate, Resampler, Tested
@@ -121,7 +121,10 @@ def _true_classes(listing: Listing, spec: Dataset, classes: list[str]) -> dict[i
         if label
     }
     known = {labels.identity(name) for name in classes}
-    if from_folders and not all(labels.identity(entry.label) in known for entry in given.values()):
+    found = {entry.label for entry in given.values()}
+    if from_folders and (others := sorted(label for label in found if labels.identity(label) not in known)):
+        if len(others) < len(found):
+            say(f"Nothing is scored, because {listed(others, 3)} is not a class's folder; see --map and --drop.")
         return {}
     return dict(zip(given, class_numbers(listing, list(given.values()), classes), strict=True))
 
