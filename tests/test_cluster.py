@@ -1,6 +1,7 @@
 """The parts of the cluster layer that need no Slurm."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from uwfmil.cluster import claim
 from uwfmil.cluster import status as reading
 from uwfmil.cluster.graph import Plan, Stage, Task
 from uwfmil.cluster.ledger import Job, Ledger
-from uwfmil.cluster.profile import load_profile
+from uwfmil.cluster.profile import Profile, load_profile
+from uwfmil.cluster.submit import scripts
 from uwfmil.core.errors import InputError
 from uwfmil.study.frozen import Frozen
 
@@ -38,6 +40,28 @@ def test_a_job_that_slurm_has_forgotten_is_explained_by_its_log(monkeypatch, lin
     ledger.logs.mkdir()
     ledger.slurm_log("7").write_text(line)
     assert [standing.cause for standing in reading.read_status(ledger).failures] == [cause]
+
+
+def submitted(monkeypatch, state):
+    """Job 7 holds two packed tasks, the first of which has recorded a failure."""
+    monkeypatch.setattr(reading.scheduler, "_run", lambda *command: f"name|7|{state}|None" * (command[0] == "squeue"))
+    tasks = [Task("a", "encode", "a", "e"), Task("b", "encode", "b", "e"), Task("h", "head", "h", "h", ("e",))]
+    ledger, plan = Ledger(Path("state")), Plan("m", dict.fromkeys(("encode", "head"), Stage("process")), tasks, {})
+    ledger.adopt(plan, tasks)
+    ledger.add_job(Job("name", "slurm", plan.code, [["a", "b"]], "7"))
+    ledger.write("failed", "a", {"job": "name", "cause": "exception", "message": "", "log": ""})
+    return ledger, scripts(ledger, plan, Profile(sbatch={"nice": 0, "threads-per-core": 1}))
+
+
+def test_a_requeued_job_is_pending_whatever_its_last_attempt_recorded(monkeypatch):
+    ledger, (head,) = submitted(monkeypatch, "PENDING")
+    assert reading.read_status(ledger).tasks[0].state == "pending"
+    assert all(f"{line}\n" in head for line in ("--dependency=afterok:7", "--nice=0", "--threads-per-core=1"))
+
+
+def test_a_packed_job_with_a_failure_in_it_does_not_doom_those_that_wait_for_the_retry(monkeypatch):
+    _, (_, head) = submitted(monkeypatch, "RUNNING")
+    assert re.search(r"--dependency=afterok:uwfmil-encode-\w+,afterany:7\n", head)
 
 
 def test_a_claim_from_another_host_holds_until_its_heartbeat_stops():

@@ -11,6 +11,12 @@ from PIL import Image
 from support import children, noise, spawn, status, uwfmil, wait_for
 
 from uwfmil.core.arrays import read_arrays
+from uwfmil.core.errors import Interrupted
+from uwfmil.core.settings import Pretraining
+from uwfmil.core.stop import Stop
+from uwfmil.pretrain.ranks import Ranks
+from uwfmil.pretrain.train import Pretrainer
+from uwfmil.shards.index import read_index
 
 pytestmark = pytest.mark.xdist_group("pretrain")
 
@@ -155,3 +161,18 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shards, cohor
 def test_bad_input(shards, arguments, message):
     assert message in uwfmil("pretrain", "--shards", shards, *arguments, expect=2).err
     assert not Path("runs").exists()
+
+
+def test_a_stop_during_validation_is_saved_and_changes_nothing(shards):
+    how = Pretraining(model="tiny", epochs=1, batch_size=104, workers=0)
+
+    def trainer(folder, stop):
+        return Pretrainer(Path(folder), read_index(shards), how, None, Ranks(how, "cpu", 1, Path(folder)), stop)
+
+    stopped = trainer("out", stop := Stop())
+    stopped._train_epoch()
+    stop.ask()
+    with pytest.raises(Interrupted):
+        stopped._end_epoch()
+    assert progress() == (0, stopped.schedule.steps)
+    assert trainer("out", Stop()).run() == trainer("whole", Stop()).run()

@@ -61,6 +61,7 @@ def test_bad_files_copies_and_labelled_cohorts_stay_out(cohort):
         "009-L.jpg": "duplicate",
         **dict.fromkeys(("001-L.jpg", "001-R.jpg", "002-R.jpg", "003-L.jpg", "003-R.jpg"), "excluded"),
     }
+    assert "--exclude" in uwfmil("shard", "all", *SMALL, "--format", "jpeg", expect=2).err
     with tarfile.open("shards/train-000000.tar") as tar:
         assert tar.getnames()[0] == "train-000000-000000.jpg"
 
@@ -88,7 +89,8 @@ def test_damage_is_named_and_only_that_shard_is_packed_again(cohort):
         victim.write_bytes(damaged)
         assert victim.name in uwfmil("shard", "--verify", expect=1).err
         assert victim.name in uwfmil("pretrain", expect=2).err
-    uwfmil(*command)
+        uwfmil(*command)
+        assert victim.read_bytes() == content
     assert read_index(Path("shards")).key == key
     assert [path for path, stamp in stamps("shards", "*.tar").items() if before[path] != stamp] == [victim]
 

@@ -119,7 +119,7 @@ def test_a_retry_goes_in_while_other_tasks_wait(cluster, short):
 
 
 def test_preemption_and_the_time_limit_both_resume(cluster, long):
-    caught, other = catch_training(cluster, long)
+    caught, other = catch_training(cluster, long, 'setup = ["set -euo pipefail"]\n')
     cluster.run("scontrol", "update", "PartitionName=main", "GraceTime=4")  # the pretraining test has none
     try:
         cluster.preempt(cluster.field(caught, "nodelist"))

@@ -49,7 +49,8 @@ class Batch:
             "wckey": None,
             # Since Slurm 22.05, srun no longer inherits the job's CPU count.
             "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={asked.cpus}"],
-            "setup": self.profile.setup or None,
+            # Under a set-up line's `set -e`, the script would end before it could requeue.
+            "setup": [*self.profile.setup, "set +e"] if self.profile.setup else None,
             "teardown": self._teardown(),
             "additional_parameters": self.profile.sbatch_options(self.stage, stage),
         }

@@ -1,5 +1,6 @@
 """Runs what a plan still lacks on this machine, in a bounded pool."""
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -32,7 +33,9 @@ def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[T
     """Returns how many tasks there were to do. `before` sees them first, and may refuse them."""
     with claimed(ledger.folder) as token:
         to_do = ledger.to_do(plan, ledger.keys("done"))
-        if any(place.alive for place in placements(ledger, {task.key for task in to_do}).values()):
+        # On a machine with no Slurm there is nobody to ask, and a second attempt is harmless.
+        placed = placements(ledger, {task.key for task in to_do}) if shutil.which("squeue") else {}
+        if any(place.alive for place in placed.values()):
             raise InputError(
                 "Slurm jobs are still working on this; follow them with --slurm --wait, or `uwfmil cancel` them."
             )

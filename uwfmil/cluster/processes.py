@@ -65,7 +65,7 @@ class Worker:
     def __init__(self, context: Context, threads: int, gpu: str | None, preload: Sequence[str]) -> None:
         environment = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
         self.context, self._launch = context, lambda: _start(context, "serve", preload, threads, environment)
-        self.process = self._launch()
+        self.process, self.has_gpu = self._launch(), gpu is not None
 
     def run(self, task: Task) -> bool:
         if self.process.poll() is not None:
@@ -77,6 +77,8 @@ class Worker:
             reply = self.process.stdout.readline()
         if not reply and not self.context.stop.asked:
             _record_death(task, self.context, self.process.wait())
+        if reply.strip() == "0" and self.has_gpu:
+            end([self.process], 0)  # a CUDA error can outlive its task, and would fail every later one
         return reply.strip() == "1"
 
 

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool, model_validator
 
 from uwfmil.cluster.graph import Stage
 from uwfmil.core.config import Settings, read_toml, validated
@@ -32,7 +32,7 @@ class Where(Settings):
     constraint: Word | None = None
     gpu_type: Word | None = None
     throttle: PositiveInt | None = None
-    sbatch: dict[Option, bool | Word] = {}
+    sbatch: dict[Option, StrictBool | Word] = {}
 
     @model_validator(mode="after")
     def _leaves_ours(self) -> Self:

@@ -52,6 +52,10 @@ class Placement(NamedTuple):
     def alive(self) -> bool:
         return self.queued is not None and self.queued.alive
 
+    @property
+    def pending(self) -> bool:
+        return self.queued is not None and self.queued.state == "PENDING"
+
 
 class Standing(NamedTuple):
     task: Task
@@ -109,6 +113,12 @@ def placements(ledger: Ledger, keys: Collection[str] | None = None) -> dict[str,
     return {key: Placement(job, index, queue.get((job.name, index))) for key, (job, index) in latest.items()}
 
 
+def failure_of(ledger: Ledger, key: str, place: Placement | None) -> Json:
+    """Its recorded failure, unless a newer attempt is on its way: a requeued job, or another one."""
+    record = ledger.read("failed", key)
+    return {} if place and place.alive and (place.pending or record.get("job") != place.job.name) else record
+
+
 def read_status(ledger: Ledger) -> Status:
     plan, to_do = ledger.current()
     submitting = holder(ledger.folder) is not None
@@ -122,7 +132,7 @@ def read_status(ledger: Ledger) -> Status:
         place = (placed or {}).get(task.key)
         if task.key in done or task.key not in to_do:
             standing = Standing(task, "done")
-        elif task.key in failed and (record := ledger.read("failed", task.key)):
+        elif task.key in failed and (record := failure_of(ledger, task.key, place)):
             standing = Standing(
                 task, "failed", record["cause"], record["message"], place.id if place else "", record["log"]
             )
@@ -150,8 +160,8 @@ def latest_logs(ledger: Ledger, plan: Plan) -> dict[str, Path]:
 
 def _unfinished(ledger: Ledger, task: Task, place: Placement | None, started: bool, submitting: bool) -> Standing:
     if place and place.queued and place.alive:
-        running = started and place.queued.state != "PENDING"
-        reason = place.queued.reason if place.queued.state == "PENDING" else ""
+        running = started and not place.pending
+        reason = place.queued.reason if place.pending else ""
         log = str(log_of(ledger, task, place.job, place.id))
         return Standing(task, "running" if running else "pending", message=reason, job=place.id, log=log)
     if submitting:

@@ -11,7 +11,7 @@ from uwfmil.cluster.claim import claimed
 from uwfmil.cluster.graph import Plan, Task, by_group
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.profile import Profile
-from uwfmil.cluster.status import Placement, placements
+from uwfmil.cluster.status import failure_of, placements
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted, say
@@ -25,16 +25,19 @@ class Submission:
             raise InputError(f"Slurm cannot write logs under {ledger.folder.parent}; choose an --out without % or \\.")
         self.ledger, self.plan, self.profile, self.preview = ledger, plan, profile, preview
         # The queue is read first: a task that ends after this is either done below, or was seen alive here.
-        self.alive = {key: place for key, place in placements(ledger).items() if place.alive}
-        done, failed = ledger.keys("done"), ledger.keys("failed")
+        self.alive = {key: place for key, place in self._ask(lambda: placements(ledger), {}).items() if place.alive}
+        done = ledger.keys("done")
+        failed = {key for key in ledger.keys("failed") & self.alive.keys() if failure_of(ledger, key, self.alive[key])}
+        # A packed job that has failed one task will end in failure, however well its other tasks go.
+        self.doomed = {self.alive[key].id for key in failed}
         self.to_do = ledger.to_do(plan, done)
         self.superseded = {p.id for key, p in self.alive.items() if key not in plan.by_key and key not in done}
-        self.outdated = {p.id for p in self.alive.values() if p.job.code != plan.code and _is_pending(p)}
+        self.outdated = {p.id for p in self.alive.values() if p.job.code != plan.code and p.pending}
         ended = done | failed
         self.queued = {k: p for k, p in self.alive.items() if k not in ended and p.id not in self.outdated}
         self.fresh = [task for task in self.to_do if task.key not in self.queued]
         last = plan.tasks[-1]
-        if self.fresh and last not in self.fresh and not _is_pending(self.queued[last.key]):
+        if self.fresh and last not in self.fresh and not self.queued[last.key].pending:
             self.fresh.append(last)  # the merge that is running now will miss the new results
         self.ids: dict[str, list[str]] = {}  # by group: what its dependants wait for
         for task in self.to_do:
@@ -56,7 +59,7 @@ class Submission:
                 self.ids.setdefault(group, []).append(job_id := launch(batch))
                 yield batch, job_id
 
-    def _ask(self, question: Callable[[], int], usual: int) -> int:
+    def _ask(self, question: Callable[[], Item], usual: Item) -> Item:
         try:
             return question()
         except scheduler.NoAnswer:
@@ -85,11 +88,12 @@ class Submission:
         ids = [job_id for group in task.after for job_id in self.ids.get(group, [])]
         if self.plan.stages[task.stage].tolerant:
             # An earlier merge that is still running must not publish over this one.
-            ids += [p.id for p in self.alive.values() if f"-{task.stage}-" in p.job.name and not _is_pending(p)]
+            ids += [p.id for p in self.alive.values() if f"-{task.stage}-" in p.job.name and not p.pending]
         if task.gate:
             ids += [place.id for place in placements(Ledger(Path(task.gate))).values() if place.alive and place.id]
-        kind = "afterany" if task.gate or self.plan.stages[task.stage].tolerant else "afterok"
-        return ":".join([kind, *dict.fromkeys(ids)]) if ids else ""
+        lenient = set(ids) if task.gate or self.plan.stages[task.stage].tolerant else self.doomed
+        kinds = {"afterok": [i for i in ids if i not in lenient], "afterany": [i for i in ids if i in lenient]}
+        return ",".join(":".join([kind, *dict.fromkeys(found)]) for kind, found in kinds.items() if found)
 
     def redirect(self) -> None:
         """Points waiting jobs at the new attempts: on the failed ones, Slurm would cancel them."""
@@ -97,17 +101,13 @@ class Submission:
         waiting = {
             place.id.partition("_")[0]: task
             for task in self.to_do
-            if (place := self.queued.get(task.key)) and _is_pending(place) and renewed.intersection(task.after)
+            if (place := self.queued.get(task.key)) and place.pending and renewed.intersection(task.after)
         }
         for job_id, task in waiting.items():
             try:
                 scheduler.set_dependency(job_id, self._dependency(task))
             except scheduler.NoAnswer:
                 say(f"Job {job_id} could not be told to wait for the new jobs; run this again when they have ended.")
-
-
-def _is_pending(place: Placement) -> bool:
-    return place.queued is not None and place.queued.state == "PENDING"
 
 
 def _cut(items: list[Item], size: int) -> list[list[Item]]:
@@ -147,7 +147,10 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
             ) from None
         submission.redirect()
     if waiting := len(submission.to_do) - len(submission.fresh):
-        say(f"Already queued or running: {counted(waiting, 'task')}.")
+        say(
+            f"Already queued or running: {counted(waiting, 'task')}. "
+            "To give them other resources, `uwfmil cancel` first."
+        )
     if stale := submission.superseded - submission.outdated:
         say(
             f"Jobs from earlier settings are still queued ({listed(sorted(stale))}); "

@@ -123,7 +123,11 @@ class Pretrainer:
         spans = [(0, start, min(start + size, data.total)) for start in range(0, data.total, size)]
         sums = torch.zeros(4, dtype=torch.float64, device=self.ranks.device)
         self.mae.eval()
+        # Empty batches give every rank the same number, so that they can agree to stop after any of them.
+        spans += [(0, 0, 0)] * (-len(spans) % self.ranks.count)
         for batch in self._load(split, spans[self.ranks.rank :: self.ranks.count]):
+            if self.ranks.total([self.stop.asked])[0]:
+                raise Interrupted
             crops, order, weight = self._on_device(batch)
             with self.ranks.accelerator.autocast():
                 predicted, target = self.mae.predict(crops, order, self.shown)
@@ -133,7 +137,11 @@ class Pretrainer:
         return (loss / count, square / count - (mean / count) ** 2) if count else (math.inf, math.inf)
 
     def _end_epoch(self) -> None:
-        progress, (loss, baseline) = self.state.progress, self.evaluate("val")
+        try:
+            progress, (loss, baseline) = self.state.progress, self.evaluate("val")
+        except Interrupted:
+            self._save()  # with every step of the epoch done, so it resumes at validation
+            raise
         if math.isinf(baseline) or not progress.crops:
             raise WorkError("No crop has enough retina to train or validate on; raise max_black, or check the images.")
         if not math.isfinite(loss):

@@ -138,7 +138,10 @@ def _wait(ledger: Ledger) -> None:
 
 def conclude(out: Path, ledger: Ledger) -> None:
     """Raises the first cause of failure, if there is one."""
-    if not (failures := read_status(ledger).failures):
+    status = read_status(ledger)
+    if not (failures := status.failures):
+        if status.active:
+            raise WorkError(f"Some tasks have not ended; see `uwfmil status {shlex.quote(str(out))}`.")
         return
     first = failures[0]
     if first.cause == BAD_INPUT:

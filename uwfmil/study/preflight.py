@@ -17,6 +17,7 @@ from uwfmil.core.messages import counted, say
 from uwfmil.core.settings import Decoding, Study
 from uwfmil.models.names import RUN_FILE, Weights
 from uwfmil.models.weights import pin
+from uwfmil.shards.index import INDEX, read_index
 from uwfmil.shards.sources import PRIVATE, SOURCES
 from uwfmil.study.definition import Definition
 
@@ -67,8 +68,18 @@ def try_decoders(paths: list[str], how: Decoding) -> None:
 def shards_behind(weights: Weights) -> str | None:
     """The shard set that a pretrain run saw, where its private map is still there to compare with."""
     ledger = Ledger(Path(weights.path).parent / STATE)
-    folder = ledger.current()[0].shared.get("shards") if weights.library == "mae" and ledger.exists() else None
-    return folder if folder and Path(folder, PRIVATE, SOURCES).is_file() else None
+    if weights.library != "mae" or not ledger.exists():
+        return None
+    shared = ledger.current()[0].shared
+    folder = Path(shared["shards"])
+    if (
+        (folder / PRIVATE / SOURCES).is_file()
+        and (folder / INDEX).is_file()
+        and read_index(folder).key == shared["index"]
+    ):
+        return str(folder)
+    say(f"The shards that {weights.name} trained on have moved or changed, so overlap with them cannot be checked.")
+    return None
 
 
 def pin_encoder(wanted: Weights, cache: Path | None) -> Pinned:

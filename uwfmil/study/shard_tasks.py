@@ -20,13 +20,18 @@ from uwfmil.core.machine import cores
 from uwfmil.core.settings import Sharding
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.features.prepare import Inspected, Manifest, inspect_image
-from uwfmil.shards.index import Index, Shard
+from uwfmil.shards.index import INDEX, Index, Shard
 from uwfmil.shards.layout import Source
 from uwfmil.shards.pack import canvas_settings, pack_shard
 from uwfmil.shards.sources import LEFT_OUT, SIGNATURES, SOURCES
 
 
 def run_task(task: Task, context: Context) -> Outcome:
+    # Every plan writes the same file names.
+    if context.ledger.current()[0].shared["key"] != context.plan.shared["key"]:
+        raise WorkError(
+            "These shards have been submitted again with other images or settings, which replace this task."
+        )
     return getattr(_Work(context), task.stage)(task)
 
 
@@ -103,6 +108,8 @@ class _Work:
         return Outcome([self._file(task)], [self.out / name])
 
     def index(self, _: Task) -> Outcome:
+        if not all(self.context.ledger.is_intact(task) for task in self.context.plan.groups["pack"]):
+            raise WorkError("A shard is missing, or has changed since it was packed; run the command again.")
         packs = [read_arrays(self._file(task)) for task in self.context.plan.groups["pack"]]
         sources = [{**source, "image": source["name"]} for _, about in packs for source in about["sources"]]
         left_out = [source for source in sources if source["reason"]]
@@ -125,7 +132,8 @@ class _Work:
             "left_out": by_reason(reasons),
         }
         Index(self.out, shards, about).write()
-        return Outcome(published=[self.out / "index.json", self.private / SOURCES, self.private / SIGNATURES])
+        tars = [self.out / shard.name for shard in shards]
+        return Outcome(published=[*tars, self.out / INDEX, self.private / SOURCES, self.private / SIGNATURES])
 
     def _remove_strays(self, names: set[str]) -> None:
         """Shards of an earlier, larger set would be read by anyone who lists the folder."""

@@ -51,7 +51,13 @@ def shard(
     listing = read_any_listing(spec, labelled=False)
     inputs = _inputs(listing, [cohort for path in exclude for cohort in _excluded(path, spec)], how)
     plan = _plan(inputs, how)
-    origin = {"source": str(listing.source), "settings": how.model_dump(exclude={"max_rejected"})}
+    # A forgotten --exclude or patient flag must not quietly replace the shards with leaky ones.
+    origin = {
+        "source": str(listing.source),
+        "reading": spec.model_dump(exclude={"source"}, exclude_defaults=True),
+        "exclude": sorted(str(path.absolute()) for path in exclude),
+        "settings": how.model_dump(exclude={"max_rejected"}),
+    }
 
     def before(to_do: list[Task]) -> None:
         if not overwrite:
@@ -71,7 +77,10 @@ def shard(
 def _refuse_to_replace(out: Path, known: Json | None, origin: Json) -> None:
     is_foreign = known is None and any(out.glob("*.tar"))
     if is_foreign or (known != origin and (out / INDEX).exists()):
-        raise InputError(f"{out} holds shards of other images or settings; choose another --out, or pass --overwrite.")
+        raise InputError(
+            f"{out} holds shards made with other images, settings or --exclude; "
+            "choose another --out, or pass --overwrite."
+        )
 
 
 def _excluded(path: Path, spec: Dataset) -> list[Listing]:
