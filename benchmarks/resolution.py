@@ -38,24 +38,15 @@ def measure(setup: Setup) -> Iterator[Row]:
         lesions = [(x, y, 1.5 / SIDE) for x, y in rng.uniform(0.3, 0.7, (3 * (number % 2), 2))]
         (folder := setup.scratch / "images" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         draw_eye(number, lesions, (SIDE, SIDE)).save(folder / f"{number}.jpg", quality=95)
-    sizes = (
-        "--set",
-        "variants.512.images.size=512",
-        "--set",
-        "variants.2048.images.size=native",
-        "--device",
-        setup.device,
-    )
+    sizes = ("--set=variants.512.images.size=512", "--set=variants.2048.images.size=native", "--device", setup.device)
     command(
         "sweep",
         "--data",
         setup.scratch / "images",
         "--encoder",
         ENCODER,
-        "--recipe",
-        "strong",
-        "--seeds",
-        1,
+        "--recipe=strong",
+        "--seeds=1",
         *sizes,
         "--no-report",
         "--out",

@@ -52,10 +52,8 @@ def measure(setup: Setup) -> Iterator[Row]:
     sweep = [
         "--encoder",
         ENCODER,
-        "--seeds",
-        1,
-        "--folds",
-        2,
+        "--seeds=1",
+        "--folds=2",
         "--cache",
         folder / "cache",
         "--no-report",
@@ -65,7 +63,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     sweep += [part for setting in settings for part in ("--set", setting)]
     for count in (10_000, 100_000):
         _write_inputs(folder, range(written, written := count))
-        elapsed, peak = command("shard", folder / "images", "--set", "size=224", "--out", folder / "shards")
+        elapsed, peak = command("shard", folder / "images", "--set=size=224", "--out", folder / "shards")
         yield Row(f"Shard {count:,} images", elapsed, "s", check=f"peak {peak:.2f} GB", agrees=peak < 2)
         elapsed, peak = command("sweep", "--data", folder / "images", *sweep, "--out", folder / "out")
         yield Row(f"Sweep {count:,} bags", elapsed, "s", check=f"peak {peak:.2f} GB", agrees=peak < 4)

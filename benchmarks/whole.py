@@ -27,7 +27,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     _write_images(setup)
     images, out = setup.scratch / "images", setup.scratch / "out"
     device = "cuda" if setup.device != "cpu" and gpu_names() else "cpu"
-    fixed = ("--set", f"head.epochs={EPOCHS}", "--set", f"head.patience={EPOCHS}", "--device", device)
+    fixed = (f"--set=head.epochs={EPOCHS}", f"--set=head.patience={EPOCHS}", "--device", device)
     ours, _ = command(
         "sweep", "--data", images, "--encoder", "timm:resnet18.a1_in1k", *fixed, "--no-report", "--out", out
     )

@@ -67,7 +67,7 @@ def own_cohort(cohort, tmp_path):
 @pytest.fixture(scope="session")
 def shards(cohort, tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed") / "shards"
-    support.uwfmil("shard", cohort, "--out", folder, "--set", "size=320", "--set", "shard_size=5")
+    support.uwfmil("shard", cohort, "--out", folder, "--set=size=320", "--set=shard_size=5")
     return folder
 
 

@@ -28,7 +28,7 @@ __all__ = ["InputError", "write_cohort"]
 ROOT = Path(__file__).parents[1]
 CLASSES = ("--classes", ",".join(GRADES))
 # Four tiles a bag, and a few epochs.
-SMALL = ("--set", "images.size=420", "--set", "head.epochs=4", "--set", "report.resamples=100", "--device", "cpu")
+SMALL = ("--set=images.size=420", "--set=head.epochs=4", "--set=report.resamples=100", "--device=cpu")
 
 
 class Ran(NamedTuple):

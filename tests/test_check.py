@@ -27,7 +27,7 @@ def test_every_fault_is_listed(own_cohort, shards):
     add_rows(
         own_cohort, *(f"{name},severe,x,R" for name in ("cut.jpg", "black.png", "copy.jpg", "new.jpg", "gone.jpg"))
     )
-    command = ("check", own_cohort, *CLASSES, "--folds", 2, "--shards", shards)
+    command = ("check", own_cohort, *CLASSES, "--folds=2", "--shards", shards)
     found = json.loads(uwfmil(*command, "--json", expect=2).out)
     assert found["images"] == sum(found["classes"].values()) == 34
     reasons = {row["image"]: row["reason"].partition(":")[0] for row in found["rejected"]}
@@ -53,10 +53,8 @@ def test_a_sweep_runs_the_same_checks_before_it_encodes(own_cohort, encoder):
         *SMALL,
         "--encoder",
         encoder,
-        "--folds",
-        2,
-        "--seeds",
-        1,
+        "--folds=2",
+        "--seeds=1",
         "--no-report",
     )
     assert "One image has two labels (1 in all, first in rows 2, 34)" in uwfmil(*command, expect=2).err

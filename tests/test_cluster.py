@@ -94,7 +94,7 @@ def test_the_first_worker_settles_the_precision():
 def test_each_shipped_profile_makes_its_scripts(name, expected, cohort, encoder, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
     profile = ("--slurm", "--dry-run", "--profile", ROOT / "slurm" / f"{name}.toml")
-    shown = uwfmil("sweep", "--data", cohort, "--encoder", encoder, "--folds", 2, "--seeds", 10, *profile).out
+    shown = uwfmil("sweep", "--data", cohort, "--encoder", encoder, "--folds=2", "--seeds=10", *profile).out
     assert [text for text in expected if text not in shown] == []
     assert ("gpu" in shown.partition("#!")[2].replace(str(Path.cwd()), "")) == (name != "cpu-only")
     assert not Path("runs/sweep/state").exists()
@@ -120,24 +120,9 @@ def test_a_wrong_profile(text, message):
 
 
 def test_a_local_sweep_waits_for_a_local_pretrain_run(shards, cohort):
-    training = spawn(
-        "pretrain", "--shards", shards, "--model", "tiny", "--epochs", 2, "--device", "cpu", "--out", "mae"
-    )
+    training = spawn("pretrain", "--shards", shards, "--model=tiny", "--epochs=2", "--device=cpu", "--out", "mae")
     wait_for(lambda: Path("mae/state/started").exists(), "pretraining to start")
-    command = (
-        "sweep",
-        "--data",
-        cohort,
-        *CLASSES,
-        *SMALL,
-        "--encoder",
-        "mae",
-        "--seeds",
-        1,
-        "--folds",
-        2,
-        "--no-report",
-    )
+    command = ("sweep", "--data", cohort, *CLASSES, *SMALL, "--encoder", "mae", "--seeds=1", "--folds=2", "--no-report")
     said = uwfmil(*command).err
     assert "still pretraining" in said
     assert "The pretraining set of mae has the file, patient or eye of 32" in said

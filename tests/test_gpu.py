@@ -36,25 +36,14 @@ def test_features_are_the_cpus(encoder, precision, least):
 
 @pytest.mark.parametrize("setting", ["precision=auto", "precision=fp16", "compile=true"])
 def test_pretraining_on_every_gpu(shards, setting):
-    recipe = (
-        "--model",
-        "tiny",
-        "--epochs",
-        4,
-        "--batch-size",
-        32,
-        "--set",
-        "learning_rate=1e-3",
-        "--set",
-        "warmup_epochs=1",
-    )
+    recipe = ("--model=tiny", "--epochs=4", "--batch-size=32", "--set=learning_rate=1e-3", "--set=warmup_epochs=1")
     uwfmil("pretrain", "--shards", shards, *recipe, "--gpus", torch.cuda.device_count(), "--set", setting)
     losses = [json.loads(line)["val_loss"] for line in Path("runs/pretrain/metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0]
 
 
 def test_a_sweep_and_its_models(cohort, encoder):
-    variants = ("--set", "variants.tuned.finetune.blocks=1", "--set", "variants.strong.recipe=strong")
+    variants = ("--set=variants.tuned.finetune.blocks=1", "--set=variants.strong.recipe=strong")
     uwfmil(
         "sweep",
         "--data",
@@ -64,12 +53,9 @@ def test_a_sweep_and_its_models(cohort, encoder):
         *variants,
         "--encoder",
         encoder,
-        "--folds",
-        2,
-        "--seeds",
-        1,
-        "--device",
-        "cuda",
+        "--folds=2",
+        "--seeds=1",
+        "--device=cuda",
     )
     results = load_results("runs/sweep")
     for _, run in results.runs.query("fold == 0").iterrows():

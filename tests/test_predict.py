@@ -38,10 +38,8 @@ def swept(cohort, tmp_path_factory):
         *flags,
         "--encoder",
         write_encoder(folder / "mae"),
-        "--seeds",
-        1,
-        "--folds",
-        2,
+        "--seeds=1",
+        "--folds=2",
         "--no-report",
         "--out",
         folder / "out",
@@ -142,11 +140,9 @@ def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, monkeypat
         Path("in/a/2.dcm").read_bytes().replace(b"1.2.840.10008.1.2.1\0", b"Zzyzx^Madeup.1.2.3.4")
     )
     ran = [
-        uwfmil("shard", "in", "--out", "made/shards", "--set", "size=224"),
-        uwfmil(
-            "sweep", "--data", "in", *SMALL, "--encoder", encoder, "--seeds", 1, "--folds", 2, "--out", "made/sweep"
-        ),
-        uwfmil("check", "in", "--json", "--folds", 2),
+        uwfmil("shard", "in", "--out", "made/shards", "--set=size=224"),
+        uwfmil("sweep", "--data", "in", *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2", "--out", "made/sweep"),
+        uwfmil("check", "in", "--json", "--folds=2"),
         uwfmil("predict", "made/sweep", "in", "--out", "made/p.csv", expect=1),
     ]
     assert "1 set aside: angiography" in ran[1].err

@@ -21,18 +21,12 @@ from uwfmil.shards.index import read_index
 pytestmark = pytest.mark.xdist_group("pretrain")
 
 RECIPE = (
-    "--model",
-    "tiny",
-    "--epochs",
-    3,
-    "--batch-size",
-    20,
-    "--device",
-    "cpu",
-    "--set",
-    "learning_rate=1e-3",
-    "--set",
-    "warmup_epochs=1",
+    "--model=tiny",
+    "--epochs=3",
+    "--batch-size=20",
+    "--device=cpu",
+    "--set=learning_rate=1e-3",
+    "--set=warmup_epochs=1",
 )
 
 
@@ -50,7 +44,7 @@ def progress(folder="out"):
 @pytest.fixture(scope="module")
 def unbroken(shards, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken") / "run"
-    ran = uwfmil("pretrain", "--shards", shards, *RECIPE, "--processes", 2, "--out", out, "--tracker", "tensorboard")
+    ran = uwfmil("pretrain", "--shards", shards, *RECIPE, "--processes=2", "--out", out, "--tracker", "tensorboard")
     assert "test loss 0." in ran.out
     return out
 
@@ -63,7 +57,7 @@ def test_a_run_leaves_what_people_look_at(unbroken, shards):
     assert "Epoch 3 of at most 3" in uwfmil("status", unbroken).out
     command = ("pretrain", "--shards", shards, *RECIPE, "--out", unbroken)
     assert "already done" in uwfmil(*command).err
-    assert "batch_size, which was 20" in uwfmil(*command, "--batch-size", 8, expect=2).err
+    assert "batch_size, which was 20" in uwfmil(*command, "--batch-size=8", expect=2).err
 
 
 def frozen_while_saving(rank):
@@ -77,18 +71,7 @@ def frozen_while_saving(rank):
 
 
 def test_killed_twice_once_during_a_save_it_ends_bit_identical(unbroken, shards):
-    command = (
-        "pretrain",
-        "--shards",
-        shards,
-        *RECIPE,
-        "--processes",
-        2,
-        "--out",
-        "out",
-        "--set",
-        "checkpoint_seconds=0",
-    )
+    command = ("pretrain", "--shards", shards, *RECIPE, "--processes=2", "--out", "out", "--set=checkpoint_seconds=0")
     process = spawn(*command)
     wait_for(lambda: progress() >= (0, 3), "the third step")
     os.kill(children(process)[1], signal.SIGKILL)
@@ -111,13 +94,13 @@ def test_killed_twice_once_during_a_save_it_ends_bit_identical(unbroken, shards)
 
 
 def test_one_rank_with_accumulation_agrees_with_two_and_can_hand_over(unbroken, shards):
-    command = ("pretrain", "--shards", shards, *RECIPE, "--out", "out", "--set", "micro_batch=7")
+    command = ("pretrain", "--shards", shards, *RECIPE, "--out", "out", "--set=micro_batch=7")
     process = spawn(*command)
     wait_for(lambda: progress() >= (1, 0), "the first epoch")
     process.terminate()
     assert process.wait() == 130
     assert progress() > (1, 0)  # saved on the signal, in the middle of the epoch
-    process = spawn(*command, "--processes", 2)
+    process = spawn(*command, "--processes=2")
     assert "It was on 1 rank in fp32, and is now on 2" in process.communicate()[1]
     np.testing.assert_allclose(history("out"), history(unbroken), rtol=1e-4)
 
@@ -128,33 +111,31 @@ def test_it_stops_early_with_black_images_and_more_ranks_than_crops():
         pixels = noise(224, 224, seed=number) | 32
         pixels[30:] *= number >= 2
         Image.fromarray(pixels).save(f"images/{number}.png")
-    uwfmil("shard", "images", "--set", "size=224", "--workers", 1)
-    still = ("--set", "learning_rate=1e-30", "--set", "patience=2", "--set", "crops=1", "--set", "precision=bf16")
-    ran = uwfmil("pretrain", "--model", "tiny", "--batch-size", 1, "--processes", 2, *still)
+    uwfmil("shard", "images", "--set=size=224", "--workers=1")
+    still = ("--set=learning_rate=1e-30", "--set=patience=2", "--set=crops=1", "--set=precision=bf16")
+    ran = uwfmil("pretrain", "--model=tiny", "--batch-size=1", "--processes=2", *still)
     assert "Best of 3 epochs: epoch 1" in ran.out
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shards, cohort):
-    wild = ("--set", "learning_rate=1e9", "--set", "checkpoint_seconds=0")
+    wild = ("--set=learning_rate=1e9", "--set=checkpoint_seconds=0")
     assert "not finite" in uwfmil("pretrain", "--shards", shards, *RECIPE, *wild, "--out", "out", expect=1).err
     assert all(
         np.isfinite(array).all()
         for array in read_arrays(Path("out/checkpoint.safetensors"), kind="checkpoint")[0].values()
     )
     assert not Path("out/encoder.safetensors").exists()
-    assert (
-        "stopped before it ended" in uwfmil("sweep", "--data", cohort, "--folds", 2, "--encoder", "out", expect=2).err
-    )
+    assert "stopped before it ended" in uwfmil("sweep", "--data", cohort, "--folds=2", "--encoder", "out", expect=2).err
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--gpus", "99"], "--gpus 99 was asked for"),
-        (["--gpus", "2", "--device", "cpu"], "one or the other"),
+        (["--gpus", "2", "--device=cpu"], "one or the other"),
         (["--nodes", "2"], "needs --slurm"),
         (["--shards", "nowhere"], "uwfmil shard"),
-        (["--set", "epoch=1"], "did you mean epochs"),
+        (["--set=epoch=1"], "did you mean epochs"),
         (["--init", "resnet18"], "takes a timm ViT"),
     ],
 )

@@ -45,8 +45,8 @@ def without_umap(monkeypatch):
 def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
     rows = [{**row, "label": NASTY[CLASSES[1].split(",").index(row["label"])]} for row in read_csv(own_cohort)]
     own_cohort.write_text("image,label,patient,eye\n" + "".join(",".join(row.values()) + "\n" for row in rows))
-    data = ("--data", own_cohort, "--classes", ",".join(NASTY), "--encoder", encoder, "--seeds", 2, "--folds", 2)
-    uwfmil("sweep", *data, *SMALL, *variants_of("paper.toml"), "--set", "head.epochs=2", "--out", "out")
+    data = ("--data", own_cohort, "--classes", ",".join(NASTY), "--encoder", encoder, "--seeds=2", "--folds=2")
+    uwfmil("sweep", *data, *SMALL, *variants_of("paper.toml"), "--set=head.epochs=2", "--out", "out")
 
     results, page = load_results("out"), Path("out/report.html").read_text()
     by_variant = {name: rows[f"p_{NASTY[0]}"].tolist() for name, rows in results.predictions.groupby("variant")}
@@ -100,12 +100,9 @@ def test_the_settings_past_the_paper_all_run_and_change_the_result(cohort, hub):
     }
     flags = [*variants_of("heads.toml"), *variants_of("input.toml"), *variants_of("resolution.toml", **smaller)]
     small = (
-        "--set",
-        "images.size=240",
-        "--set",
-        "variants.tiles-448.images.size=400",
-        "--set",
-        "variants.half-overlap.images.size=340",
+        "--set=images.size=240",
+        "--set=variants.tiles-448.images.size=400",
+        "--set=variants.half-overlap.images.size=340",
     )
     uwfmil(
         "sweep",
@@ -117,10 +114,8 @@ def test_the_settings_past_the_paper_all_run_and_change_the_result(cohort, hub):
         *SMALL,
         *flags,
         *small,
-        "--seeds",
-        1,
-        "--folds",
-        2,
+        "--seeds=1",
+        "--folds=2",
         "--no-report",
     )
     found = {name: tuple(rows.p_none) for name, rows in load_results("runs/sweep").predictions.groupby("variant")}
@@ -149,7 +144,7 @@ def audited(table, encoder, *more):
         "datasets.labels.validation=0.4",
     )
     flags = [part for change in (*changes, *more) for part in ("--set", change)]
-    uwfmil("sweep", "--data", table, "--encoder", encoder, *SMALL, *flags, "--seeds", 1, "--folds", 2, "--out", "out")
+    uwfmil("sweep", "--data", table, "--encoder", encoder, *SMALL, *flags, "--seeds=1", "--folds=2", "--out", "out")
     return Path("out/report.html").read_text()
 
 
@@ -216,7 +211,7 @@ def test_training_on_one_data_set_and_testing_on_another(cohort, encoder):
         f'[datasets.there]\nsource = "{other}"\nencoders = []\n'
         '[datasets.across]\ntrain_on = "here"\ntest_on = "there"'
     )
-    uwfmil("sweep", "s.toml", "--encoder", encoder, *SMALL, "--seeds", 1, "--no-report")
+    uwfmil("sweep", "s.toml", "--encoder", encoder, *SMALL, "--seeds=1", "--no-report")
     splits = load_results("runs/sweep").splits
     assert sorted(splits.query("split == 'test'").image) == [f"{n}.png" for n in range(6)]
     assert splits.query("split != 'test'").image.str.startswith("images/").sum() == 32

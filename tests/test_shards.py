@@ -17,7 +17,7 @@ from uwfmil.core.spreadsheet import read_csv
 from uwfmil.shards.index import read_index
 from uwfmil.shards.layout import Source, lay_out
 
-SMALL = ("--set", "size=224", "--workers", 1)
+SMALL = ("--set=size=224", "--workers=1")
 
 
 def test_stock_webdataset_reads_every_image_losslessly_with_no_names(shards, cohort):
@@ -72,12 +72,12 @@ def test_too_many_bad_files_fail_the_run_and_the_limit_is_a_setting(own_cohort):
     assert "5 of 32" in uwfmil("shard", own_cohort, *SMALL, expect=1).err
     assert not Path("shards/index.json").exists()
     packed = stamps("shards", "*.tar")
-    uwfmil("shard", own_cohort, *SMALL, "--set", "max_rejected=0.2")
+    uwfmil("shard", own_cohort, *SMALL, "--set=max_rejected=0.2")
     assert stamps("shards", "*.tar") == packed
 
 
 def test_damage_is_named_and_only_that_shard_is_packed_again(cohort):
-    command = ("shard", cohort, *SMALL, "--set", "shard_size=9")
+    command = ("shard", cohort, *SMALL, "--set=shard_size=9")
     uwfmil(*command)
     assert "32 images match" in uwfmil("shard", "--verify").out
     key, before, victim = read_index(Path("shards")).key, stamps("shards", "*.tar"), Path("shards/train-000001.tar")

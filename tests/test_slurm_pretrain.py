@@ -11,11 +11,11 @@ from uwfmil.shards.index import read_index
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
-RECIPE = ("--model", "tiny", "--epochs", 5, "--batch-size", 16, "--device", "cpu", "--set", "learning_rate=1e-3")
+RECIPE = ("--model=tiny", "--epochs=5", "--batch-size=16", "--device=cpu", "--set=learning_rate=1e-3")
 
 
 def test_shards_from_slurm_are_those_from_a_local_run(cluster, cohort, shards):
-    uwfmil("shard", cohort, "--set", "size=320", "--set", "shard_size=5", "--slurm", "--wait")
+    uwfmil("shard", cohort, "--set=size=320", "--set=shard_size=5", "--slurm", "--wait")
     assert read_index(Path("shards")).key == read_index(shards).key
 
 
@@ -24,11 +24,11 @@ def test_two_nodes_survive_preemption_and_the_time_limit_while_a_sweep_waits(
 ):
     monkeypatch.setenv("UWFMIL_CORES", "1")  # a sum's rounding depends on the number of threads
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    uwfmil("pretrain", "--shards", shards, *RECIPE, "--processes", 2, "--out", "local")
+    uwfmil("pretrain", "--shards", shards, *RECIPE, "--processes=2", "--out", "local")
     Path("cluster.toml").write_text("[stages.pretrain]\nsbatch.hold = true")
     job = uwfmil("pretrain", "--shards", shards, *RECIPE, "--nodes", 2, "--slurm", "--out", "mae").out.strip()
     sweep = ("sweep", "--data", cohort, *CLASSES, *SMALL, "--encoder", "mae", "--encoder", encoder)
-    sweep += ("--seeds", 1, "--folds", 2, "--no-report", "--slurm")
+    sweep += ("--seeds=1", "--folds=2", "--no-report", "--slurm")
     uwfmil(*sweep)
     wait_for(lambda: status("runs/sweep")["stages"]["head"]["done"] == 2, "the other encoder's heads")
     assert status("runs/sweep")["stages"]["weights"]["pending"] == 1

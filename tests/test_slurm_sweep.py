@@ -34,14 +34,14 @@ class Study:
 
 @pytest.fixture(scope="module")
 def short(cohort, encoder, tmp_path_factory):
-    return Study(cohort, encoder, tmp_path_factory.mktemp("short"), "--seeds", 1, "--folds", 2)
+    return Study(cohort, encoder, tmp_path_factory.mktemp("short"), "--seeds=1", "--folds=2")
 
 
 @pytest.fixture(scope="module")
 def long(cohort, encoder, tmp_path_factory):
     """Its two heads train for some seconds, so that they can be caught at it."""
-    slow = ("--set", "head.epochs=700", "--set", "head.patience=700", "--set", "sweep.checkpoint_seconds=0.2")
-    return Study(cohort, encoder, tmp_path_factory.mktemp("long"), "--seeds", 1, "--folds", 2, *slow)
+    slow = ("--set=head.epochs=700", "--set=head.patience=700", "--set=sweep.checkpoint_seconds=0.2")
+    return Study(cohort, encoder, tmp_path_factory.mktemp("long"), "--seeds=1", "--folds=2", *slow)
 
 
 def heads(out="out"):
@@ -72,7 +72,7 @@ def test_the_whole_graph_runs_with_awkward_paths_from_inside_an_allocation(clust
     data = shutil.copytree(cohort.parent, place / "mes données") / cohort.name
     (place / "p.toml").write_text('max_array_size = 2\nsetup = ["echo set up"]\nsbatch.comment = "a; `touch x` \'b\'"')
     arguments = [data if argument == cohort else argument for argument in short.bare]
-    arguments += ["--out", place / "out", "--profile", place / "p.toml", "--set", "sweep.chunk=11", *SLURM]
+    arguments += ["--out", place / "out", "--profile", place / "p.toml", "--set=sweep.chunk=11", *SLURM]
     command = shlex.join([sys.executable, "-m", "uwfmil", *map(str, arguments)])
     cluster.run("sbatch", "--wait", "--mem-per-cpu=50", "-n", "2", "-o", "outer.log", "--wrap", command)
 
@@ -225,7 +225,7 @@ def test_a_full_disk_and_then_a_truncated_cache_file(cluster, short):
 def test_init_then_sweep_asks_for_one_gpu_a_head_exactly_as_the_dry_run_said(cluster, own_cohort, encoder):
     os.chdir(own_cohort.parent)
     uwfmil("init")
-    command = ("sweep", "--slurm", "--encoder", encoder, "--folds", 2, "--seeds", 11)
+    command = ("sweep", "--slurm", "--encoder", encoder, "--folds=2", "--seeds=11")
     Path("cluster.toml").write_text("sbatch.hold = true\n" + Path("cluster.toml").read_text())
     shown = uwfmil(*command, "--dry-run").out
     assert not cluster.queued()

@@ -16,7 +16,7 @@ from uwfmil import load_results
 from uwfmil.cohort.synthetic import GRADES, draw_eye
 from uwfmil.core.spreadsheet import read_csv, write_csv
 
-QUICK = (*CLASSES, *SMALL, "--seeds", 1, "--folds", 2, "--no-report", "--out", "out", "--workers", 1)
+QUICK = (*CLASSES, *SMALL, "--seeds=1", "--folds=2", "--no-report", "--out", "out", "--workers=1")
 
 
 def changed(before):
@@ -42,11 +42,11 @@ def test_a_second_run_redoes_only_what_has_changed(own_cohort):
     os.utime(image)
     assert "already done" in again()[0]
     assert stamps("out", "*.csv") == everything
-    assert again("--seeds", 2)[1] == [0, 0, 2]
-    assert again("--set", "head.learning_rate=0.002", "--set", "variants.cls.encode.pooling=cls")[1] == [0, 0, 4]
-    assert again("--set", "head.learning_rate=0.001")[1] == [0, 0, 0]  # the default, spelt out
+    assert again("--seeds=2")[1] == [0, 0, 2]
+    assert again("--set=head.learning_rate=0.002", "--set=variants.cls.encode.pooling=cls")[1] == [0, 0, 4]
+    assert again("--set=head.learning_rate=0.001")[1] == [0, 0, 0]  # the default, spelt out
     assert predictions("out") == original
-    assert again("--set", "tiles.overlap=0.2")[1] == [0, 32, 2]
+    assert again("--set=tiles.overlap=0.2")[1] == [0, 32, 2]
     draw_eye(999, size=(420, 336)).save(image)
     assert again()[1] == [1, 1, 2]
     write_encoder(Path("mae"), seed=1)
@@ -58,7 +58,7 @@ def test_a_second_run_redoes_only_what_has_changed(own_cohort):
 
 
 def test_the_saved_predictions_reproduce_the_tables(cohort, encoder):
-    uwfmil("sweep", "--data", cohort, "--encoder", encoder, *QUICK, "--seeds", 2)
+    uwfmil("sweep", "--data", cohort, "--encoder", encoder, *QUICK, "--seeds=2")
     results = load_results("out")
     for _, run in results.runs.iterrows():
         rows = results.predictions.query("seed == @run.seed and fold == @run.fold")
@@ -91,12 +91,9 @@ def with_given_split(table, test_labels):
 
 def test_test_labels_change_no_prediction_and_one_class_is_undefined(own_cohort, encoder):
     variants = (
-        "--set",
-        "variants.strong.recipe=strong",
-        "--set",
-        "variants.c.head.calibrate=true",
-        "--set",
-        "variants.s.head.standardise=true",
+        "--set=variants.strong.recipe=strong",
+        "--set=variants.c.head.calibrate=true",
+        "--set=variants.s.head.standardise=true",
     )
     found = []
     for out, labels in (("one", "aabbaabb"), ("other", "bbbbbbbb")):
@@ -117,7 +114,7 @@ def test_test_labels_change_no_prediction_and_one_class_is_undefined(own_cohort,
 
 
 def test_fine_tuning_gives_the_same_from_cached_and_recomputed_blocks(cohort, encoder):
-    tuned = ("--set", "head.epochs=1", "--set", "variants.kept.finetune.blocks=1")
+    tuned = ("--set=head.epochs=1", "--set=variants.kept.finetune.blocks=1")
     ran = uwfmil(
         "sweep",
         "--data",
@@ -126,8 +123,7 @@ def test_fine_tuning_gives_the_same_from_cached_and_recomputed_blocks(cohort, en
         encoder,
         *QUICK,
         *tuned,
-        "--set",
-        "variants.redone.finetune={blocks=1, cache=false}",
+        "--set=variants.redone.finetune={blocks=1, cache=false}",
     )
     assert "MB; it will be cached" in ran.err
     default, kept, redone = (
@@ -137,16 +133,7 @@ def test_fine_tuning_gives_the_same_from_cached_and_recomputed_blocks(cohort, en
 
 
 def test_ctrl_c_and_a_killed_worker_lose_no_finished_work(cohort, encoder):
-    slow = (
-        "--set",
-        "head.epochs=300",
-        "--set",
-        "head.patience=300",
-        "--set",
-        "sweep.checkpoint_seconds=0.1",
-        "--seeds",
-        2,
-    )
+    slow = ("--set=head.epochs=300", "--set=head.patience=300", "--set=sweep.checkpoint_seconds=0.1", "--seeds=2")
     command = ("sweep", "--data", cohort, "--encoder", encoder, *QUICK, *slow, "--cache", "cache")
     uwfmil(*command, "--out", "whole")
 
@@ -182,14 +169,14 @@ def test_ctrl_c_and_a_killed_worker_lose_no_finished_work(cohort, encoder):
         (["--data", "one"], "only the class a"),
         (["--encoder", "resnet81"], "did you mean resnet18"),
         (["--encoder", "timm:nonsense"], "timm has no pretrained model"),
-        (["--set", "head.epoch=3"], "did you mean epochs"),
-        (["--set", "variants.x.head.poling=max"], "did you mean pooling"),
-        (["--set", "head.dropout=2"], "less than 1"),
-        (["--set", "head"], "has no value"),
-        (["--encoder", "resnet18", "--set", "finetune.blocks=1"], "not a ViT"),
-        (["--seeds", "0"], "1 or more"),
-        (["--folds", "9"], "too rare"),
-        (["--device", "cuda"], "torch sees none"),
+        (["--set=head.epoch=3"], "did you mean epochs"),
+        (["--set=variants.x.head.poling=max"], "did you mean pooling"),
+        (["--set=head.dropout=2"], "less than 1"),
+        (["--set=head"], "has no value"),
+        (["--encoder", "resnet18", "--set=finetune.blocks=1"], "not a ViT"),
+        (["--seeds=0"], "1 or more"),
+        (["--folds=9"], "too rare"),
+        (["--device=cuda"], "torch sees none"),
         (["--slurm"], "not on PATH"),
         (["--out", "file"], "is a file"),
         (["missing.toml"], "There is no file"),
@@ -203,7 +190,7 @@ def test_bad_input_gets_one_sentence_and_starts_nothing(cohort, encoder, argumen
     shutil.copytree(cohort.parent / "images", "one/a")
     Path("file").touch()
     Path("newer.toml").write_text("version = 99")
-    last = uwfmil("sweep", "--data", cohort, "--folds", 2, "--encoder", encoder, *arguments, expect=2).err.splitlines()[
+    last = uwfmil("sweep", "--data", cohort, "--folds=2", "--encoder", encoder, *arguments, expect=2).err.splitlines()[
         -1
     ]
     assert last.startswith("uwfmil: ")

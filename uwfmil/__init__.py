@@ -11,16 +11,7 @@ from uwfmil.core.version import __version__
 if TYPE_CHECKING:
     from uwfmil.study.api import Model, Results, load_model, load_results, run_study
 
-__all__ = [
-    "InputError",
-    "Model",
-    "Results",
-    "WorkError",
-    "__version__",
-    "load_model",
-    "load_results",
-    "run_study",
-]
+__all__ = ["InputError", "Model", "Results", "WorkError", "__version__", "load_model", "load_results", "run_study"]
 
 
 def __getattr__(name: str) -> object:

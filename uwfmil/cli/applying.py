@@ -40,10 +40,7 @@ def _require_safe_output(out: Path, inputs: list[Path]) -> None:
 
 def predict(options: Namespace) -> int:
     spec = validated(Dataset, {**dataset_flags(options), "source": ""}, "Settings")
-    files, listing = (
-        model_files(options.model, _choice(options)),
-        predicting.list_inputs(options.images, spec),
-    )
+    files, listing = (model_files(options.model, _choice(options)), predicting.list_inputs(options.images, spec))
     _require_safe_output(options.out, options.images)
     ensemble = Ensemble(files, resolve_device(options.device), options.weights or local_weights(files[0]))
     result = predicting.predict(

@@ -47,8 +47,7 @@ def main() -> int:
         return (
             2
             if isinstance(
-                error,
-                PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError,
+                error, PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError
             )
             else 1
         )

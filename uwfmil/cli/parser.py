@@ -37,11 +37,7 @@ def _table_options(parser: Parser, *, labels: bool, splits: bool) -> None:
     group.add_argument("--sheet", metavar="NAME", help="the workbook's sheet")
     if labels:
         group.add_argument(
-            "--map",
-            action="append",
-            type=pair,
-            metavar="OLD=NEW",
-            help="rename or merge a label (repeatable)",
+            "--map", action="append", type=pair, metavar="OLD=NEW", help="rename or merge a label (repeatable)"
         )
         group.add_argument("--drop", action="append", metavar="LABEL", help="leave a label's images out (repeatable)")
     if splits:
@@ -59,16 +55,10 @@ def _table_options(parser: Parser, *, labels: bool, splits: bool) -> None:
             "--folds", type=positive, metavar="K", help="where the data has no split of its own (default: 5)"
         )
         group.add_argument(
-            "--group-repeats",
-            action="store_const",
-            const=True,
-            help="keep repeat images of one eye in one fold",
+            "--group-repeats", action="store_const", const=True, help="keep repeat images of one eye in one fold"
         )
         group.add_argument(
-            "--allow",
-            action="append",
-            choices=("missing", "overlap", "conflicts"),
-            help="go on despite this fault",
+            "--allow", action="append", choices=("missing", "overlap", "conflicts"), help="go on despite this fault"
         )
         group.add_argument(
             "--by", action="append", metavar="COLUMN", help="also report scores by this column (repeatable)"
@@ -94,11 +84,7 @@ def _launch_options(parser: Parser, out: str, *, pool: bool) -> None:
     group.add_argument("--dry-run", action="store_true", help="show the tasks and sbatch scripts, and start nothing")
     if pool:
         group.add_argument(
-            "--workers",
-            "--processes",
-            type=positive,
-            metavar="N",
-            help="local workers (default: one a GPU, or a core)",
+            "--workers", "--processes", type=positive, metavar="N", help="local workers (default: one a GPU, or a core)"
         )
 
 
@@ -161,11 +147,7 @@ def _sweep(parser: Parser) -> None:
         help="a preset, timm:NAME, hf:REPO or a pretrain folder (repeatable)",
     )
     parser.add_argument(
-        "--weights",
-        action="append",
-        type=pair,
-        metavar="ENCODER=PATH",
-        help="a copy on disk of an encoder's weights",
+        "--weights", action="append", type=pair, metavar="ENCODER=PATH", help="a copy on disk of an encoder's weights"
     )
     parser.add_argument("--seeds", type=positive, metavar="N", help="seeds 0 to N - 1 (default: 3)")
     parser.add_argument("--recipe", choices=("paper", "strong"), help="the head's settings (default: paper)")
@@ -190,10 +172,7 @@ def _check(parser: Parser) -> None:
         help="look for overlap with a pretraining set",
     )
     parser.add_argument(
-        "--contact-sheet",
-        type=Path,
-        metavar="FILE",
-        help="(default: runs/check/contact-sheet.png; none with --json)",
+        "--contact-sheet", type=Path, metavar="FILE", help="(default: runs/check/contact-sheet.png; none with --json)"
     )
     _set_option(parser, "images.bit_depth=12")
     _table_options(parser, labels=True, splits=True)
@@ -221,9 +200,7 @@ def _export(parser: Parser) -> None:
 
 def build_parser() -> Parser:
     parser = Parser(
-        prog="uwfmil",
-        description="Attention-MIL studies of ultra-widefield retinal images.",
-        allow_abbrev=False,
+        prog="uwfmil", description="Attention-MIL studies of ultra-widefield retinal images.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"uwfmil {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -234,12 +211,7 @@ def build_parser() -> Parser:
         )
         if folder:
             made.add_argument(
-                "folder",
-                nargs="?",
-                type=Path,
-                default=Path("runs/sweep"),
-                metavar="DIR",
-                help="(default: runs/sweep)",
+                "folder", nargs="?", type=Path, default=Path("runs/sweep"), metavar="DIR", help="(default: runs/sweep)"
             )
         return made
 

@@ -38,11 +38,7 @@ def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_reque
                 stop.check()
         except Interrupted:
             _hand_back(
-                [task for task in tasks[index:] if not ledger.is_intact(task)],
-                context,
-                here.job_id,
-                max_requeues,
-                log,
+                [task for task in tasks[index:] if not ledger.is_intact(task)], context, here.job_id, max_requeues, log
             )
             # A rank that failed now would have srun kill the one that is still saving.
             succeeded = context.rank > 0

@@ -88,10 +88,7 @@ class _Runner:
             while self.waiting or self.running:
                 self.waiting = [task for task in self.waiting if not self._dispose(task, threads)]
                 stages = Counter(task.stage for task, _ in self.running.values())
-                show(
-                    total - len(self.waiting) - len(self.running),
-                    ", ".join(stages) or "waiting for an encoder",
-                )
+                show(total - len(self.waiting) - len(self.running), ", ".join(stages) or "waiting for an encoder")
                 if not self.running and self.waiting:
                     time.sleep(0.2)
                 for future in wait(self.running, timeout=1, return_when=FIRST_COMPLETED).done:

@@ -18,14 +18,7 @@ Process = subprocess.Popen[str]
 
 
 def _start(context: Context, mode: str, rest: Sequence[str], threads: int, environment: dict[str, str]) -> Process:
-    command = [
-        sys.executable,
-        "-m",
-        "uwfmil.cluster.worker",
-        mode,
-        str(context.ledger.folder),
-        context.plan.key,
-    ]
+    command = [sys.executable, "-m", "uwfmil.cluster.worker", mode, str(context.ledger.folder), context.plan.key]
     limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "UWFMIL_CORES"), str(max(1, threads)))
     return subprocess.Popen(
         [*command, context.job, *rest],
@@ -90,11 +83,7 @@ def run_ranks(task: Task, context: Context) -> bool:
     meeting |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
     ranks = [
         _start(
-            context,
-            "rank",
-            [task.key],
-            cores() // count,
-            meeting | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            context, "rank", [task.key], cores() // count, meeting | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
         )
         for rank in range(count)
     ]

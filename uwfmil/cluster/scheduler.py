@@ -62,13 +62,7 @@ def queue(names: Collection[str]) -> dict[tuple[str, int], Queued]:
     if not names:
         return {}
     text = _run(
-        "squeue",
-        "--all",
-        "--array",
-        "--noheader",
-        "--states=all",
-        f"--name={','.join(names)}",
-        "--format=%j|%i|%T|%r",
+        "squeue", "--all", "--array", "--noheader", "--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%r"
     )
     found = {}
     for line in text.splitlines():

@@ -71,13 +71,7 @@ def _audit(cohort: Cohort, result: Audit, contents: Sequence[str], near: list[tu
 
     result.conflicts = differing(copies, lambda i: samples[i].label)
     _flag(cohort, result, result.conflicts, "conflicts", "One image has two labels")
-    _flag(
-        cohort,
-        result,
-        differing(patients, lambda i: samples[i].split),
-        "overlap",
-        "A patient is in two splits",
-    )
+    _flag(cohort, result, differing(patients, lambda i: samples[i].split), "overlap", "A patient is in two splits")
     _flag(cohort, result, differing(copies, lambda i: samples[i].split), "overlap", "One image is in two splits")
     try:
         result.folds = make_folds(cohort, result.usable, result.groups)

@@ -103,9 +103,7 @@ def encode_to_shelf(
             name: (v.view(torch.int16) if v.dtype == torch.bfloat16 else v).numpy() for name, v in features.items()
         }
         write_arrays(
-            shelf.path(sha256),
-            arrays | layout._asdict(),
-            {"pooling": encoder.network.pooling, "kinds": list(arrays)},
+            shelf.path(sha256), arrays | layout._asdict(), {"pooling": encoder.network.pooling, "kinds": list(arrays)}
         )
         stop.check()
 

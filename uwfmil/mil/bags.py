@@ -52,11 +52,7 @@ class Bags:
         count, total, squares = 0, torch.zeros(1).double(), torch.zeros(1).double()
         for part in windows_of(rows):
             tiles = torch.cat([values for values, _ in self.read(part)]).double()
-            count, total, squares = (
-                count + len(tiles),
-                total + tiles.sum(dim=0),
-                squares + tiles.square().sum(dim=0),
-            )
+            count, total, squares = (count + len(tiles), total + tiles.sum(dim=0), squares + tiles.square().sum(dim=0))
         spread = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
         self.head.centre.copy_(total / count)
         # A feature that barely varies in training would otherwise be magnified without bound on new images.

@@ -59,8 +59,7 @@ def apply_head(head: Head, windows: Iterable[Window], *, details: bool = True) -
 def through_tail(head: Head, tail: Tail, bags: Iterable[tuple[Tensor, Array]]) -> Iterator[Window]:
     for tokens, places in bags:
         yield padded(
-            head,
-            [(torch.cat([tail(part.to(head.centre.device)) for part in tokens.split(TAIL_BATCH)]), places)],
+            head, [(torch.cat([tail(part.to(head.centre.device)) for part in tokens.split(TAIL_BATCH)]), places)]
         )
 
 

@@ -42,10 +42,7 @@ class State:
     def save(self, folder: Path) -> None:
         arrays = to_arrays(self.model.state_dict(), "model.") | optimiser_arrays(self.optimiser)
         arrays |= {f"best.{name}": values for name, values in self.best.items()}
-        about = {
-            "progress": asdict(self.progress),
-            "scaler": self.scaler.state_dict() if self.scaler else None,
-        }
+        about = {"progress": asdict(self.progress), "scaler": self.scaler.state_dict() if self.scaler else None}
         write_arrays(folder / CHECKPOINT, arrays, about, "checkpoint", durable=True)
 
     def restore(self, folder: Path) -> bool:

@@ -77,10 +77,7 @@ class Monitor:
         return {"images_per_second": images / self.seconds, "data_wait": self.waited / self.seconds}
 
     def _detail(self, progress: Progress) -> str:
-        speed, steps_left = (
-            self.speed(),
-            (self.how.epochs - progress.epoch) * self.schedule.steps - progress.step,
-        )
+        speed, steps_left = (self.speed(), (self.how.epochs - progress.epoch) * self.schedule.steps - progress.step)
         left = timedelta(seconds=round(steps_left * self.seconds / self.steps))
         return (
             f"{speed['images_per_second']:,.0f} images/s, {speed['data_wait']:.0%} waiting for data, up to {left} left"

@@ -32,10 +32,7 @@ EVALUATION_BATCH = {"cpu": 32, "cuda": 256}
 def make_optimiser(model: MaskedAutoencoder, how: Pretraining) -> torch.optim.AdamW:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
-        {
-            "params": [parameter for parameter in trained if parameter.ndim > 1],
-            "weight_decay": how.weight_decay,
-        },
+        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": how.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, how.learning_rate, betas=(0.9, 0.95), fused=True)
@@ -175,20 +172,10 @@ class Pretrainer:
         }
         if self.ranks.rank == 0:
             self.monitor.finished(progress, self.mae, self.data["val"], self.shown)
-            recipe = {
-                "canvas": self.index.about["size"],
-                "tile": TILE,
-                "channels": 1,
-                "mean": 0.5,
-                "std": 0.5,
-            }
+            recipe = {"canvas": self.index.about["size"], "tile": TILE, "channels": 1, "mean": 0.5, "std": 0.5}
             about = {**self.recipe, "input": recipe, "settings": self.how.science(), "shards": self.index.key}
             write_arrays(
-                self.folder / ENCODER_FILE,
-                to_arrays(self.mae.encoder.state_dict()),
-                about,
-                "encoder",
-                durable=True,
+                self.folder / ENCODER_FILE, to_arrays(self.mae.encoder.state_dict()), about, "encoder", durable=True
             )
         self.ranks.meet()
         self.ranks.accelerator.end_training()

@@ -42,21 +42,9 @@ def _difference(data: Data, one: Arm, other: Arm) -> Json | None:
     if first[0] < second[0]:
         one, other, first, second = other, one, second, first
     value, low, high, p = data.resampler.difference(first - second, sum(_seed_variance(data, runs) for runs in sides))
-    names = {
-        "encoder_a": one.encoder,
-        "variant_a": one.variant,
-        "encoder_b": other.encoder,
-        "variant_b": other.variant,
-    }
+    names = {"encoder_a": one.encoder, "variant_a": one.variant, "encoder_b": other.encoder, "variant_b": other.variant}
     figures = {"difference": value, "low": low, "high": high, "p": p}
-    return {
-        "dataset": data.name,
-        "metric": data.primary,
-        **names,
-        "a": one.label,
-        "b": other.label,
-        **figures,
-    }
+    return {"dataset": data.name, "metric": data.primary, **names, "a": one.label, "b": other.label, **figures}
 
 
 def _seed_variance(data: Data, runs: list[Run]) -> float:

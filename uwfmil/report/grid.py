@@ -35,11 +35,7 @@ class Grid:
     bold: set[tuple[int, int]] = field(default_factory=set)
 
     def write(self, folder: Path, stem: str) -> None:
-        write_csv(
-            folder / f"{stem}.csv",
-            self.header,
-            (dict(zip(self.header, row, strict=True)) for row in self.rows),
-        )
+        write_csv(folder / f"{stem}.csv", self.header, (dict(zip(self.header, row, strict=True)) for row in self.rows))
         write_text(folder / f"{stem}.md", self.markdown())
         write_text(folder / f"{stem}.tex", self.latex())
 
@@ -62,13 +58,5 @@ class Grid:
         header, *rows = (" & ".join(row) + r" \\" for row in cells)
         columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
         return "\n".join(
-            [
-                rf"\begin{{tabular}}{{{columns}}}",
-                r"\hline",
-                header,
-                r"\hline",
-                *rows,
-                r"\hline",
-                "\\end{tabular}\n",
-            ]
+            [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline", "\\end{tabular}\n"]
         )

@@ -128,10 +128,7 @@ def provenance(collected: Collected) -> list[Grid]:
         for run in arm.runs
     }
     variants = {arm.variant: _settings_text(departures(arm.method)) or "none" for arm in arms}
-    libraries = [
-        ["uwfmil", collected.code],
-        *([name, version(name)] for name in ("torch", "timm", "pillow", "numpy")),
-    ]
+    libraries = [["uwfmil", collected.code], *([name, version(name)] for name in ("torch", "timm", "pillow", "numpy"))]
     every = [
         [f"{section}.{name}", str(value).lower()]
         for section, values in Method().model_dump().items()

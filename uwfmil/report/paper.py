@@ -43,10 +43,7 @@ FINE_TUNED = {
     OWN_MAE: (0.5439, 0.0199),
 }
 REPRESENTATION = {"global": 0.7999, "mean": 0.8358, "max": 0.7895, "attention": 0.8621}
-TOKENS = {
-    "cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633},
-    "mean": {"vit-b-mae": 0.5233, "vit-b-dinov3": 0.8729},
-}
+TOKENS = {"cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633}, "mean": {"vit-b-mae": 0.5233, "vit-b-dinov3": 0.8729}}
 
 
 def reported(data: Data, arm: Arm) -> str:

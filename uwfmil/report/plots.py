@@ -48,14 +48,7 @@ def confusions(data: Data, arms: list[Arm]) -> Figure:
         shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         for (row, column), share in np.ndenumerate(shares if len(names) <= 10 else shares[:0]):
-            axes.text(
-                column,
-                row,
-                f"{share:.0%}",
-                ha="center",
-                va="center",
-                color="white" if share > 0.55 else "black",
-            )
+            axes.text(column, row, f"{share:.0%}", ha="center", va="center", color="white" if share > 0.55 else "black")
         tilt = {"rotation": 35, "ha": "right"} if sum(map(len, names)) > 22 else {}
         axes.set_xticks(range(len(names)), names, **tilt)
         axes.set_yticks(range(len(names)), names)
@@ -109,16 +102,10 @@ def curves(data: Data, arms: list[Arm]) -> Figure:
             if line := line_of(arm, label):
                 (handles[index],) = axes.plot(*line, color=colour(index), marker="." if title == "Calibration" else "")
         axes.set(
-            title=f"{title}: {short(data.cohort.classes[label], 18)}",
-            xlabel=across,
-            ylabel=up,
-            ylim=(-0.02, 1.02),
+            title=f"{title}: {short(data.cohort.classes[label], 18)}", xlabel=across, ylabel=up, ylim=(-0.02, 1.02)
         )
     figure.legend(
-        handles.values(),
-        [short(arms[index].label, 44) for index in handles],
-        loc="outside upper center",
-        ncols=3,
+        handles.values(), [short(arms[index].label, 44) for index in handles], loc="outside upper center", ncols=3
     )
     return figure
 
@@ -178,9 +165,6 @@ def bag_space(data: Data, arms: list[Arm]) -> Figure:
                 )
             axes.set(title=wrapped(arm.label), xticks=[], yticks=[])
     figure.legend(
-        handles.values(),
-        [short(data.cohort.classes[label]) for label in handles],
-        loc="outside lower center",
-        ncols=5,
+        handles.values(), [short(data.cohort.classes[label]) for label in handles], loc="outside lower center", ncols=5
     )
     return figure

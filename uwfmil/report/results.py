@@ -64,11 +64,7 @@ def _predictions(data: Data) -> Iterator[Json]:
         for row, truth, predicted, shares in zip(
             run.tested.rows, *(a.tolist() for a in run.tested.scored), strict=True
         ):
-            named = {
-                "image": data.cohort.samples[row].name,
-                "label": classes[truth],
-                "predicted": classes[predicted],
-            }
+            named = {"image": data.cohort.samples[row].name, "label": classes[truth], "predicted": classes[predicted]}
             yield {**keys, **named, **dict(zip(columns, shares, strict=True))}
 
 

@@ -42,11 +42,7 @@ def audit_shortcuts(data: Data) -> Shortcuts:
     )
     tables = [
         Grid(
-            "shortcut-geometry",
-            "Without the retina",
-            ["Predictor", "AUROC", "95% interval", "Flagged"],
-            [row],
-            caption,
+            "shortcut-geometry", "Without the retina", ["Predictor", "AUROC", "95% interval", "Flagged"], [row], caption
         )
     ]
     rows = []
@@ -70,10 +66,7 @@ def audit_shortcuts(data: Data) -> Shortcuts:
     caption = (
         f"A non-retinal tile is at least {NON_RETINAL:.0%} black. Eyelids, lashes and the device's rim are not counted."
     )
-    tables += [
-        Grid("shortcut-attention", "Attention outside the retina", header, rows, caption),
-        subgroup_table(data),
-    ]
+    tables += [Grid("shortcut-attention", "Attention outside the retina", header, rows, caption), subgroup_table(data)]
     return Shortcuts([table for table in tables if table.rows], flags)
 
 

@@ -52,11 +52,7 @@ def score_tables(data: Data) -> list[Grid]:
         header = ["Encoder", "Frozen", "Fine-tuned", "Difference"]
         grids.append(
             Grid(
-                "fine-tuning",
-                "Partial fine-tuning",
-                header,
-                rows,
-                f"{metric_title(data.primary)} on the test images.",
+                "fine-tuning", "Partial fine-tuning", header, rows, f"{metric_title(data.primary)} on the test images."
             )
         )
     return [grid for grid in grids if grid.rows]
@@ -74,14 +70,7 @@ def comparison_table(data: Data) -> Grid:
         ]
         for row in compare(data)
     ]
-    header = [
-        "Ahead",
-        "Behind",
-        f"{metric_title(data.primary)} gap",
-        "95% interval",
-        "Adjusted p",
-        "Distinguishable",
-    ]
+    header = ["Ahead", "Behind", f"{metric_title(data.primary)} gap", "95% interval", "Adjusted p", "Distinguishable"]
     caption = (
         f"Paired on the same test {data.unit}. The intervals cover the choice of {data.unit} and, with two "
         "seeds or more, "
@@ -106,13 +95,7 @@ def count_tables(data: Data) -> list[Grid]:
     header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
     return [
         Grid("counts", "From input to result", ["Step", "Images"], flow),
-        Grid(
-            "splits",
-            "The split",
-            header,
-            rows,
-            "Least to most, over the folds." if len(audit.folds) > 1 else "",
-        ),
+        Grid("splits", "The split", header, rows, "Least to most, over the folds." if len(audit.folds) > 1 else ""),
     ]
 
 

@@ -61,10 +61,7 @@ def pack_shard(path: Path, sources: Sequence[str], how: Sharding, excluded: Arra
 
     keys, reasons, signatures = [], [], []
     members: list[list[int]] = []
-    with (
-        publishing(path, durable=True) as draft,
-        tarfile.open(draft, "w", format=tarfile.USTAR_FORMAT) as tar,
-    ):
+    with publishing(path, durable=True) as draft, tarfile.open(draft, "w", format=tarfile.USTAR_FORMAT) as tar:
         for result in _without(excluded, map_ahead(convert, sources, cores())):
             stop.check()
             reasons.append(result if isinstance(result, str) else "")

@@ -14,19 +14,7 @@ from uwfmil.core.settings import Dataset
 from uwfmil.core.spreadsheet import read_csv
 
 StrPath = str | PathLike[str]
-TEXT = {
-    "dataset",
-    "encoder",
-    "variant",
-    "model",
-    "note",
-    "image",
-    "label",
-    "predicted",
-    "patient",
-    "split",
-    "metric",
-}
+TEXT = {"dataset", "encoder", "variant", "model", "note", "image", "label", "predicted", "patient", "split", "metric"}
 TEXT |= {"encoder_a", "variant_a", "encoder_b", "variant_b", "distinguishable"}
 
 

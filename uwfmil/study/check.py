@@ -32,10 +32,7 @@ def check(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | N
     samples = cohort.samples
     facts, signatures = _inspect([sample.path for sample in samples], images)
     audit = audit_pixels(cohort, facts, signatures)
-    usable, missing = (
-        [samples[row] for row in audit.usable],
-        sum(reason == NO_FILE for _, reason in cohort.left_out),
-    )
+    usable, missing = ([samples[row] for row in audit.usable], sum(reason == NO_FILE for _, reason in cohort.left_out))
     if missing and "missing" not in spec.allow:
         audit.problems.insert(0, f"{counted(missing, 'row')} with no file; mend them, or pass --allow missing.")
     hashes, patients = [fact["sha256"] for fact in facts], [sample.patient for sample in samples]
@@ -67,7 +64,4 @@ def check(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | N
 def _tally(cohort: Cohort, rows: list[int]) -> Json:
     counts = Counter(cohort.samples[row].label for row in rows)
     patients = {cohort.samples[row].patient.casefold() for row in rows} - {""}
-    return {
-        "patients": len(patients),
-        "classes": {name: counts[label] for label, name in enumerate(cohort.classes)},
-    }
+    return {"patients": len(patients), "classes": {name: counts[label] for label, name in enumerate(cohort.classes)}}

@@ -37,27 +37,29 @@ def model_files(model: Path, choice: Choice) -> list[Path]:
             f"There is no model {model}; give a path from results.csv's model column, or the sweep's folder."
         )
     inside = model.resolve()
+    sweeps = [above for above in (inside, *inside.parents[:4]) if (above / "results.csv").is_file()]
     sweep = next(
-        (
-            folder
-            for folder in (inside, *inside.parents[:4])
-            if (folder / "results.csv").is_file() and (folder / "models").is_dir()
-        ),
-        None,
+        (s for s in sweeps if (s / "models").is_dir() and (s == inside or inside.is_relative_to(s / "models"))), None
     )
-    if sweep and (inside == sweep or inside.is_relative_to(sweep / "models")):
-        rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(inside)]
-        if inside == sweep:  # the summary has unfinished arms too, so another never stands in for the one meant
-            arm = narrowed(read_csv(sweep / "summary.csv"), choice)[0]
-            rows = [row for row in rows if all(row[column] == arm[column] for column in choice)]
-        files = [sweep / row["model"] for row in narrowed(rows, choice)] if rows else []
-    else:
-        files = sorted(model.glob("*.safetensors"))
-        runs = [match[0] for file in files if (match := re.match(r"seed\d+-fold\d+-", file.name))]
-        if len(set(runs)) < len(runs):
-            raise InputError(f"{model} has two models for one seed and fold; keep those that results.csv names.")
-    if not files:
+    if not (files := _current_models(sweep, inside, choice) if sweep else _loose_models(model)):
         raise InputError(f"{model} holds no finished models; give a path from results.csv's model column.")
+    return files
+
+
+def _current_models(sweep: Path, inside: Path, choice: Choice) -> list[Path]:
+    rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(inside)]
+    if inside == sweep:  # the summary has unfinished arms too, so another never stands in for the one meant
+        arm = narrowed(read_csv(sweep / "summary.csv"), choice)[0]
+        rows = [row for row in rows if all(row[column] == arm[column] for column in choice)]
+    return [sweep / row["model"] for row in narrowed(rows, choice)] if rows else []
+
+
+def _loose_models(folder: Path) -> list[Path]:
+    """A folder copied from a sweep can hold models of earlier labels or splits beside the current ones."""
+    files = sorted(folder.glob("*.safetensors"))
+    runs = [match[0] for file in files if (match := re.match(r"seed\d+-fold\d+-", file.name))]
+    if len(set(runs)) < len(runs):
+        raise InputError(f"{folder} has two models for one seed and fold; keep those that results.csv names.")
     return files
 
 

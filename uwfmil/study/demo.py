@@ -36,18 +36,7 @@ def prepare_demo(out: Path) -> list[list[str]]:
     write_cohort(out / "labelled", PATIENTS)
     unlabelled = write_cohort(out / "unlabelled", UNLABELLED_PATIENTS, seed=1)
     write_text(out / "demo.toml", STUDY)
-    recipe = [
-        "--model",
-        "tiny",
-        "--epochs",
-        "14",
-        "--batch-size",
-        "16",
-        "--set",
-        "learning_rate=1e-3",
-        "--set",
-        "warmup_epochs=1",
-    ]
+    recipe = ["--model=tiny", "--epochs=14", "--batch-size=16", "--set=learning_rate=1e-3", "--set=warmup_epochs=1"]
     return [
         ["shard", str(unlabelled), "--out", str(out / "shards")],
         [
@@ -56,10 +45,8 @@ def prepare_demo(out: Path) -> list[list[str]]:
             str(out / "shards"),
             "--out",
             str(out / "pretrain"),
-            "--device",
-            "cpu",
-            "--processes",
-            "2",
+            "--device=cpu",
+            "--processes=2",
             *recipe,
         ],
         ["sweep", str(out / "demo.toml"), "--out", str(out / "sweep")],

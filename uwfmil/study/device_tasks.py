@@ -40,11 +40,7 @@ class Resolved(NamedTuple):
 
     def encoder(self) -> Encoder:
         return _encoder(
-            self.weights,
-            self.device,
-            self.precision,
-            self.method.encode.normalise,
-            self.method.finetune.blocks,
+            self.weights, self.device, self.precision, self.method.encode.normalise, self.method.finetune.blocks
         )
 
 
@@ -53,15 +49,9 @@ _encoder = lru_cache(maxsize=1)(Encoder)  # a worker's next task usually wants t
 
 def resolve(frozen: Frozen, task: Task, device_name: str | None = None) -> Resolved:
     name, method = task.arguments["encoder"], frozen.method(task.arguments["method"])
-    device, weights = (
-        resolve_device(device_name or frozen.plan.shared["device"]),
-        verified(frozen.weights(name)),
-    )
+    device, weights = (resolve_device(device_name or frozen.plan.shared["device"]), verified(frozen.weights(name)))
     precision = frozen.precision(name, method.encode.precision, resolve_precision("auto", device))
-    shelves = (
-        prepared_shelf(frozen.cache, method.images),
-        feature_shelf(frozen.cache, method, weights, precision),
-    )
+    shelves = (prepared_shelf(frozen.cache, method.images), feature_shelf(frozen.cache, method, weights, precision))
     return Resolved(method, weights, device, precision, *shelves)
 
 

@@ -54,17 +54,13 @@ def _compute() -> Iterator[Finding]:
     import torch
 
     yield Finding(
-        True,
-        "Versions",
-        f"uwfmil {code_version()}, Python {platform.python_version()}, torch {torch.__version__}",
+        True, "Versions", f"uwfmil {code_version()}, Python {platform.python_version()}, torch {torch.__version__}"
     )
     yield Finding(True, "CPU", f"{cores()} cores, {'with' if has_bf16(torch.device('cpu')) else 'without'} bf16")
     if torch.cuda.is_available():
         names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
         yield Finding(
-            True,
-            "GPUs",
-            f"{', '.join(names)}, {'with' if has_bf16(torch.device('cuda')) else 'without'} bf16",
+            True, "GPUs", f"{', '.join(names)}, {'with' if has_bf16(torch.device('cuda')) else 'without'} bf16"
         )
     else:
         cause = (

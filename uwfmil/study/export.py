@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from uwfmil.cluster.graph import Task
 from uwfmil.core.arrays import Array, is_whole
 from uwfmil.core.errors import InputError, WorkError, require_extra
 from uwfmil.core.files import file_name, publishing
@@ -17,6 +18,7 @@ from uwfmil.features.encode import encode_to_shelf, read_bag, read_layout, store
 from uwfmil.features.prepare import inspect_image
 from uwfmil.study.choose import Choice, narrowed
 from uwfmil.study.device_tasks import Resolved, resolve
+from uwfmil.study.frozen import Frozen
 from uwfmil.study.sweep import open_sweep
 
 
@@ -26,35 +28,31 @@ def export(folder: Path, out: Path, kind: str, choice: Choice, device: str) -> i
         require_extra("h5py", "h5", "--format h5")
     frozen = open_sweep(folder)
     heads = [{**task.arguments, "task": task} for task in frozen.plan.tasks if task.stage == "head"]
-    asked = narrowed(
-        heads,
-        {column: name for column, name in choice.items() if name is not None} | {"variant": choice["variant"]},
+    asked = narrowed(heads, {column: name for column, name in choice.items() if name or column == "variant"})
+    arms = {(row["dataset"], row["encoder"]): row["task"] for row in asked}
+    return sum(
+        _export_arm(frozen, task, out if len(arms) == 1 else out.joinpath(*map(file_name, names)), kind, device)
+        for names, task in arms.items()
     )
-    arms = {(row["dataset"], row["encoder"]): row for row in asked}
-    written = 0
-    for (dataset, encoder), row in arms.items():
-        here = resolve(frozen, row["task"], device)
-        if here.method.finetune.blocks:
-            raise InputError("A fine-tuned variant has different features in every run; export a frozen one.")
-        if not frozen.split_path(row["split"]).exists():
-            raise WorkError(f"The images of {dataset} are not prepared yet; see `uwfmil status`.")
-        cohort, (audit, facts) = frozen.cohort(dataset), frozen.split(row["split"])
-        samples = {facts[index]["sha256"]: cohort.samples[index].path for index in audit.usable}
-        _restore(here, samples)
-        target = out if len(arms) == 1 else out / file_name(dataset) / file_name(encoder)
-        rows = [(cohort.samples[index], facts[index]["sha256"]) for index in audit.usable]
-        names = _file_names([sample.order for sample, _ in rows])
-        with progress("Exporting", len(rows)) as show:
-            for count, ((_, sha256), name) in enumerate(zip(rows, names, strict=True)):
-                _write(target / f"{name}.{kind}", *_bag(here, sha256))
-                show(count + 1, "")
-        listing = (
-            {"file": f"{name}.{kind}", "image": sample.name, "label": cohort.classes[sample.label]}
-            for (sample, _), name in zip(rows, names, strict=True)
-        )
-        write_csv(target / "bags.csv", ("file", "image", "label"), listing)
-        written += len(rows)
-    return written
+
+
+def _export_arm(frozen: Frozen, head: Task, out: Path, kind: str, device: str) -> int:
+    here, dataset, split = resolve(frozen, head, device), head.arguments["dataset"], head.arguments["split"]
+    if here.method.finetune.blocks:
+        raise InputError("A fine-tuned variant has different features in every run; export a frozen one.")
+    if not frozen.split_path(split).exists():
+        raise WorkError(f"The images of {dataset} are not prepared yet; see `uwfmil status`.")
+    cohort, (audit, facts) = frozen.cohort(dataset), frozen.split(split)
+    samples, hashes = [cohort.samples[row] for row in audit.usable], [facts[row]["sha256"] for row in audit.usable]
+    _restore(here, {sha256: sample.path for sha256, sample in zip(hashes, samples, strict=True)})
+    rows = []
+    with progress("Exporting", len(samples)) as show:
+        for sample, sha256, name in zip(samples, hashes, _file_names([s.order for s in samples]), strict=True):
+            _write(out / f"{name}.{kind}", *_bag(here, sha256))
+            rows.append({"file": f"{name}.{kind}", "image": sample.name, "label": cohort.classes[sample.label]})
+            show(len(rows), "")
+    write_csv(out / "bags.csv", ("file", "image", "label"), rows)
+    return len(rows)
 
 
 def _file_names(paths: list[str]) -> list[str]:

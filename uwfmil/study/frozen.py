@@ -68,8 +68,7 @@ class Frozen:
 
     def results_key(self) -> str:
         return key_of(
-            [task.key for task in self.plan.tasks if task.stage in ("split", "head")],
-            self.plan.shared["report"],
+            [task.key for task in self.plan.tasks if task.stage in ("split", "head")], self.plan.shared["report"]
         )
 
     def merged(self) -> Json:

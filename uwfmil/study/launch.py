@@ -18,10 +18,7 @@ from uwfmil.core.machine import gpu_names, no_gpu
 from uwfmil.core.messages import counted, progress, say
 from uwfmil.shards.sources import PRIVATE
 
-POLL_SECONDS = (
-    2,
-    30,
-)  # from the first poll to the last: a short job ends soon, and a long one spares the scheduler
+POLL_SECONDS = (2, 30)  # from the first poll to the last: a short job ends soon, and a long one spares the scheduler
 
 
 @dataclass(frozen=True)
@@ -130,10 +127,7 @@ def _wait(ledger: Ledger) -> None:
     with progress("Tasks", len(ledger.current()[0].tasks)) as show:
         for status in poll(ledger):
             counts = status.counts()
-            show(
-                counts["done"],
-                ", ".join(f"{n:,} {state}" for state, n in counts.items() if n and state != "done"),
-            )
+            show(counts["done"], ", ".join(f"{n:,} {state}" for state, n in counts.items() if n and state != "done"))
 
 
 def conclude(out: Path, ledger: Ledger) -> None:

@@ -60,8 +60,7 @@ def try_decoders(paths: list[str], how: Decoding) -> None:
     """One DICOM file, so that a missing decoder is named now and not by every task."""
     with suppress(Rejected, StopIteration):
         open_picture(
-            Path(next(p for p in paths if not p.lower().endswith((".jpg", ".jpeg", ".png", ".tif", ".tiff")))),
-            how,
+            Path(next(p for p in paths if not p.lower().endswith((".jpg", ".jpeg", ".png", ".tif", ".tiff")))), how
         )
 
 

@@ -39,10 +39,7 @@ class _Work:
     def __init__(self, context: Context) -> None:
         self.context, self.how = context, Sharding(**context.plan.shared["settings"])
         self.private = context.ledger.folder.parent
-        self.out, self.scratch = (
-            self.private.parent,
-            context.ledger.folder / "work" / context.plan.shared["key"],
-        )
+        self.out, self.scratch = (self.private.parent, context.ledger.folder / "work" / context.plan.shared["key"])
 
     def _inputs(self) -> Json:
         return read_json(self.context.ledger.folder / "inputs" / f"{self.context.plan.shared['inputs']}.json")
@@ -101,9 +98,7 @@ class _Work:
         for source, key, reason in zip(wanted, packed.keys, packed.reasons, strict=True):
             source |= {"key": key, "reason": reason, "shard": name}
         write_arrays(
-            self._file(task),
-            {"signatures": packed.signatures},
-            {"shard": asdict(packed.shard), "sources": listing},
+            self._file(task), {"signatures": packed.signatures}, {"shard": asdict(packed.shard), "sources": listing}
         )
         return Outcome([self._file(task)], [self.out / name])
 

@@ -27,23 +27,13 @@ from uwfmil.study.launch import Launch, ledger_for, start
 from uwfmil.study.preflight import try_decoders
 
 MODULE = "uwfmil.study.shard_tasks"
-STAGES = {
-    "scan": Stage("thread"),
-    "select": Stage("thread"),
-    "pack": Stage("process"),
-    "index": Stage("thread"),
-}
+STAGES = {"scan": Stage("thread"), "select": Stage("thread"), "pack": Stage("process"), "index": Stage("thread")}
 HASH_CHUNK, DECODE_CHUNK = 5000, 1000
 BYTES_A_PIXEL = {"png": 0.3, "jpeg": 0.1}  # low guesses: the check is for a disk that is plainly too small
 
 
 def shard(
-    dataset: Mapping[str, Any],
-    exclude: Sequence[Path],
-    how: Sharding,
-    out: Path,
-    launch: Launch,
-    overwrite: bool,
+    dataset: Mapping[str, Any], exclude: Sequence[Path], how: Sharding, out: Path, launch: Launch, overwrite: bool
 ) -> bool:
     launch.checked_device()
     ledger = ledger_for(out, MODULE, f"{PRIVATE}/state")
@@ -107,10 +97,7 @@ def _inputs(listing: Listing, excluded: list[Listing], how: Sharding) -> Json:
         raise InputError(f"{listing.source}: {fault}")
     sources = [Source(e.name, listing.path(e), e.patient, stamp_of(listing.path(e))) for e in entries if e.file]
     try_decoders([source.path for source in sources], how)
-    for note in [
-        *listing.notes,
-        *(note for cohort in excluded for note in _exclusion_notes(listing, cohort)),
-    ]:
+    for note in [*listing.notes, *(note for cohort in excluded for note in _exclusion_notes(listing, cohort))]:
         say(note)
     kept_out = [cohort.path(entry) for cohort in excluded for entry in cohort.entries if entry.file]
     return {
@@ -156,8 +143,5 @@ def _plan(inputs: Json, how: Sharding) -> Plan:
     ]
     index = Task("index", "index", key_of(key, "index", how.max_rejected), "index", ("select", "pack"))
     return Plan(
-        MODULE,
-        STAGES,
-        [*scans, select, *packs, index],
-        {"inputs": name, "key": key, "settings": how.model_dump()},
+        MODULE, STAGES, [*scans, select, *packs, index], {"inputs": name, "key": key, "settings": how.model_dump()}
     )

@@ -48,21 +48,13 @@ class SweepPlanner:
         for arm in sorted(self.definition.arms, key=lambda arm: arm.method.finetune.blocks > 0):
             self._heads(arm, folds[arm.dataset])
         tasks = sorted(
-            (task for tasks in self.groups.values() for task in tasks),
-            key=lambda task: ORDER.index(task.stage),
+            (task for tasks in self.groups.values() for task in tasks), key=lambda task: ORDER.index(task.stage)
         )
         merged = [task for task in tasks if task.stage in ("split", "head")]
         report = self.definition.study.report
         key = key_of("merge", [task.key for task in merged], report, draw, code_version())
         tasks.append(
-            Task(
-                "merge",
-                "merge",
-                key,
-                "merge",
-                tuple(dict.fromkeys(task.group for task in merged)),
-                {"draw": draw},
-            )
+            Task("merge", "merge", key, "merge", tuple(dict.fromkeys(task.group for task in merged)), {"draw": draw})
         )
         shared = {
             "device": device,
@@ -96,11 +88,7 @@ class SweepPlanner:
             self.groups[group] = []
             for number, start in enumerate(range(0, len(paths), size)):
                 key = key_of(group, self.cache_name, paths[start : start + size], tokens[start : start + size], recipe)
-                arguments = {
-                    "dataset": dataset,
-                    "method": self._remember(method),
-                    "rows": [start, start + size],
-                }
+                arguments = {"dataset": dataset, "method": self._remember(method), "rows": [start, start + size]}
                 self.groups[group].append(Task(f"{group}/{number}", "prepare", key, group, (), arguments))
             self.needs[group] = round(space.prepared_bytes(self.cache, method, len(paths)))
         return group
@@ -113,13 +101,7 @@ class SweepPlanner:
             samples = [(s.path, s.order, s.label, s.patient, s.split) for s in cohort.samples]
             # What the heads depend on. The task itself also runs again for a new note or subgroup column.
             identity = key_of(
-                REVISIONS["split"],
-                samples,
-                self.tokens[dataset],
-                cohort.classes,
-                cohort.task,
-                how,
-                method.images,
+                REVISIONS["split"], samples, self.tokens[dataset], cohort.classes, cohort.task, how, method.images
             )
             self.split_identities[dataset] = identity
             used = dict.fromkeys(arm.encoder for arm in self.definition.arms if arm.dataset == dataset)
@@ -205,28 +187,15 @@ class SweepPlanner:
             inputs += self._weights(arm.encoder)
         group = f"head/{arm.dataset}/{arm.encoder}/{self._features(arm)[:6]}{'' if cached else '-recomputed'}"
         identity = key_of(
-            REVISIONS["head"],
-            self.split_identities[arm.dataset],
-            self._features(arm),
-            head_recipe(arm.method),
+            REVISIONS["head"], self.split_identities[arm.dataset], self._features(arm), head_recipe(arm.method)
         )
-        known: Json = {
-            "dataset": arm.dataset,
-            "encoder": arm.encoder,
-            "variant": arm.variant,
-            "cached": cached,
-        }
+        known: Json = {"dataset": arm.dataset, "encoder": arm.encoder, "variant": arm.variant, "cached": cached}
         known |= {"method": self._remember(arm.method), "split": self.groups[split][0].key}
         for seed in arm.seeds:
             for fold in range(folds):
                 name = f"head/{arm.dataset}/{arm.encoder}/{arm.variant}/seed{seed}/fold{fold}"
                 task = Task(
-                    name,
-                    "head",
-                    key_of(name, identity),
-                    group,
-                    (split, *inputs),
-                    {**known, "seed": seed, "fold": fold},
+                    name, "head", key_of(name, identity), group, (split, *inputs), {**known, "seed": seed, "fold": fold}
                 )
                 self.groups.setdefault(group, []).append(task)
 
