@@ -11,7 +11,7 @@ from PIL import Image
 from support import children, noise, spawn, status, uwfmil, wait_for
 
 from uwfmil.core.arrays import read_arrays
-from uwfmil.core.errors import Interrupted
+from uwfmil.core.errors import Interrupted, WorkError
 from uwfmil.core.settings import Pretraining
 from uwfmil.core.stop import Stop
 from uwfmil.pretrain.ranks import Ranks
@@ -157,3 +157,15 @@ def test_a_stop_during_validation_is_saved_and_changes_nothing(shards):
         stopped._end_epoch()
     assert progress() == (0, stopped.schedule.steps)
     assert trainer("out", Stop()).run() == trainer("whole", Stop()).run()
+
+
+def test_a_compiled_model_is_checked_against_the_plain_one(shards, monkeypatch):
+    how = Pretraining(model="tiny", batch_size=104, workers=0, compile=True)
+
+    def train(error):
+        monkeypatch.setattr("torch.compile", lambda model: lambda *inputs: model(*inputs) * error)
+        Pretrainer(Path("out"), read_index(shards), how, None, Ranks(how, "cpu", 1, Path("out")), Stop())._train_epoch()
+
+    train(1)
+    with pytest.raises(WorkError, match="compile=false"):
+        train(1.1)

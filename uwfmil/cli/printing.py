@@ -21,8 +21,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], labels: int =
 
 def summary_tables(path: Path) -> str:
     datasets: dict[str, dict[tuple[str, str], dict[str, str]]] = {}
-    for row in read_csv(path):
-        text = mean_text(float(row["mean"] or "nan"), float(row["std"] or "nan"), int(row["n"]), int(row["planned"]))
+    summary = read_csv(path)
+    count = any(row["n"] != row["planned"] for row in summary)
+    for row in summary:
+        mean, std = (float(row[name] or "nan") for name in ("mean", "std"))
+        text = mean_text(mean, std, int(row["n"]), int(row["planned"]), count=count)
         datasets.setdefault(row["dataset"], {}).setdefault((row["encoder"], row["variant"]), {})[row["metric"]] = text
     tables = []
     for name, arms in datasets.items():

@@ -58,6 +58,6 @@ def metric_title(metric: str) -> str:
 
 
 def mean_text(mean: float, std: float, n: int, planned: int, *, count: bool = False) -> str:
-    """A cell of a results table. It says so whenever it rests on fewer runs than were planned."""
+    """A cell of a results table. It says how many runs it rests on if any are lacking, or if asked to `count`."""
     value = "–" if not n else f"{mean:.3f}" if n == 1 else f"{mean:.3f} ± {std:.3f}"
     return f"{value} ({n} of {planned})" if count or n < planned else value

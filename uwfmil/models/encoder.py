@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from uwfmil.core.errors import InputError
+from uwfmil.core.messages import say
 from uwfmil.models.names import TILE, Weights
 from uwfmil.models.networks import Network, load_network
 
@@ -42,7 +43,17 @@ class Encoder:
         if blocks:
             self._tail = self._cut_tail()
         if self.dtype != torch.float32:
+            plain = self._probe_output(torch.float32) if device.type == "cuda" else None
             _speed_up(network, self.dtype, self._probe())
+            # Only the CPU's fast path has been measured, so a GPU's is compared with fp32 before it is used.
+            if (
+                plain is not None
+                and not (alike := torch.cosine_similarity(plain, self._probe_output(self.dtype), 0)) > 0.99
+            ):
+                say(
+                    f"Warning: {self.name} in {precision} has a cosine of {alike:.3f} to fp32; "
+                    "consider encode.precision."
+                )
 
     def normalised(self, tiles: Tensor) -> Tensor:
         """From bytes, on the device: a quarter of the traffic of sending floats."""
@@ -79,6 +90,10 @@ class Encoder:
     def _probe(self) -> Tensor:
         noise = torch.randint(256, (1, 1, TILE, TILE), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
         return self.normalised(noise)
+
+    def _probe_output(self, dtype: torch.dtype) -> Tensor:
+        with computing_in(dtype, self.device):
+            return self.network.run(self.network.module, self._probe()).float().flatten()
 
     def _inputs_of(self, block: nn.Module, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
         seen = []

@@ -57,7 +57,7 @@ class Pretrainer:
         # The loader stays out of prepare(), which would split what is already split by rank.
         self.model, self.optimiser = ranks.accelerator.prepare(self.mae, self.state.optimiser)
         self.forward = torch.compile(self.model) if how.compile else self.model
-        self.saved_at = time.monotonic()
+        self.unchecked, self.saved_at = how.compile, time.monotonic()
 
     def run(self) -> Json:
         progress = self.state.progress
@@ -106,12 +106,20 @@ class Pretrainer:
         for index, (pixels, order, weight) in enumerate(zip(*(t.tensor_split(passes) for t in batch), strict=True)):
             with accelerator.no_sync(self.model) if index < passes - 1 else nullcontext():
                 loss = (self.forward(pixels, order, self.shown) * weight).sum()
+                if self.unchecked:
+                    self._check_compiled(loss, pixels, order, weight)
                 # DDP averages over ranks; this makes it the mean over crops.
                 accelerator.backward(loss * (self.ranks.count / max(crops, 1)))
             total += loss.detach()
         self.optimiser.step()
         self.optimiser.zero_grad()
         return total
+
+    @torch.no_grad()
+    def _check_compiled(self, loss: Tensor, pixels: Tensor, order: Tensor, weight: Tensor) -> None:
+        self.unchecked = False
+        if not torch.allclose(loss, (self.mae(pixels, order, self.shown) * weight).sum(), rtol=0.02, equal_nan=True):
+            raise WorkError("The compiled model does not give the plain one's loss; resume with --set compile=false.")
 
     @torch.no_grad()
     def evaluate(self, split: str) -> tuple[float, float]:

@@ -19,14 +19,15 @@ def interval_text(low: float, high: float) -> str:
     return "" if np.isnan(low) else f"{low:.3f} to {high:.3f}".replace("-", "−")
 
 
-def _cell(row: Json) -> str:
-    return mean_text(row["mean"], row["std"], row["n"], row["planned"])
+def _cell(data: Data, row: Json) -> str:
+    incomplete = any(len(arm.runs) < arm.planned for arm in data.arms)
+    return mean_text(row["mean"], row["std"], row["n"], row["planned"], count=incomplete)
 
 
 def _scores(data: Data, arms: list[Arm], name: str, title: str) -> Grid:
     found = [[summarise(data, arm, metric) for metric in data.metrics] for arm in arms]
     header = ["Encoder", *map(metric_title, data.metrics)]
-    rows = [[arm.label, *map(_cell, cells)] for arm, cells in zip(arms, found, strict=True)]
+    rows = [[arm.label, *(_cell(data, cell) for cell in cells)] for arm, cells in zip(arms, found, strict=True)]
     means = np.nan_to_num([[cell["mean"] for cell in cells] for cells in found], nan=-np.inf)
     best = np.argwhere((means == means.max(axis=0)) & np.isfinite(means) & (len(arms) > 1))
     bold = {(int(r), int(c) + 1) for r, c in best}
@@ -46,7 +47,7 @@ def score_tables(data: Data) -> list[Grid]:
     if tuned := [arm for arm in data.finished if arm.method.finetune.blocks and arm.encoder in frozen]:
         pairs = [[summarise(data, side, data.primary) for side in (frozen[arm.encoder], arm)] for arm in tuned]
         rows = [
-            [arm.label, _cell(a), _cell(b), f"{b['mean'] - a['mean']:+.3f}"]
+            [arm.label, _cell(data, a), _cell(data, b), f"{b['mean'] - a['mean']:+.3f}"]
             for arm, (a, b) in zip(tuned, pairs, strict=True)
         ]
         header = ["Encoder", "Frozen", "Fine-tuned", "Difference"]
