@@ -11,7 +11,7 @@ from uwfmil.cluster.claim import claimed
 from uwfmil.cluster.graph import Plan, Task, by_group
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.profile import Profile
-from uwfmil.cluster.status import failure_of, placements
+from uwfmil.cluster.status import Placement, failure_of, placements
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted, say
@@ -25,7 +25,8 @@ class Submission:
             raise InputError(f"Slurm cannot write logs under {ledger.folder.parent}; choose an --out without % or \\.")
         self.ledger, self.plan, self.profile, self.preview = ledger, plan, profile, preview
         # The queue is read first: a task that ends after this is either done below, or was seen alive here.
-        self.alive = {key: place for key, place in self._ask(lambda: placements(ledger), {}).items() if place.alive}
+        placed: dict[str, Placement] = self._ask(lambda: placements(ledger), {})
+        self.alive = {key: place for key, place in placed.items() if place.alive}
         done = ledger.keys("done")
         failed = {key for key in ledger.keys("failed") & self.alive.keys() if failure_of(ledger, key, self.alive[key])}
         # A packed job that has failed one task will end in failure, however well its other tasks go.
