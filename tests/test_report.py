@@ -174,11 +174,11 @@ def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flag
 
 def test_planted_shortcuts_are_flagged(hub, without_umap):
     def marked(number, ill):
-        """The classes come from two devices, which differ in width and in the stamp in one corner."""
-        image = Image.new("RGB", (616 + 4 * ill, 616))
-        image.paste(draw_eye(number, size=(440, 440)), (88, 88))
+        """The classes come from two devices, which differ in image size and in the stamp in one corner."""
+        image = Image.new("RGB", (616, 616))
+        image.paste(draw_eye(number, size=(340, 340)), (138, 138))
         ImageDraw.Draw(image).text((20 + number % 7, 540), "# # #" if ill else "o o o", "white", font_size=44)
-        return image
+        return image.resize((700 + 20 * ill, 700))
 
     # The task is solved in one epoch, and only on standardised features does attention move that fast.
     page = audited(planted("biased", 96, marked), hub("timm:resnet18.a1_in1k").name, "head.standardise=true")

@@ -11,7 +11,14 @@ from uwfmil.shards.index import read_index
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
-RECIPE = ("--model=tiny", "--epochs=5", "--batch-size=16", "--device=cpu", "--set=learning_rate=1e-3")
+RECIPE = (
+    "--model=tiny",
+    "--epochs=8",
+    "--set=patience=8",
+    "--batch-size=16",
+    "--device=cpu",
+    "--set=learning_rate=1e-3",
+)
 
 
 def test_shards_from_slurm_are_those_from_a_local_run(cluster, cohort, shards):
@@ -46,6 +53,6 @@ def test_two_nodes_survive_preemption_and_the_time_limit_while_a_sweep_waits(
     assert log.read_text().count("Resuming") == 2
     ours, theirs = (read_arrays(Path(run, "encoder.safetensors"), kind="encoder")[0] for run in ("mae", "local"))
     assert all((ours[name] == theirs[name]).all() for name in theirs)
-    assert [json.loads(line)["epoch"] for line in Path("mae/metrics.jsonl").read_text().splitlines()] == [1, 2, 3, 4, 5]
+    assert [json.loads(line)["epoch"] for line in Path("mae/metrics.jsonl").read_text().splitlines()] == [*range(1, 9)]
     assert "Submitted" not in uwfmil(*sweep, "--wait").err
     assert status("runs/sweep")["stages"]["head"]["done"] == 4

@@ -40,7 +40,7 @@ def short(cohort, encoder, tmp_path_factory):
 @pytest.fixture(scope="module")
 def long(cohort, encoder, tmp_path_factory):
     """Its two heads train for some seconds, so that they can be caught at it."""
-    slow = ("--set=head.epochs=700", "--set=head.patience=700", "--set=sweep.checkpoint_seconds=0.2")
+    slow = ("--set=head.epochs=1200", "--set=head.patience=1200", "--set=sweep.checkpoint_seconds=0.2")
     return Study(cohort, encoder, tmp_path_factory.mktemp("long"), "--seeds=1", "--folds=2", *slow)
 
 
