@@ -83,11 +83,12 @@ def write_cohort(folder: Path, patients: int, seed: int = 0, size: tuple[int, in
         patient, eye = divmod(number, 2)
         rng = np.random.default_rng([seed, number])
         grade = int(np.clip(patient % len(GRADES) + eye * rng.choice([-1, 0, 1], p=[0.1, 0.8, 0.1]), 0, 3))
-        name = f"images/synthetic-{patient:03}-{'RL'[eye]}.jpg"
+        person = f"synthetic-{1000 * seed + patient:03}"  # another seed's patients are other people
+        name = f"images/{person}-{'RL'[eye]}.jpg"
         if not (folder / name).exists():
             with publishing(folder / name) as draft:
                 draw_eye(seed * 1_000_000 + number, _lesions(rng, grade), size).save(draft, "JPEG", quality=92)
-        return {"image": name, "label": GRADES[grade], "patient": f"synthetic-{patient:03}", "eye": "RL"[eye]}
+        return {"image": name, "label": GRADES[grade], "patient": person, "eye": "RL"[eye]}
 
     rows = list(map_ahead(write, range(2 * patients), cores()))
     write_csv(folder / "labels.csv", list(rows[0]), rows)
