@@ -113,6 +113,14 @@ def test_every_head_learns_and_ignores_padding(changes):
     np.testing.assert_allclose(apply_head(head, bags.windows([rows])).outputs, alone, atol=1e-5)
 
 
+@pytest.mark.parametrize("step", [3, 25, 100])
+def test_thinned_bag_vectors_stay_in_step_across_windows(step):
+    learner, rows = trainer(*write_bags("binary")).learner, np.arange(170)
+    every, thinned = (apply_head(learner.head, learner.windows(rows), step=each) for each in (1, step))
+    np.testing.assert_array_equal(thinned.vectors, every.vectors[::step])
+    np.testing.assert_array_equal(thinned.outputs, every.outputs)
+
+
 @pytest.mark.parametrize("task", ["binary", "graded", "multiclass"])
 def test_ridge_learns_each_kind_of_task(task):
     files, problem = write_bags(task)

@@ -84,7 +84,7 @@ def test_ridge_and_its_left_out_predictions_are_those_of_refitting(width):
     rng = np.random.default_rng(0)
     x, groups = rng.normal(3, 2, (40, width)), rng.integers(15, size=40)
     y = x[:, :1] + rng.normal(size=(40, 1))
-    ours, standard = fit_ridge(x, y, groups), (x - x.mean(axis=0)) / x.std(axis=0)
+    ours, standard = fit_ridge(x.__getitem__, y, groups), (x - x.mean(axis=0)) / x.std(axis=0)
     assert (x @ ours.weight.T + ours.bias).ravel() == pytest.approx(
         Ridge(ours.penalty).fit(standard, y).predict(standard).ravel()
     )
@@ -93,6 +93,20 @@ def test_ridge_and_its_left_out_predictions_are_those_of_refitting(width):
         assert ours.held_out[groups == group].ravel() == pytest.approx(
             refitted.predict(standard[groups == group]).ravel()
         )
+
+
+def test_ridge_past_its_row_limit_reads_each_row_once_and_still_fits_them_all(monkeypatch):
+    monkeypatch.setattr("uwfmil.stats.ridge.BLOCK", 32)
+    rng, asked = np.random.default_rng(0), []
+    x, groups = rng.normal(1e6, 2, (300, 16)), np.arange(300) // 2
+    y = x[:, :2] - 1e6 + rng.normal(size=(300, 2))
+    ours = fit_ridge(lambda rows: asked.append(rows) or x[rows], y, groups, most_rows=50)
+    assert sorted(np.concatenate(asked)) == list(range(300)) and max(map(len, asked)) == len(ours.rows) == 50
+    standard, left_out = (x - x.mean(axis=0)) / x.std(axis=0), groups == groups[ours.rows[0]]
+    whole = Ridge(ours.penalty).fit(standard, y)
+    assert x @ ours.weight.T + ours.bias == pytest.approx(whole.predict(standard), abs=1e-6)
+    refitted = Ridge(ours.penalty).fit(standard[~left_out], y[~left_out])
+    assert ours.held_out[:2] == pytest.approx(refitted.predict(standard[left_out]), abs=1e-6)
 
 
 def test_holm():

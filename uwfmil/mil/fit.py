@@ -125,10 +125,11 @@ class Trainer:
 def solve_ridge(head: Head, bags: Bags, problem: Problem, groups: Array) -> Fitted:
     """Nothing here needs an early stop, so the validation images train too; leaving patients out stands in for them."""
     rows, labels = (np.concatenate(both) for both in zip(problem.train, problem.val, strict=True))
-    vectors = apply_head(head, bags.windows(windows_of(rows))).vectors
     ordinal = is_ordinal(head.how, problem.task)
     targets = labels[:, None].astype(np.float64) if ordinal else np.eye(problem.classes)[labels]
-    ridge = fit_ridge(vectors, targets, groups[rows])
+    ridge = fit_ridge(
+        lambda some: apply_head(head, bags.windows(windows_of(rows[some]))).vectors, targets, groups[rows]
+    )
     # Regression on one-hot targets gives outputs near 0 and 1, far too flat to be logits.
     sharpen = 1 if ordinal else 4
     head.classifier.weight.data.copy_(torch.from_numpy(sharpen * ridge.weight))

@@ -44,12 +44,14 @@ def drop_tiles(valid: Array, probability: float, rng: np.random.Generator) -> Ar
 
 
 @torch.no_grad()
-def apply_head(head: Head, windows: Iterable[Window], *, details: bool = True) -> Applied:
-    outputs, vectors, attention = [], [], []
+def apply_head(head: Head, windows: Iterable[Window], *, details: bool = True, step: int = 1) -> Applied:
+    """With `details`, it keeps the attention too, and the vectors of the first bag and each `step`th after it."""
+    outputs, vectors, attention, seen = [], [], [], 0
     for x, valid in windows:
         result = head(x, torch.from_numpy(valid).to(x.device))
         outputs.append(result.outputs.cpu().numpy())
-        vectors.append(result.vectors[:, : None if details else 0].cpu().numpy().copy())
+        vectors.append(result.vectors[-seen % step : None if details else 0 : step].cpu().numpy().copy())
+        seen += len(x)
         if details and result.attention is not None:
             attention += [row[kept] for row, kept in zip(result.attention.cpu().numpy(), valid, strict=True)]
     return Applied(np.concatenate(outputs), np.concatenate(vectors), attention)

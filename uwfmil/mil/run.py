@@ -1,5 +1,6 @@
 """One run: trains a head on one fold, and leaves its model and its test outputs."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,6 +27,8 @@ from uwfmil.mil.stored import ModelCard, save_model
 from uwfmil.models.encoder import Encoder
 from uwfmil.models.head import Head, output_count
 from uwfmil.models.names import Weights
+
+MOST_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
         trained = _tune(run, saving) if run.method.finetune.blocks else _fit_frozen(run, saving)
     finally:
         torch.set_flush_denormal(False)
-    applied, decision = apply_head(trained.head, trained.test), trained.fitted.decision
+    step = math.ceil(len(run.test_rows) / MOST_VECTORS)
+    applied, decision = apply_head(trained.head, trained.test, step=step), trained.fitted.decision
     if not np.isfinite(applied.outputs).all():
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")
     card = ModelCard(
@@ -79,6 +83,7 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
         "probabilities": decision.probabilities(applied.outputs),
         "predicted": decision.predicted(applied.outputs),
         "vectors": applied.vectors,
+        "vector_places": np.arange(0, len(run.test_rows), step),
     }
     if applied.attention:
         arrays |= _attention_arrays(applied.attention, _layouts(run))

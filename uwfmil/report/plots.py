@@ -20,7 +20,7 @@ from uwfmil.report.style import colour, panels, short, wrapped
 from uwfmil.stats.metrics import confusion, tallies
 
 GRID = np.linspace(0, 1, 201)
-UMAP_POINTS = (10, 4000)
+FEWEST_UMAP_POINTS = 10
 
 
 def scores(data: Data) -> Figure:
@@ -49,7 +49,7 @@ def confusions(data: Data, arms: list[Arm]) -> Figure:
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         for (row, column), share in np.ndenumerate(shares if len(names) <= 10 else shares[:0]):
             axes.text(column, row, f"{share:.0%}", ha="center", va="center", color="white" if share > 0.55 else "black")
-        tilt = {"rotation": 35, "ha": "right"} if sum(map(len, names)) > 22 else {}
+        tilt = {"rotation": 35, "ha": "right"} if len(names) * max(map(len, names)) > 26 else {}
         axes.set_xticks(range(len(names)), names, **tilt)
         axes.set_yticks(range(len(names)), names)
         axes.set(title=wrapped(arm.label), xlabel="predicted", ylabel="true")
@@ -142,8 +142,8 @@ def attention_spread(arms: list[Arm]) -> Figure:
 
 def bag_space(data: Data, arms: list[Arm]) -> Figure:
     require_extra("umap", "umap", "This figure")
-    if min(len(arm.runs[0].tested.rows) for arm in arms) < UMAP_POINTS[0]:
-        raise InputError(f"UMAP needs at least {UMAP_POINTS[0]} test images in a fold.")
+    if min(len(arm.runs[0].tested.rows) for arm in arms) < FEWEST_UMAP_POINTS:
+        raise InputError(f"UMAP needs at least {FEWEST_UMAP_POINTS} test images in a fold.")
     figure, all_axes = panels(len(arms))
     handles = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -154,8 +154,7 @@ def bag_space(data: Data, arms: list[Arm]) -> Figure:
 
         for axes, arm in zip(all_axes, arms, strict=True):
             run = arm.runs[0]
-            step = -(-len(run.tested.rows) // UMAP_POINTS[1])
-            vectors, truth = run.array("vectors")[::step], run.tested.scored.truth[::step]
+            vectors, truth = run.array("vectors"), run.tested.scored.truth[run.array("vector_places")]
             points = UMAP(n_neighbors=min(15, len(truth) // 2), init="pca", random_state=0, n_jobs=1).fit_transform(
                 vectors
             )

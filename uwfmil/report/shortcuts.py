@@ -98,9 +98,8 @@ def non_retinal_attention(data: Data, arm: Arm) -> tuple[float, Estimate]:
         bags = attended(run)
         share = np.array([(bag.black >= NON_RETINAL).mean() for bag in bags])
         given = np.array([bag.weights[bag.black >= NON_RETINAL].sum() for bag in bags])
-        weights = data.resampler.weights(run.tested.rows)
         shares.append(share.mean())
-        excesses.append(weights @ (given - share) / np.maximum(weights.sum(axis=1), 1))
+        excesses.append(data.resampler.means(run.tested.rows, given - share))
     return float(np.mean(shares)), data.resampler.interval(mean_of_runs(excesses))
 
 

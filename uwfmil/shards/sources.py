@@ -27,4 +27,4 @@ def in_shards(folder: Path, hashes: Sequence[str], patients: Sequence[str], sign
 
 
 def overlap_note(which: str, count: int) -> str:
-    return f"{which} has the file, patient or eye of {count:,} of these images; `shard --exclude` keeps them out."
+    return f"{which} has the file, patient or eye of {count:,} of these images; sharding with --exclude keeps them out."

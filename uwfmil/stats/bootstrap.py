@@ -1,7 +1,7 @@
 """Intervals and paired tests from resampling patients, since one patient's eyes are not independent."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,15 +41,18 @@ class Resampler:
         # Row 0 is the sample itself.
         self.draws = np.stack([np.ones(self.count, np.uint8), *(draw.astype(np.uint8) for draw in draws)])
 
-    def weights(self, rows: Array, part: slice = slice(None)) -> Array:
-        return self.draws[part, self.place[rows]].astype(np.float64)
+    def _weights(self, rows: Array) -> Iterator[Array]:
+        """How often each of these images is drawn, for as many resamples at a time as is cheap to hold."""
+        step = max(1, BATCH_CELLS // len(rows))
+        for start in range(0, len(self.draws), step):
+            yield self.draws[start : start + step, self.place[rows]].astype(np.float64)
+
+    def means(self, rows: Array, values: Array) -> Array:
+        """Of a value for each image, on the sample and then on each resample."""
+        return np.concatenate([part @ values / np.maximum(part.sum(axis=1), 1) for part in self._weights(rows)])
 
     def scores(self, task: str, run: Tested) -> dict[str, Array]:
-        step = max(1, BATCH_CELLS // len(run.rows))
-        parts = [
-            weighted_scores(task, run.scored, self.weights(run.rows, slice(start, start + step)))
-            for start in range(0, len(self.draws), step)
-        ]
+        parts = [weighted_scores(task, run.scored, weights) for weights in self._weights(run.rows)]
         return {name: np.concatenate([part[name] for part in parts]) for name in metrics_of(task)}
 
     def interval(self, values: Array) -> Estimate:
