@@ -1,6 +1,8 @@
 """Finds copies and repeat captures of one eye."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,14 @@ SAME_EYE = 0.70
 BLOCK = 4096
 
 
+@cache
+def _gaussian(sigma: float) -> Any:
+    """A blur down the columns as a sparse matrix, which is quicker than the filter at this size."""
+    from scipy import ndimage, sparse
+
+    return sparse.csr_array(ndimage.gaussian_filter1d(np.eye(THUMBNAIL, dtype=np.float32), sigma, axis=0))
+
+
 def signature_of(thumbnail: Array, black: int) -> Array:
     """Fine detail inside the retina at even contrast, so that a shared frame or a bright rim counts for little."""
     from scipy import ndimage
@@ -20,7 +30,8 @@ def signature_of(thumbnail: Array, black: int) -> Array:
     inside = ndimage.binary_erosion(thumbnail > black, iterations=3, border_value=1).astype(np.float32)
 
     def blurred(values: Array, sigma: float) -> Array:
-        total, weight = ndimage.gaussian_filter(np.stack([values * inside, inside]), (0, sigma, sigma))
+        blur = _gaussian(sigma)
+        total, weight = (blur @ (blur @ plane.T).T for plane in (values * inside, inside))
         return total / np.maximum(weight, 1e-6)
 
     detail = (blurred(thumbnail, 1) - blurred(thumbnail, 2)) * inside

@@ -10,7 +10,7 @@ import numpy as np
 
 from uwfmil.core.arrays import Array
 
-STRIP = 32  # rows that are transposed at a time, which keeps them in the cache
+STRIP = 64  # rows that are made at a time, which keeps their floats in the cache
 
 
 @lru_cache(maxsize=16)
@@ -26,11 +26,22 @@ def _weights(length: int, target: int) -> Any:
     return sparse.csr_array((values, (used[0], taps[used])), shape=(target, length))
 
 
+@lru_cache(maxsize=16)
+def _strips(length: int, target: int) -> list[tuple[slice, slice, Any]]:
+    """For each strip: its rows, the source rows that it draws on, and the weights between them."""
+    strips = []
+    for top in range(0, target, STRIP):
+        weights = _weights(length, target)[top : top + STRIP]
+        source = slice(weights.indices.min(), weights.indices.max() + 1)
+        strips.append((slice(top, top + STRIP), source, weights[:, source]))
+    return strips
+
+
 def resize_grey(pixels: Array, width: int, height: int) -> Array:
     if pixels.shape == (height, width):
         return pixels
-    rows = _weights(pixels.shape[0], height) @ pixels.astype(np.float32)
     across, result = _weights(pixels.shape[1], width), np.empty((height, width), np.uint8)
-    for top in range(0, height, STRIP):
-        result[top : top + STRIP] = np.rint(across @ np.ascontiguousarray(rows[top : top + STRIP].T)).T
+    for rows, source, down in _strips(pixels.shape[0], height):
+        strip = down @ pixels[source].astype(np.float32)
+        result[rows] = np.rint(across @ np.ascontiguousarray(strip.T)).T
     return result
