@@ -147,7 +147,8 @@ def _diagnostics(data: Data) -> list[Picture]:
         Picture(
             "umap",
             "Bag vectors (UMAP)",
-            f"The test images of one run each, since different heads' vectors are not one space.{more}",
+            "The test images of one run each, since different heads' vectors are not one space. "
+            f"A large test set is thinned evenly.{more}",
             lambda: plots.bag_space(data, arms),
         ),
     ]
