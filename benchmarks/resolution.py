@@ -18,7 +18,8 @@ from uwfmil.models.encoder import Encoder
 from uwfmil.models.names import parse_encoder
 from uwfmil.models.weights import pin
 
-ENCODER, IMAGES, SIDE = "timm:resnet18.a1_in1k", 60, 2048
+ENCODER, EACH_CLASS, SIDE = "timm:resnet18.a1_in1k", 40, 2048
+LESIONS = (3, 40)
 COSTS = {
     "1024 px": {},
     "2048 px": {"images": {"size": 2048}},
@@ -32,34 +33,35 @@ def _bag_sizes(encoder: Encoder, paths: list[Path], method: Method) -> list[int]
     return [len(layout.coords) for _, layout in encode_bags(encoder, bags)]
 
 
-def measure(setup: Setup) -> Iterator[Row]:
-    rng = np.random.default_rng(0)
-    for number in range(IMAGES):
-        lesions = [(x, y, 1.5 / SIDE) for x, y in rng.uniform(0.3, 0.7, (3 * (number % 2), 2))]
-        (folder := setup.scratch / "images" / str(number % 2)).mkdir(parents=True, exist_ok=True)
-        draw_eye(number, lesions, (SIDE, SIDE)).save(folder / f"{number}.jpg", quality=95)
-    sizes = ("--set=variants.512.images.size=512", "--set=variants.2048.images.size=native", "--device", setup.device)
-    command(
-        "sweep",
-        "--data",
-        setup.scratch / "images",
-        "--encoder",
-        ENCODER,
-        "--recipe=strong",
-        "--seeds=1",
-        *sizes,
-        "--no-report",
-        "--out",
-        setup.scratch / "out",
-    )
-    for row in load_results(setup.scratch / "out").summary.query("metric == 'auroc'").to_dict("records"):
+def _write_eyes(folder: Path, count: int) -> None:
+    """Healthy eyes, which are the same for every count and so are encoded once, and others with `count` lesions."""
+    rng = np.random.default_rng(count)
+    for number in range(2 * EACH_CLASS):
+        lesions = [(x, y, 1.5 / SIDE) for x, y in rng.uniform(0.3, 0.7, (count * (number % 2), 2))]
+        path = folder / str(number % 2) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draw_eye(number, lesions, (SIDE, SIDE)).save(path, quality=95)
+
+
+def _scores(setup: Setup, count: int) -> Iterator[Row]:
+    images, out = setup.scratch / f"images-{count}", setup.scratch / f"out-{count}"
+    _write_eyes(images, count)
+    sizes = ("--set=variants.512.images.size=512", "--set=variants.2048.images.size=native")
+    how = ("--encoder", ENCODER, "--recipe=strong", "--seeds=1", "--no-report", "--device", setup.device)
+    command("sweep", "--data", images, *how, *sizes, "--cache", setup.scratch / "cache", "--out", out)
+    for row in load_results(out).summary.query("metric == 'auroc'").to_dict("records"):
         size = "1024" if row["variant"] == "strong" else row["variant"]
         yield Row(
-            f"Three 4 px lesions in {SIDE} px, seen at {size} px",
+            f"{count} lesions of 4 px in {SIDE} px, seen at {size} px",
             row["mean"],
             "AUROC",
             check=f"{row['low']:.2f} to {row['high']:.2f}",
         )
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    for count in LESIONS:
+        yield from _scores(setup, count)
     reuse_freed_memory()
     device, paths = resolve_device(setup.device), setup.images()[::3]
     encoder = Encoder(pin(parse_encoder(ENCODER, setup.scratch)), device, resolve_precision("auto", device), "paper")
