@@ -78,6 +78,8 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
     assert [row["Frozen"] for row in read_csv(Path("out/tables/labels-fine-tuning.csv"))] == [
         read_csv(Path("out/tables/labels-encoders.csv"))[0]["QWK"]
     ]
+    default, *others = read_csv(Path("out/tables/labels-variants.csv"))
+    assert ([default], len(others)) == (read_csv(Path("out/tables/labels-encoders.csv")), 7)
     assert {row["Value"] for row in read_csv(Path("out/tables/labels-subgroups.csv"))} == {"L", "R"}
     weights = [float(row["weight"]) for row in read_csv(next(Path("out/attention").glob("*default.csv")))]
     assert np.reshape(weights, (64, 4)).sum(axis=1) == pytest.approx(1, abs=1e-5)

@@ -41,8 +41,9 @@ def _scores(data: Data, arms: list[Arm], name: str, title: str) -> Grid:
 
 def score_tables(data: Data) -> list[Grid]:
     grids = [_scores(data, [arm for arm in data.arms if arm.is_base], "encoders", "Encoders")]
-    if variants := [arm for arm in data.arms if not arm.is_base]:
-        grids.append(_scores(data, variants, "variants", "Variants"))
+    if varied := {arm.encoder for arm in data.arms if not arm.is_base}:
+        # With the rows that they vary, or a variant that lost to its own default could be in bold.
+        grids.append(_scores(data, [arm for arm in data.arms if arm.encoder in varied], "variants", "Variants"))
     frozen = {arm.encoder: arm for arm in data.finished if arm.is_base and not arm.method.finetune.blocks}
     if tuned := [arm for arm in data.finished if arm.method.finetune.blocks and arm.encoder in frozen]:
         pairs = [[summarise(data, side, data.primary) for side in (frozen[arm.encoder], arm)] for arm in tuned]
