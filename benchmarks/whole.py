@@ -1,4 +1,4 @@
-"""From native files to results.csv, start-up included, against a plain script with a feature cache."""
+"""Whole sweeps, start-up included: against a plain script with a feature cache, and one recipe against the other."""
 
 from collections.abc import Iterator
 
@@ -27,10 +27,8 @@ def measure(setup: Setup) -> Iterator[Row]:
     _write_images(setup)
     images, out = setup.scratch / "images", setup.scratch / "out"
     device = "cuda" if setup.device != "cpu" and gpu_names() else "cpu"
-    fixed = (f"--set=head.epochs={EPOCHS}", f"--set=head.patience={EPOCHS}", "--device", device)
-    ours, _ = command(
-        "sweep", "--data", images, "--encoder", "timm:resnet18.a1_in1k", *fixed, "--no-report", "--out", out
-    )
+    sweep = ("sweep", "--data", images, "--encoder", "timm:resnet18.a1_in1k", "--no-report", "--device", device)
+    ours, _ = command(*sweep, f"--set=head.epochs={EPOCHS}", f"--set=head.patience={EPOCHS}", "--out", out)
     theirs, _ = command(images, out / "splits.csv", EPOCHS, device, module="benchmarks.plain")
     one, other = (pd.read_csv(path).auroc.mean() for path in (out / "results.csv", setup.scratch / "plain.csv"))
     yield Row(
@@ -41,3 +39,8 @@ def measure(setup: Setup) -> Iterator[Row]:
         f"AUROC {one:.3f} against {other:.3f}",
         abs(one - other) < 0.1,
     )
+    paper, strong = (
+        command(*sweep, "--recipe", recipe, "--cache", out / "cache", "--out", setup.scratch / recipe)[0]
+        for recipe in ("paper", "strong")
+    )
+    yield Row("The strong recipe against the paper's, from cached features", strong, "s", paper, "another model")
