@@ -27,6 +27,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("UWFMIL_CACHE", raising=False)
 
 
+@pytest.fixture
+def without_umap(monkeypatch):
+    """Compiling it takes longer than all the other figures together, so one test draws it."""
+    monkeypatch.setattr("uwfmil.report.plots.FEWEST_UMAP_POINTS", 10**6)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = support.ROOT.parent / "shared" / "data"

@@ -18,7 +18,6 @@ from uwfmil.cohort.synthetic import GRADES
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.core.version import FORMATS
-from uwfmil.report import plots
 
 pytestmark = pytest.mark.xdist_group("predict")
 COLUMNS = [f"p_{grade}" for grade in GRADES]
@@ -127,8 +126,7 @@ def test_torchmil_reads_the_export_and_a_purged_cache_is_encoded_again(swept):
     assert torch.equal(torch.load(f"pt/{bags.get_bag_names()[0]}.pt", weights_only=True)["features"], bags[0]["X"])
 
 
-def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, monkeypatch, recwarn):
-    monkeypatch.setattr(plots, "UMAP_POINTS", (10**6, 10**6))
+def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, without_umap, recwarn):
     for number, path in enumerate(sorted(cohort.parent.glob("images/*"))[:21]):
         target = Path("in", "ab"[number % 2], f"{number}.dcm")
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from uwfmil import load_results
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.settings import Dataset
 from uwfmil.core.spreadsheet import read_csv, write_csv
-from uwfmil.report import heatmaps, paper, plots
+from uwfmil.report import heatmaps, paper
 from uwfmil.report.collected import Arm
 from uwfmil.report.grid import Grid
 from uwfmil.study.definition import define
@@ -34,12 +34,6 @@ def variants_of(name, **changes):
                 flags += [f"variants.{variant}.{section}.{key}={str(value).lower()}" for key, value in values.items()]
     flags += [f"{key}={value}" for key, value in changes.items()]
     return [part for flag in flags for part in ("--set", flag)]
-
-
-@pytest.fixture
-def without_umap(monkeypatch):
-    """Compiling it takes longer than all the other figures together, so one test draws it."""
-    monkeypatch.setattr(plots, "UMAP_POINTS", (10**6, 10**6))
 
 
 def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
