@@ -19,7 +19,7 @@ from uwfmil.models.names import parse_encoder
 from uwfmil.models.weights import pin
 
 ENCODER, EACH_CLASS, SIDE = "timm:resnet18.a1_in1k", 40, 2048
-LESIONS = (3, 40)
+LESIONS = (3, 10, 40)
 COSTS = {
     "1024 px": {},
     "2048 px": {"images": {"size": 2048}},
