@@ -204,3 +204,12 @@ def test_help_and_status_do_not_import_torch(cohort, encoder):
     for arguments in (["--help"], ["status", "out"], ["cancel", "out"], ["logs", "out"]):
         ran = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
         assert ran.stdout.endswith("False\n")
+
+
+def test_too_little_disk_is_refused_before_any_work(cohort, encoder, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    refusal = uwfmil("sweep", "--data", cohort, "--encoder", encoder, *QUICK, expect=2).err
+    assert "put the cache elsewhere with --cache" in refusal
+    assert "choose another --out" in uwfmil("shard", cohort.parent / "images", "--out", "packed", expect=2).err
+    assert not [*Path().glob("out/state/*"), *Path().glob("packed/**/*.tar")]
