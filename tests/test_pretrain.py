@@ -169,3 +169,15 @@ def test_a_compiled_model_is_checked_against_the_plain_one(shards, monkeypatch):
     train(1)
     with pytest.raises(WorkError, match="compile=false"):
         train(1.1)
+
+
+def test_fused_attention_is_compared_with_the_plain_kind_at_the_start(shards, monkeypatch, capsys):
+    how = Pretraining(model="tiny", workers=0)
+
+    def said():
+        Pretrainer(Path("out"), read_index(shards), how, None, Ranks(how, "cpu", 1, Path("out")), Stop())
+        return capsys.readouterr().err
+
+    assert "to plain fp32" not in said()
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda query, key, value, **_: -value)
+    assert "to plain fp32" in said()

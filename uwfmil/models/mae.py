@@ -90,8 +90,11 @@ class MaskedAutoencoder(nn.Module):
 
     def suit_attention_to(self, device: torch.device, precision: str) -> None:
         """Fused attention is the faster everywhere but in bf16 on a CPU, where its backward pass is slow."""
+        self.fuse_attention(not (device.type == "cpu" and precision == "bf16"))
+
+    def fuse_attention(self, fused: bool) -> None:
         for block in (*self.encoder.blocks, *self.decoder):
-            block.attn.fused_attn = not (device.type == "cpu" and precision == "bf16")
+            block.attn.fused_attn = fused
 
     def patchify(self, crops: Tensor) -> Tensor:
         """[crops, 224, 224] to [crops, patches, pixels]."""

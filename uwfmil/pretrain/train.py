@@ -21,6 +21,7 @@ from uwfmil.models.names import ENCODER_FILE, TILE, Weights
 from uwfmil.pretrain.checkpoint import State, diverged
 from uwfmil.pretrain.crops import Batch, Crops, load
 from uwfmil.pretrain.monitor import Monitor
+from uwfmil.pretrain.probe import compare_with_plain
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.shards.index import SPLITS, Index
@@ -54,6 +55,7 @@ class Pretrainer:
         if self.state.restore(folder):
             self.monitor.resumed(self.state.progress)
         self.state.progress.ranks, self.state.progress.precision = ranks.count, ranks.precision
+        compare_with_plain(self.mae, self.shown, ranks)
         # The loader stays out of prepare(), which would split what is already split by rank.
         self.model, self.optimiser = ranks.accelerator.prepare(self.mae, self.state.optimiser)
         self.forward = torch.compile(self.model) if how.compile else self.model
