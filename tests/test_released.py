@@ -1,0 +1,125 @@
+"""What a release stored must open, and what it accepted must work."""
+
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import ROOT, stamps, status, uwfmil
+
+import uwfmil as api
+from uwfmil.core.arrays import read_arrays
+from uwfmil.core.settings import Pretraining
+from uwfmil.core.stop import Stop
+from uwfmil.models.mae import SIZES, Size
+from uwfmil.pretrain.ranks import Ranks
+from uwfmil.pretrain.train import Pretrainer
+from uwfmil.shards.index import read_index
+
+RELEASE = ROOT / "tests" / "released" / "8465f5d"
+FLAGS = json.loads((RELEASE / "flags.json").read_text())
+MAPPED = [f"--map={pair}" for pair in ("none=no", "mild=no", "moderate=yes", "severe=yes")]
+TABLES = ("results", "predictions", "summary", "comparisons", "splits", "rejected")
+
+
+@pytest.fixture(autouse=True)
+def copy_of_the_release(in_scratch_folder):
+    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+
+
+def assert_same_table(path, tolerance=1e-12):
+    """The release's columns come first, in order, with its values."""
+    theirs, ours = pd.read_csv(RELEASE / path), pd.read_csv(path)
+    pd.testing.assert_frame_equal(ours.iloc[:, : theirs.shape[1]], theirs, atol=tolerance, rtol=0)
+
+
+def test_the_fixtures_name_no_machine():
+    found = [path for path in RELEASE.rglob("*") if path.is_file()]
+    assert len(found) > 100
+    assert not [path for path in found if b'"/' in path.read_bytes()[:4000] and path.suffix == ".json"]
+
+
+def test_its_sweep_is_read_reported_and_exported(without_umap):
+    assert status("sweep") == json.loads(Path("status.json").read_text())
+    assert len(api.load_results("sweep").runs) == 6
+    uwfmil("report", "sweep")
+    for name in TABLES:
+        assert_same_table(f"sweep/{name}.csv")
+    assert "Attention, on a fixed scale" in Path("sweep/report.html").read_text()
+    assert "Wrote 16 files" in uwfmil("export", "sweep", "--format=pt", "--out", "bags").err
+
+
+def test_its_study_run_again_trains_and_encodes_nothing():
+    before = stamps("sweep/models") | stamps("sweep/cache")
+    uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1")
+    assert stamps("sweep/models") | stamps("sweep/cache") == before
+    for name in TABLES:
+        assert_same_table(f"sweep/{name}.csv")
+
+
+def test_its_study_run_afresh_gives_its_predictions():
+    shutil.rmtree("sweep")
+    uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1")
+    assert_same_table("sweep/predictions.csv", 1e-3)  # other CPUs round differently
+
+
+def test_its_models_predict_as_they_did():
+    shutil.rmtree("pretrain")
+    uwfmil("predict", "sweep", "data/labels.csv", *MAPPED, "--out", "predicted.csv", "--device=cpu")
+    assert_same_table("predicted.csv", 1e-5)
+    results = api.load_results("sweep")
+    for _, run in results.runs.query("fold == 0").iterrows():
+        theirs = results.predictions.query("variant == @run.variant and fold == 0")
+        ours = api.load_model(Path("sweep", run.model)).predict([f"data/{name}" for name in theirs.image])
+        np.testing.assert_allclose(ours.p_yes, theirs.p_yes, atol=1e-4)
+
+
+def test_its_shards_and_pretrain_runs_open():
+    assert "16 images match" in uwfmil("shard", "--verify").out
+    assert status("shards")["done"] == 8
+    assert "Epoch 1 of at most 2" in uwfmil("status", "stopped").out
+    assert "already done" in uwfmil("pretrain", "recipe.toml", "--device=cpu", "--out", "pretrain").err
+    assert "to do  pretrain" in uwfmil("pretrain", "recipe.toml", "--device=cpu", "--out", "stopped", "--dry-run").out
+
+
+def test_its_checkpoint_resumes_to_its_encoder(monkeypatch, capsys):
+    monkeypatch.setitem(SIZES, "tiny", Size("vit_tiny_patch16_224", {"embed_dim": 12, "depth": 2}, 32, 1))
+    how = Pretraining(model="tiny", epochs=2, batch_size=2, learning_rate=1e-3, warmup_epochs=1, crops=4, max_black=0.6)
+    folder = Path("stopped")
+    Pretrainer(folder, read_index(Path("shards")), how, None, Ranks(how, "cpu", 1, folder), Stop()).run()
+    assert "Resuming in epoch 2, after step 4" in capsys.readouterr().err
+    ours, theirs = (read_arrays(Path(run, "encoder.safetensors"), kind="encoder")[0] for run in ("stopped", "pretrain"))
+    for name in (name for name in theirs if not name.endswith("qkv.bias")):  # a key's bias moves by rounding alone
+        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4)
+
+
+def test_its_profile_and_its_json():
+    shown = uwfmil("sweep", "--out", "new", "--slurm", "--dry-run", "--profile", "cluster.toml").out
+    assert "--time=120" in shown
+    theirs, ours = json.loads(Path("check.json").read_text()), json.loads(uwfmil("check", "uwfmil.toml", "--json").out)
+    assert {name: ours[name] for name in theirs} == theirs
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_its_flags_are_all_offered(command, capsys):
+    from uwfmil.cli.parser import build_parser
+
+    shown = build_parser()._subparsers._group_actions[0].choices[command].format_help()
+    assert [flag for flag in FLAGS[command] if flag not in shown] == []
+
+
+def test_its_python_names():
+    def starts_with(function, *names):
+        assert list(inspect.signature(function).parameters)[: len(names)] == list(names)
+
+    names = {"InputError", "Model", "Results", "WorkError", "__version__", "load_model", "load_results", "run_study"}
+    assert names <= set(api.__all__)
+    assert issubclass(api.InputError, ValueError) and issubclass(api.WorkError, RuntimeError)
+    starts_with(api.run_study, "study", "data", "out", "settings", "cache", "device", "slurm", "profile", "report")
+    starts_with(api.load_model, "path", "dataset", "encoder", "variant", "device", "weights")
+    starts_with(api.load_results, "folder")
+    starts_with(api.Model.predict, "self", "images")
+    starts_with(api.Results, "folder", "runs", "summary", "predictions", "splits", "comparisons")
