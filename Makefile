@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint benchmark
+.PHONY: demo test test-fast test-gpu lint benchmark
 
-demo: .venv/.with-umap
+demo: .venv/.with-hf
 	$(BIN)/uwfmil demo
 
 test: .venv/.with-test
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not gpu"
+
+test-fast: .venv/.with-test
+	$(BIN)/pytest -n 2 -m "not gpu and not slow"
 
 test-gpu: .venv/.with-test
 	UWFMIL_NO_SKIP=1 $(BIN)/pytest -m gpu

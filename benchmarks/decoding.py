@@ -5,17 +5,22 @@ from functools import partial
 
 import numpy as np
 import torch
+from PIL import Image
+from scipy import ndimage
 
 from benchmarks import plain
-from benchmarks.timing import Row, Setup, seconds
-from uwfmil.cohort.canvas import load_canvas
-from uwfmil.cohort.repeats import SIGNATURE
+from benchmarks.timing import Row, Setup, seconds, timed
 from uwfmil.core.machine import reuse_freed_memory
-from uwfmil.core.settings import Images, Pretraining, Sharding
 from uwfmil.core.stop import Stop
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.repeats import SIGNATURE, THUMBNAIL, gaussian_blur
+from uwfmil.imaging.resize import resize_grey
+from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.crops import Crops, draw_crops
+from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import Index
 from uwfmil.shards.pack import pack_shard
+from uwfmil.shards.settings import Sharding
 
 
 def measure(setup: Setup) -> Iterator[Row]:
@@ -36,6 +41,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     )
     ours = seconds(lambda: [load_canvas(path, Images()) for path in paths])
     yield Row("Prepare an image", ours * each, "ms", preparing * each, f"{gap:.2f} grey levels apart", gap < 0.3)
+    yield from _against_libraries(np.asarray(Image.open(paths[0]).convert("L").reduce(2)))
     for kind in ("png", "jpeg"):
         packed = pack_shard(
             setup.scratch / "train-000000.tar",
@@ -61,3 +67,18 @@ def measure(setup: Setup) -> Iterator[Row]:
             f"crops {gap:.2f} grey levels apart",
             gap < 1,
         )
+
+
+def _against_libraries(grey: np.ndarray) -> Iterator[Row]:
+    """The two pieces of plumbing that are ours only because they are faster."""
+    theirs, resized = timed(
+        lambda: Image.fromarray(grey).convert("F").resize((1024, 1024), Image.Resampling.BILINEAR), 9
+    )
+    ours, found = timed(lambda: resize_grey(grey, 1024, 1024), 9)
+    gap = np.abs(found - np.asarray(resized)).max()
+    yield Row("Resize, against Pillow in floats", 1000 * ours, "ms", 1000 * theirs, f"{gap:.2f} apart", gap < 0.501)
+    plane = found[:THUMBNAIL, :THUMBNAIL].astype(np.float32)
+    theirs, expected = timed(lambda: [ndimage.gaussian_filter(plane, sigma) for sigma in (1, 2, 4)], 99)
+    ours, blurred = timed(lambda: [gaussian_blur(plane, sigma) for sigma in (1, 2, 4)], 99)
+    gap = np.abs(np.subtract(blurred, expected)).max()
+    yield Row("Blur a thumbnail, against SciPy", 1000 * ours, "ms", 1000 * theirs, f"{gap:.0e} apart", gap < 1e-3)

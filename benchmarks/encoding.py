@@ -13,12 +13,12 @@ from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, timed
 from benchmarks.weights import plain_timm, vit_b
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
-from uwfmil.core.settings import Tiles
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.pinning import pin
+from uwfmil.encoders.sources.registry import parse_encoder
 from uwfmil.features.encode import encode_bags
-from uwfmil.features.tiles import cut
-from uwfmil.models.encoder import Encoder
-from uwfmil.models.names import parse_encoder
-from uwfmil.models.weights import pin
+from uwfmil.imaging.settings import Tiles
+from uwfmil.imaging.tiles import cut
 
 MACS = {"ResNet-18": 1.81e9, "ViT-B": 17.6e9}  # a tile
 

@@ -14,13 +14,14 @@ from torchmil.utils import Trainer
 from benchmarks import plain
 from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
-from uwfmil.core import settings
 from uwfmil.core.arrays import write_arrays
 from uwfmil.core.machine import resolve_device, reuse_freed_memory
+from uwfmil.heads.head import Head
+from uwfmil.heads.settings import HeadSettings
 from uwfmil.mil.bags import Bags, windows_of
 from uwfmil.mil.learners import FrozenLearner
 from uwfmil.mil.objective import Objective
-from uwfmil.models.head import Head
+from uwfmil.targets.binary import Binary
 
 BAGS, WIDTH = 1024, 768
 
@@ -29,11 +30,11 @@ def _ours(setup: Setup, bags: Tensor, labels: np.ndarray, dropout: float) -> Fro
     files = [setup.scratch / f"{number}" for number in range(BAGS)]
     for path, bag in zip(files, bags.cpu().numpy(), strict=True):
         write_arrays(path, {"mean": bag, "places": plain.PLACES.numpy()}, {})
-    how = settings.Head(dropout=dropout, position=0)  # the baselines' bags have it added beforehand too
+    how = HeadSettings(dropout=dropout, position=0)  # the baselines' bags have it added beforehand too
     torch.manual_seed(0)
     held = Bags(files, "mean", Head(how, WIDTH, 1).to(bags.device))
     held.hold(np.arange(BAGS))
-    return FrozenLearner(held.head, held, Objective(how, "binary", 2, labels, bags.device))
+    return FrozenLearner(held.head, held, Objective(how, Binary(["0", "1"]), labels, bags.device))
 
 
 def _our_epoch(learner: FrozenLearner, labels: np.ndarray, count: int = BAGS) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
-from uwfmil.core.settings import Pretraining
-from uwfmil.models.encoder import DTYPES, computing_in
-from uwfmil.models.mae import MaskedAutoencoder, build_mae
+from uwfmil.encoders.encoder import DTYPES, computing_in
+from uwfmil.pretrain.mae import MaskedAutoencoder, build_mae
+from uwfmil.pretrain.settings import Pretraining
 from uwfmil.pretrain.train import make_optimiser
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or some versions call home on import

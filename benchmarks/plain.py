@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torchvision import transforms
 
-from uwfmil.models.positions import sine_cosine
+from uwfmil.encoders.positions import sine_cosine
 
 PREPARE = transforms.Compose([transforms.Resize((1024, 1024)), transforms.Grayscale()])
 PLACES = torch.tensor([(column, row) for row in range(5) for column in range(5)])

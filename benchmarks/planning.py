@@ -9,10 +9,10 @@ from benchmarks.timing import Row, Setup, seconds
 from uwfmil.cluster.graph import Plan
 from uwfmil.cluster.ledger import Job, Ledger
 from uwfmil.core.spreadsheet import write_csv
-from uwfmil.study.definition import define
-from uwfmil.study.preflight import check_cohorts, pin_encoder, read_cohorts
-from uwfmil.study.stamps import Stamps
-from uwfmil.study.sweep_plan import SweepPlanner
+from uwfmil.workflows.sweep.definition import define
+from uwfmil.workflows.sweep.plan import SweepPlanner
+from uwfmil.workflows.sweep.preflight import check_cohorts, read_cohorts
+from uwfmil.workflows.sweep.stamps import Stamps
 
 IMAGES, SEEDS = 10_000, 200
 ENCODERS = ["timm:resnet18.a1_in1k", "timm:resnet50.a1_in1k"]
@@ -59,10 +59,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     )
     yield Row("Plan 2,000 runs on 10,000 images", _uwfmil(*sweep), "s")
     definition = define(None, {"source": str(table)}, {"sweep.encoders": ENCODERS, "sweep.seeds": list(range(SEEDS))})
-    cohorts, pins = (
-        read_cohorts(definition.study),
-        {name: pin_encoder(w, out / "cache") for name, w in definition.encoders.items()},
-    )
-    planner = SweepPlanner(definition, cohorts, pins, Stamps(out / "state"), out, out / "cache")
-    _half_finish(Ledger(out / "state"), planner.plan(check_cohorts(definition, cohorts), "cpu", False))
+    cohorts = read_cohorts(definition.study)
+    planner = SweepPlanner(definition, cohorts, Stamps(out / "state"), out, out / "cache", "cpu")
+    _half_finish(Ledger(out / "state"), planner.plan(check_cohorts(definition, cohorts), False))
     yield Row("Their status", _uwfmil("status", out), "s")

@@ -8,15 +8,15 @@ import numpy as np
 
 from benchmarks.timing import Row, Setup, command, timed
 from uwfmil import load_results
-from uwfmil.cohort.canvas import load_canvas
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
-from uwfmil.core.settings import Method
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.pinning import pin
+from uwfmil.encoders.sources.registry import parse_encoder
 from uwfmil.features.encode import encode_bags
-from uwfmil.features.tiles import cut
-from uwfmil.models.encoder import Encoder
-from uwfmil.models.names import parse_encoder
-from uwfmil.models.weights import pin
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.tiles import cut
+from uwfmil.method import Method
 
 ENCODER, EACH_CLASS, SIDE = "timm:resnet18.a1_in1k", 40, 2048
 LESIONS = (3, 10, 40)

@@ -9,14 +9,15 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.timing import Row, Setup, command
-from uwfmil.cohort.repeats import SIGNATURE, similar_pairs
 from uwfmil.core.arrays import write_arrays
 from uwfmil.core.keys import hash_file
-from uwfmil.core.settings import Images, Method, Tiles
+from uwfmil.encoders.pinning import pin
+from uwfmil.encoders.sources.registry import parse_encoder
 from uwfmil.features.cache import feature_shelf
-from uwfmil.features.tiles import cut
-from uwfmil.models.names import parse_encoder
-from uwfmil.models.weights import pin
+from uwfmil.imaging.repeats import SIGNATURE, similar_pairs
+from uwfmil.imaging.settings import Images, Tiles
+from uwfmil.imaging.tiles import cut
+from uwfmil.method import Method
 
 ENCODER = "timm:resnet18.a1_in1k"
 METHOD = Method(images=Images(size=144), tiles=Tiles(size=32))  # 25 tiles, on a canvas that takes little disk

@@ -11,17 +11,19 @@ from benchmarks import plain
 from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
 from benchmarks.weights import plain_timm, vit_b
-from uwfmil.core import settings
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
 from uwfmil.core.stop import Stop
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.positions import sine_cosine
 from uwfmil.features.cache import Shelf
 from uwfmil.features.encode import encode_to_shelf, read_bag
 from uwfmil.features.prepare import inspect_image
+from uwfmil.heads.head import Head
+from uwfmil.heads.settings import HeadSettings
+from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.mil.learners import TuningLearner
 from uwfmil.mil.objective import Objective
-from uwfmil.models.encoder import Encoder
-from uwfmil.models.head import Head
-from uwfmil.models.positions import sine_cosine
+from uwfmil.targets.binary import Binary
 
 BLOCK_MACS = 17.5e9 / 12
 
@@ -60,17 +62,17 @@ def measure(setup: Setup) -> Iterator[Row]:
     reuse_freed_memory()
     encoder, how = (
         Encoder(weights, device, resolve_precision("auto", device), "paper", blocks=1),
-        settings.Head(dropout=0),
+        HeadSettings(dropout=0),
     )
     prepared, shelf = Shelf(setup.scratch / "prepared"), Shelf(setup.scratch / "tokens")
-    hashes = [inspect_image(str(path), settings.Images(fast_decode=False), prepared).facts["sha256"] for path in paths]
-    encode_to_shelf(encoder, prepared, shelf, hashes, settings.Tiles(), Stop())
+    hashes = [inspect_image(str(path), Images(fast_decode=False), prepared).facts["sha256"] for path in paths]
+    encode_to_shelf(encoder, prepared, shelf, hashes, Tiles(), Stop())
     torch.manual_seed(0)
     learner = TuningLearner(
         Head(how, 768, 1).to(device),
         encoder.tail("cls"),
         lambda rows: (read_bag(shelf.path(hashes[row]), "tokens") for row in rows),
-        Objective(how, "binary", 2, labels, device),
+        Objective(how, Binary(["0", "1"]), labels, device),
         5e-5,
     )
     ours = seconds(lambda: learner.train(np.arange(len(paths)), labels, np.random.default_rng(0)), 2)

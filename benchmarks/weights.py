@@ -7,8 +7,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-from uwfmil.models.names import Weights, parse_encoder
-from uwfmil.models.weights import pin
+from uwfmil.encoders.pinning import pin
+from uwfmil.encoders.sources.registry import parse_encoder
+from uwfmil.encoders.weights import Weights
 
 VIT_B = "vit_base_patch16_224.orig_in21k_ft_in1k"
 RENAMED = {

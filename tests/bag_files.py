@@ -4,15 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from support import target
 
-from uwfmil.core import settings
 from uwfmil.core.arrays import write_arrays
 from uwfmil.core.stop import Stop
+from uwfmil.heads.head import Head
+from uwfmil.heads.settings import HeadSettings
 from uwfmil.mil.bags import Bags
 from uwfmil.mil.fit import Checkpointing, Part, Problem, Trainer
 from uwfmil.mil.learners import FrozenLearner
 from uwfmil.mil.objective import Objective
-from uwfmil.models.head import Head, output_count
 
 WIDTH, TRAIN, VAL = 24, 140, 40
 
@@ -27,19 +28,17 @@ def write_bags(task, ragged=False):
         features[rng.integers(tiles), :8] += 3 * label
         write_arrays(path, {"mean": features, "places": np.c_[np.arange(tiles) % 3, np.arange(tiles) // 3]}, {})
     train, val = (Part(rows, labels[rows]) for rows in (np.arange(TRAIN), TRAIN + np.arange(VAL)))
-    return files, Problem(task, classes, train, val, 0)
+    return files, Problem(target(task, classes), train, val, 0)
 
 
 def trainer(files, problem, stop=None, hold=True, device="cpu", **changes):
-    how = settings.Head(**{"epochs": 3, **changes})
+    how = HeadSettings(**{"epochs": 3, **changes})
     torch.manual_seed(0)
-    head = Head(how, WIDTH, output_count(how, problem.task, problem.classes)).to(device)
+    head = Head(how, WIDTH, problem.target.outputs(how.objective)).to(device)
     bags = Bags(files, "mean", head)
     if hold:
         bags.hold(np.arange(len(files)))
-    learner = FrozenLearner(
-        head, bags, Objective(how, problem.task, problem.classes, problem.train.labels, torch.device(device))
-    )
+    learner = FrozenLearner(head, bags, Objective(how, problem.target, problem.train.labels, torch.device(device)))
     return Trainer(learner, problem, Checkpointing(Path("checkpoint"), 1e9, stop or Stop()))
 
 

@@ -13,15 +13,17 @@ from unittest import mock
 
 import numpy as np
 import torch
+import typer
 
-from uwfmil.cli.main import main
+from uwfmil.cli.main import app, main
 from uwfmil.cohort.synthetic import GRADES, write_cohort
 from uwfmil.core.arrays import write_arrays
 from uwfmil.core.errors import InputError
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.core.tensors import to_arrays
-from uwfmil.models.names import parse_encoder
-from uwfmil.models.weights import pin
+from uwfmil.encoders.pinning import pin
+from uwfmil.encoders.sources.registry import parse_encoder
+from uwfmil.targets.registry import TARGETS
 
 __all__ = ["InputError", "write_cohort"]
 
@@ -95,7 +97,7 @@ def pinned(name, path=None):
 
 def write_encoder(folder, seed=0):
     """A pretrain run's folder, with generated weights."""
-    from uwfmil.models.mae import build_mae
+    from uwfmil.pretrain.mae import build_mae
 
     torch.manual_seed(seed)
     mae, recipe = build_mae("tiny", None, False)
@@ -110,3 +112,16 @@ def cosine(one, other):
 
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
+
+
+def target(task, classes):
+    return TARGETS[task]([str(number) for number in range(classes)])
+
+
+def score(task, scored):
+    return target(task, scored.probabilities.shape[1]).score(scored)
+
+
+def parsed(command, *arguments):
+    """The values that a command would be run with."""
+    return typer.main.get_command(app).commands[command].make_context(command, list(arguments)).params

@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 from support import CLASSES, SMALL, status, uwfmil
 
-from uwfmil.cohort import repeats
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv
+from uwfmil.imaging import repeats
 
 PAIRS = [(1610, 1614), (1613, 1688), (1644, 1645), (1691, 1692), (1699, 1700), (1704, 1705), (1714, 1715)]
 

@@ -6,16 +6,22 @@ import time
 from pathlib import Path
 
 import pytest
-from support import CLASSES, ROOT, SMALL, predictions, spawn, status, uwfmil, wait_for
+from support import CLASSES, ROOT, SMALL, pinned, predictions, spawn, status, uwfmil, wait_for
 
 from uwfmil.cluster import claim
 from uwfmil.cluster import status as reading
-from uwfmil.cluster.graph import Plan, Stage, Task
+from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Job, Ledger
+from uwfmil.cluster.local import Pool, run_locally
 from uwfmil.cluster.profile import Profile, load_profile
+from uwfmil.cluster.step import Outcome, Step
 from uwfmil.cluster.submit import scripts
 from uwfmil.core.errors import InputError
-from uwfmil.study.frozen import Frozen
+from uwfmil.core.keys import key_of
+from uwfmil.method import Method
+from uwfmil.workflows.stages import STEPS
+from uwfmil.workflows.sweep.feature_set import FeatureSet
+from uwfmil.workflows.sweep.folder import SweepFolder
 
 
 @pytest.mark.parametrize(
@@ -35,7 +41,7 @@ from uwfmil.study.frozen import Frozen
 def test_a_job_that_slurm_has_forgotten_is_explained_by_its_log(monkeypatch, line, cause):
     monkeypatch.setattr(reading.scheduler, "_run", lambda *_: "")
     ledger, task = Ledger(Path("state")), Task("t", "head", "k", "g")
-    ledger.adopt(Plan("m", {"head": Stage("process")}, [task], {}), [task])
+    ledger.adopt(Plan([task]), [task])
     ledger.add_job(Job("name", "slurm", "", [["k"]], "7"))
     ledger.logs.mkdir()
     ledger.slurm_log("7").write_text(line)
@@ -44,9 +50,11 @@ def test_a_job_that_slurm_has_forgotten_is_explained_by_its_log(monkeypatch, lin
 
 def submitted(monkeypatch, state):
     """Job 7 holds two packed tasks, the first of which has recorded a failure."""
-    monkeypatch.setattr(reading.scheduler, "_run", lambda *command: f"name|7|{state}|None" * (command[0] == "squeue"))
+    monkeypatch.setattr(
+        reading.scheduler, "_run", lambda *command: {"squeue": f"name|7|{state}|None"}.get(command[0], "")
+    )
     tasks = [Task("a", "encode", "a", "e"), Task("b", "encode", "b", "e"), Task("h", "head", "h", "h", ("e",))]
-    ledger, plan = Ledger(Path("state")), Plan("m", dict.fromkeys(("encode", "head"), Stage("process")), tasks, {})
+    ledger, plan = Ledger(Path("state")), Plan(tasks)
     ledger.adopt(plan, tasks)
     ledger.add_job(Job("name", "slurm", plan.code, [["a", "b"]], "7"))
     ledger.write("failed", "a", {"job": "name", "cause": "exception", "message": "", "log": ""})
@@ -73,13 +81,41 @@ def test_a_claim_from_another_host_holds_until_its_heartbeat_stops():
     assert claim.holder(Path()) is None
 
 
-def test_the_first_worker_settles_the_precision():
-    frozen = Frozen(Ledger(Path("state")), Plan("m", {}, [], {"encoders": {"e": {"token": "t"}}}))
-    assert [frozen.precision("e", *asked) for asked in (("auto", "bf16"), ("auto", "fp32"), ("fp32", "bf16"))] == [
-        "bf16",
-        "bf16",
-        "fp32",
-    ]
+def test_the_first_worker_settles_the_precision(encoder, monkeypatch):
+    def resolved(asked, here):
+        monkeypatch.setattr("uwfmil.core.machine.has_bf16", lambda _: here == "bf16")
+        method = Method(encode={"precision": asked})
+        features = FeatureSet(weights=pinned(str(encoder)), token="t", method=method, cache="c", device="cpu")
+        return features.resolve(SweepFolder(Ledger(Path("state")))).precision
+
+    assert [resolved("auto", "bf16"), resolved("auto", "fp32"), resolved("fp32", "bf16")] == ["bf16", "bf16", "fp32"]
+
+
+class Note(Step):
+    """A stage that uwfmil has never heard of."""
+
+    stage = "note"
+
+    text: str
+    copies: int = 1
+
+    def name(self):
+        return f"note/{self.text}"
+
+    def key(self):
+        return key_of(self.text, self.copies)
+
+    def run(self, context):
+        Path(self.text).write_text(self.text * self.copies)
+        return Outcome([Path(self.text).absolute()])
+
+
+def test_any_step_is_stored_run_and_found_done():
+    steps = [Note(text="a", copies=2), Note(text="b", copies=2), Note(text="c")]
+    ledger, plan = Ledger(Path("state")), Plan.of(steps)
+    assert [run_locally(ledger, plan, Pool(), lambda _: None) for _ in range(2)] == [3, 0]
+    assert [Path(name).read_text() for name in "abc"] == ["aa", "bb", "c"]
+    assert [step for _, step in ledger.current()[0].steps(Note)] == steps
 
 
 @pytest.mark.parametrize(
@@ -116,7 +152,7 @@ def test_each_shipped_profile_makes_its_scripts(name, expected, cohort, encoder,
 def test_a_wrong_profile(text, message):
     Path("cluster.toml").write_text(text)
     with pytest.raises(InputError, match=message):
-        load_profile(None)
+        load_profile(None, STEPS)
 
 
 def test_a_local_sweep_waits_for_a_local_pretrain_run(shards, cohort):

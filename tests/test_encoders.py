@@ -15,14 +15,14 @@ from safetensors.torch import load_file, save_file
 from support import cosine, noise, pinned
 from torchvision import transforms
 
-from uwfmil.cohort.canvas import load_canvas
 from uwfmil.core.errors import InputError, WorkError
-from uwfmil.core.settings import Images, Tiles
+from uwfmil.encoders import pinning as fetching
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.sources.registry import parse_encoder
 from uwfmil.features.encode import encode_bags
-from uwfmil.features.tiles import cut
-from uwfmil.models import weights as fetching
-from uwfmil.models.encoder import Encoder
-from uwfmil.models.names import PRESETS, parse_encoder
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.settings import Images, Tiles
+from uwfmil.imaging.tiles import cut
 
 CPU = torch.device("cpu")
 TILES = torch.from_numpy(noise(2, 1, 224, 224))
@@ -38,9 +38,20 @@ def disturbed(model):
     return model.eval()
 
 
+# The paper's table, written out again so that a slip in ours shows.
+PAPER = {
+    "vit-b-mae": ("timm", "vit_base_patch16_224.mae", "mean"),
+    "vit-b-supervised": ("torchvision", "vit_b_16", "cls"),
+    "vit-b-dino": ("timm", "vit_base_patch16_224.dino", "cls"),
+    "vit-b-dinov3": ("timm", "vit_base_patch16_dinov3.lvd1689m", "mean"),
+    "resnet50": ("torchvision", "resnet50", "mean"),
+    "resnet18": ("torchvision", "resnet18", "mean"),
+}
+
+
 def generated(preset):
     """The preset's architecture with generated weights on disk, and its features by hand."""
-    library, architecture, pooling = PRESETS[preset]
+    library, architecture, pooling = PAPER[preset]
     torch.manual_seed(0)
     if library == "timm":
         model = disturbed(timm.create_model(architecture))
@@ -53,11 +64,12 @@ def generated(preset):
     return path, model(INPUT)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", PAPER)
 @torch.no_grad()
 def test_presets(preset):
     path, expected = generated(preset)
     weights = pinned(preset, path)
+    assert (weights.library, weights.architecture) == PAPER[preset][:2]
     encoder = Encoder(weights, CPU, "fp32", "paper")
     torch.testing.assert_close(encoder(TILES)[encoder.pooling], expected, atol=1e-3, rtol=1e-3)
     if preset in ("vit-b-dinov3", "vit-b-supervised"):

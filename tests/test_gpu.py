@@ -10,7 +10,7 @@ from bag_files import parameters, trainer, write_bags
 from support import CLASSES, SMALL, cosine, noise, pinned, uwfmil
 
 from uwfmil import load_model, load_results
-from uwfmil.models.encoder import Encoder
+from uwfmil.encoders.encoder import Encoder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

@@ -9,23 +9,24 @@ import pytest
 import timm
 import torch
 from bag_files import TRAIN, WIDTH, parameters, trainer, write_bags
-from support import noise, pinned
+from support import noise, pinned, target
 from torch.nn import functional as F
 
-from uwfmil.core import settings
 from uwfmil.core.arrays import read_arrays
 from uwfmil.core.errors import Interrupted
 from uwfmil.core.stop import Stop
 from uwfmil.core.tensors import to_tensors
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.positions import sine_cosine
+from uwfmil.heads.head import Head
+from uwfmil.heads.settings import HeadSettings
+from uwfmil.method import RECIPES
 from uwfmil.mil import bags as holding
 from uwfmil.mil import replay
 from uwfmil.mil.fit import solve_ridge
 from uwfmil.mil.learners import TuningLearner, apply_head, drop_tiles
 from uwfmil.mil.objective import Objective, class_weights
-from uwfmil.mil.steps import autograd_step
-from uwfmil.models.encoder import Encoder
-from uwfmil.models.head import Head
-from uwfmil.models.positions import sine_cosine
+from uwfmil.mil.updates import autograd_step
 
 CPU = torch.device("cpu")
 
@@ -58,7 +59,7 @@ def test_an_epoch_equals_a_plain_loop_with_class_weights(task):
     ours = trainer(files, problem, epochs=1)
     head, labels = copy.deepcopy(ours.learner.head), problem.train.labels
     optimiser = torch.optim.Adam(head.parameters(), 1e-3)
-    weights = len(labels) / (problem.classes * np.bincount(labels))
+    weights = len(labels) / (len(problem.target.classes) * np.bincount(labels))
     for step, row in enumerate(np.random.default_rng([0, 0]).permutation(TRAIN)):
         rng = np.random.default_rng([0, 0, 1 + step // 64]) if step % 64 == 0 else rng  # noqa: F821
         bag = to_tensors(read_arrays(files[row])[0])
@@ -85,7 +86,7 @@ def test_class_weights_change_a_single_bags_gradient():
     gradients = []
     for weighted in (True, False):
         objective, output = (
-            Objective(settings.Head(class_weights=weighted), "graded", 3, labels, CPU),
+            Objective(HeadSettings(class_weights=weighted), target("graded", 3), labels, CPU),
             torch.zeros(1, 3, requires_grad=True),
         )
         gradients.append(torch.autograd.grad(objective.loss(output, *objective.of(np.array([1]))).sum(), output)[0])
@@ -124,7 +125,7 @@ def test_thinned_bag_vectors_stay_in_step_across_windows(step):
 @pytest.mark.parametrize("task", ["binary", "graded", "multiclass"])
 def test_ridge_learns_each_kind_of_task(task):
     files, problem = write_bags(task)
-    learner = trainer(files, problem, hold=False, **settings.RECIPES["strong"]["head"]).learner
+    learner = trainer(files, problem, hold=False, **RECIPES["strong"]["head"]).learner
     held_back = problem.val
     problem = problem._replace(val=type(held_back)(held_back.rows[:0], held_back.labels[:0]))
     decision = solve_ridge(learner.head, learner.bags, problem, np.arange(len(files))).decision
@@ -181,8 +182,8 @@ def test_fine_tuning_equals_plain_end_to_end_training(encoder):
         np.array([[0, 0], [1, 0], [0, 1]]),
         np.arange(6) % 2,
     )
-    how = settings.Head(dropout=0)
-    head, objective = Head(how, 96, 1), Objective(how, "binary", 2, labels, CPU)
+    how = HeadSettings(dropout=0)
+    head, objective = Head(how, 96, 1), Objective(how, target("binary", 2), labels, CPU)
     plain = copy.deepcopy(head)
     groups = [{"params": plain.parameters()}, {"params": vit.blocks[-2:].requires_grad_(True).parameters(), "lr": 5e-5}]
     optimiser = torch.optim.Adam(groups, 1e-3)

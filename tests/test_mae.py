@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from support import noise, pinned
 
 from uwfmil.core.errors import WorkError
-from uwfmil.core.settings import Pretraining
-from uwfmil.models.mae import build_mae
 from uwfmil.pretrain.crops import Crops, draw_crops, load
+from uwfmil.pretrain.mae import build_mae
 from uwfmil.pretrain.schedule import Schedule
+from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import read_index
 
 CROPS = torch.from_numpy(noise(2, 224, 224))

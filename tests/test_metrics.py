@@ -4,11 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 from sklearn.linear_model import Ridge
+from support import score, target
 
 from uwfmil.stats.bootstrap import Resampler, holm
 from uwfmil.stats.bootstrap import Tested as Predictions
 from uwfmil.stats.decision import best_threshold, fit_decision, log_loss
-from uwfmil.stats.metrics import Scored, score, weighted_scores
+from uwfmil.stats.metrics import Scored
 from uwfmil.stats.ridge import fit_ridge
 
 
@@ -43,7 +44,7 @@ def test_every_metric_is_scikit_learns_with_ties_and_weights(seed, classes):
     else:
         expected["auroc"] = reference.roc_auc_score(truth, p, multi_class="ovr", average="weighted", **w)
         expected["qwk"] = reference.cohen_kappa_score(truth, predicted, weights="quadratic", **w)
-    ours = weighted_scores("binary" if classes == 2 else "graded", Scored(truth, predicted, p), weights[None])
+    ours = target("binary" if classes == 2 else "graded", classes).scores(Scored(truth, predicted, p), weights[None])
     assert {name: value[0] for name, value in ours.items()} == pytest.approx(expected)
 
 
@@ -132,10 +133,10 @@ def test_intervals_cover_and_the_paired_test_holds_its_level_with_correlated_eye
     for trial in range(400):
         one, other = eyes(rng, 50)
         by_patient, by_image = (Resampler(groups, rows, 200, trial) for groups in (rows // 4, rows))
-        first, second = (by_patient.scores("binary", run)["auroc"] for run in (one, other))
+        first, second = (by_patient.scores(target("binary", 2).scores, run)["auroc"] for run in (one, other))
         _, low, high, _ = by_patient.interval(first)
         covered.append(low <= true_auroc <= high)
-        _, low, high, _ = by_image.interval(by_image.scores("binary", one)["auroc"])
+        _, low, high, _ = by_image.interval(by_image.scores(target("binary", 2).scores, one)["auroc"])
         covered_by_image.append(low <= true_auroc <= high)
         false_alarms.append(by_patient.difference(first - second).p < 0.05)
     assert 0.92 <= np.mean(covered) <= 0.98

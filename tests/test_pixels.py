@@ -13,14 +13,13 @@ from pydicom import uid
 from pydicom.pixels import convert_color_space, get_decoder
 from torchvision import transforms
 
-from uwfmil.cohort import pixels
-from uwfmil.cohort.canvas import load_canvas
-from uwfmil.cohort.pixels import Rejected, SetAside
-from uwfmil.cohort.resize import resize_grey
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.errors import InputError
-from uwfmil.core.settings import Images, Tiles
-from uwfmil.features.tiles import cut, offsets
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.reasons import Rejected, Why
+from uwfmil.imaging.resize import resize_grey
+from uwfmil.imaging.settings import Images, Tiles
+from uwfmil.imaging.tiles import cut, offsets
 
 RGB = np.array(draw_eye(0, size=(320, 256))) * np.array([1, 1, 0], np.uint8)
 GREY = np.asarray(Image.fromarray(RGB).convert("L"))
@@ -85,6 +84,17 @@ def test_the_same_picture(form):
     assert np.abs(canvas("image") - canvas("plain.png")).max() <= (form in ROUNDED)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_every_orientation(kind, orientation):
+    flipped = [GREY, GREY[:, ::-1], GREY[::-1, ::-1], GREY[::-1]]
+    stored = [*flipped, GREY.T, np.rot90(GREY), GREY[::-1, ::-1].T, np.rot90(GREY, -1)][orientation - 1]
+    exif = Image.Exif()
+    exif[274] = orientation
+    Image.fromarray(stored).save("image", kind, exif=exif)
+    assert canvas("image", size="native")[0].tolist() == GREY.tolist()
+
+
 @pytest.mark.parametrize("write", [tifffile.imwrite, lambda path, values: write_dicom(path, values, bits=16)])
 def test_twelve_bits_in_sixteen_are_refused_by_name_until_declared(write):
     Image.fromarray(RGB).save("plain.png")
@@ -109,7 +119,7 @@ def test_blank_and_oversized_images(monkeypatch):
     Image.new("L", (300, 300), 128).save("flat.png")
     with pytest.raises(Rejected, match="blank"):
         canvas("flat.png")
-    monkeypatch.setattr(pixels, "MAX_PIXELS", 1000)
+    monkeypatch.setattr("uwfmil.imaging.samples.MAX_PIXELS", 1000)
     for form in ("jpeg", "lzw tiff", "dicom"):
         (EXACT | ROUNDED)[form](Path("image"))
         with pytest.raises(Rejected, match="too large"):
@@ -121,8 +131,9 @@ def test_blank_and_oversized_images(monkeypatch):
 )
 def test_other_modalities_are_set_aside_unless_asked_for(tags):
     write_dicom("a.dcm", GREY, "MONOCHROME2", **tags)
-    with pytest.raises(SetAside):
+    with pytest.raises(Rejected) as caught:
         canvas("a.dcm")
+    assert caught.value.reason.why == Why.SET_ASIDE
     assert canvas("a.dcm", all_modalities=True).shape == (1, 224, 224)
 
 

@@ -12,9 +12,9 @@ from support import children, noise, spawn, status, uwfmil, wait_for
 
 from uwfmil.core.arrays import read_arrays
 from uwfmil.core.errors import Interrupted, WorkError
-from uwfmil.core.settings import Pretraining
 from uwfmil.core.stop import Stop
 from uwfmil.pretrain.ranks import Ranks
+from uwfmil.pretrain.settings import Pretraining
 from uwfmil.pretrain.train import Pretrainer
 from uwfmil.shards.index import read_index
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, stamps, status, uwfmil
+from support import ROOT, parsed, stamps, status, uwfmil
 
 import uwfmil as api
 from uwfmil.core.arrays import read_arrays
-from uwfmil.core.settings import Pretraining
 from uwfmil.core.stop import Stop
-from uwfmil.models.mae import SIZES, Size
+from uwfmil.pretrain.mae import SIZES, Size
 from uwfmil.pretrain.ranks import Ranks
+from uwfmil.pretrain.settings import Pretraining
 from uwfmil.pretrain.train import Pretrainer
 from uwfmil.shards.index import read_index
 
@@ -104,11 +104,15 @@ def test_its_profile_and_its_json():
 
 
 @pytest.mark.parametrize("command", FLAGS)
-def test_its_flags_are_all_offered(command, capsys):
-    from uwfmil.cli.parser import build_parser
-
-    shown = build_parser()._subparsers._group_actions[0].choices[command].format_help()
-    assert [flag for flag in FLAGS[command] if flag not in shown] == []
+def test_its_flags_take_what_they_took(command):
+    required = {"check": ["d"], "predict": ["m", "i", "--out=o"], "export": ["d", "--out=o"]}.get(command, [])
+    for flag, kind in FLAGS[command].items():
+        if flag in ("-h", "--help"):
+            assert "Usage" in uwfmil(command, flag).out
+            continue
+        for value in kind["choices"] or ["2"]:
+            found = parsed(command, *required, flag, *([value] if kind["takes_value"] else []))
+            assert found != parsed(command, *required) or value in ("auto", "h5")
 
 
 def test_its_python_names():

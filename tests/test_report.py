@@ -12,15 +12,15 @@ from PIL import Image, ImageDraw
 from support import CLASSES, ROOT, SMALL, uwfmil
 
 from uwfmil import load_results
+from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.synthetic import draw_eye
-from uwfmil.core.settings import Dataset
 from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.report import heatmaps, paper
-from uwfmil.report.collected import Arm
+from uwfmil.report.collected import ArmResults
+from uwfmil.report.comparisons import compare
 from uwfmil.report.grid import Grid
-from uwfmil.study.definition import define
-from uwfmil.study.merge import collect
-from uwfmil.study.sweep import open_sweep
+from uwfmil.workflows.sweep.definition import define
+from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
 NASTY = ["=1+1", "<script>alert(1)</script>", "$\\frac$ 50%_", "a|b"]
 
@@ -48,7 +48,8 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
     assert len({tuple(values) for values in by_variant.values()}) == 7
     assert len(list(Path("out/cache/features").iterdir())) == 3  # tiles, whole images, and the last block's input
     assert len(results.comparisons) == 7
-    assert (results.comparisons.p_holm >= results.comparisons.p).all()
+    ranked = results.comparisons.sort_values("p")
+    assert ranked.p_holm.tolist() == pytest.approx((ranked.p * [7, 6, 5, 4, 3, 2, 1]).cummax().clip(upper=1).tolist())
 
     assert "Not drawn" not in page
     assert not re.search(r"<script|(src|href)=\"(?!data:|#)", page)
@@ -88,37 +89,24 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
 
 
 def test_the_settings_past_the_paper_all_run_and_change_the_result(cohort, hub):
-    encoder = hub("timm:resnet18.a1_in1k").name
-    smaller = {
-        "variants.size-2048.images.size": 616,
-        "variants.tiles-448.tiles.size": 300,
-        "variants.cover.tiles.overlap": 0.1,
-    }
-    flags = [*variants_of("heads.toml"), *variants_of("input.toml"), *variants_of("resolution.toml", **smaller)]
-    small = (
-        "--set=images.size=240",
-        "--set=variants.tiles-448.images.size=400",
-        "--set=variants.half-overlap.images.size=340",
-    )
-    uwfmil(
-        "sweep",
-        "--data",
-        cohort,
-        *CLASSES,
-        "--encoder",
-        encoder,
-        *SMALL,
-        *flags,
-        *small,
-        "--seeds=1",
-        "--folds=2",
-        "--no-report",
-    )
-    found = {name: tuple(rows.p_none) for name, rows in load_results("runs/sweep").predictions.groupby("variant")}
+    """On bags of nine tiles whose corners are frame, so that each pooling and each choice of tiles can differ."""
+    shipped = [flag for name in ("heads", "input", "resolution") for flag in variants_of(f"{name}.toml")]
+    smaller = ("images.size=90", "tiles.size=32", "variants.size-2048.images.size=120")
+    smaller += ("variants.tiles-448.tiles.size=64", "variants.native.tiles.size=150")
+    smaller += ("variants.half-overlap.tiles.overlap=0.3", "variants.no-background.tiles.max_black=0.4")
+    data = ("--data", cohort, *CLASSES, "--encoder", hub("timm:resnet18.a1_in1k").name, "--seeds=1", "--folds=2")
+    uwfmil("sweep", *data, *SMALL, *shipped, *(f"--set={change}" for change in smaller), "--no-report")
+    found = {tuple(rows.p_none) for _, rows in load_results("runs/sweep").predictions.groupby("variant")}
     assert len(found) == 23
-    # With one tile a bag, every pooling is the same, and that tile is never background.
-    alike = {"default", "mean", "max", "gated", "no-background"}
-    assert len({values for name, values in found.items() if name not in alike}) == len(found) - len(alike)
+
+
+def test_comparisons_are_adjusted_together(monkeypatch):
+    arms = [SimpleNamespace(encoder=name, variant="default") for name in "abc"]
+    p_values = iter([0.02, 0.01, 0.2])
+    monkeypatch.setattr("uwfmil.report.comparisons._difference", lambda *_: {"p": next(p_values)})
+    rows = compare(SimpleNamespace(finished=arms))
+    assert [row["p_holm"] for row in rows] == pytest.approx([0.04, 0.03, 0.2])
+    assert [row["distinguishable"] for row in rows] == ["yes", "yes", "no"]
 
 
 def planted(folder, count, draw):
@@ -212,7 +200,7 @@ def test_training_on_one_data_set_and_testing_on_another(cohort, encoder):
     assert sorted(splits.query("split == 'test'").image) == [f"{n}.png" for n in range(6)]
     assert splits.query("split != 'test'").image.str.startswith("images/").sum() == 32
 
-    (data,) = collect(open_sweep(Path("runs/sweep"))).datasets
+    (data,) = PlannedSweep.open(Path("runs/sweep")).collect().datasets
     assert paper.reported(data, data.arms[0]) == ""  # not a preset, so the paper has no figure for it
 
 
@@ -229,7 +217,7 @@ def test_the_papers_study_and_its_figures(encoder):
     found = {}
     for arm in definition.arms:
         data = SimpleNamespace(cohort=SimpleNamespace(spec=Dataset(source="", preset=arm.dataset)))
-        shown = Arm(arm.encoder, arm.variant, arm.method, definition.encoders[arm.encoder], False, 0, [])
+        shown = ArmResults(arm.encoder, arm.variant, arm.method, definition.encoders[arm.encoder], False, 0, [])
         found[arm.dataset, arm.encoder, arm.variant] = paper.reported(data, shown)
     assert all(found.values())
     dinov3 = {

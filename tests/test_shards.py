@@ -10,12 +10,13 @@ import webdataset
 from PIL import Image
 from support import stamps, uwfmil
 
-from uwfmil.cohort.canvas import load_canvas
 from uwfmil.cohort.synthetic import draw_eye
-from uwfmil.core.settings import Images, Sharding
 from uwfmil.core.spreadsheet import read_csv
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.settings import Images
 from uwfmil.shards.index import read_index
-from uwfmil.shards.layout import Source, lay_out
+from uwfmil.shards.layout import Original, lay_out
+from uwfmil.shards.settings import Sharding
 
 SMALL = ("--set=size=224", "--workers=1")
 
@@ -33,7 +34,7 @@ def test_stock_webdataset_reads_every_image_losslessly_with_no_names(shards, coh
 
 @pytest.mark.parametrize(("count", "expected"), [(3, [1, 1, 1]), (30, [24, 3, 3]), (5000, [4000, 500, 500])])
 def test_the_split_is_8_1_1_and_shuffled(count, expected):
-    shards = lay_out([Source(f"{n:05}", "", "", "") for n in range(count)], Sharding())
+    shards = lay_out([Original(f"{n:05}", "", "", "") for n in range(count)], Sharding())
     assert [
         sum(len(rows) for name, rows in shards.items() if name.startswith(s)) for s in ("train", "val", "test")
     ] == expected

@@ -9,14 +9,22 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, uwfmil, write_encoder
+import torch
+from support import ROOT, noise, parsed, pinned, uwfmil, write_encoder
 
 import uwfmil as api
-from uwfmil.cli.parser import build_parser
 from uwfmil.cluster.profile import Profile, Resources
-from uwfmil.core import settings
-from uwfmil.study.definition import define
-from uwfmil.study.pretraining import load_recipe
+from uwfmil.cohort.settings import Dataset
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.settings import Encoding, Finetune
+from uwfmil.heads.settings import HeadSettings
+from uwfmil.imaging.settings import Images, Tiles
+from uwfmil.pretrain.settings import Pretraining
+from uwfmil.report.settings import Report
+from uwfmil.shards.settings import Sharding
+from uwfmil.workflows.pretrain.plan import load_recipe
+from uwfmil.workflows.sweep.definition import define
+from uwfmil.workflows.sweep.settings import Sweep
 
 PAGES = [ROOT / "README.md", ROOT / "shards" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -30,7 +38,7 @@ def blocks(page, language):
 )
 def test_each_study_file_loads(path):
     if path.name.startswith("pretrain"):
-        assert (load_recipe(path, {}) == settings.Pretraining()) == (path.stem == "pretrain-paper")
+        assert (load_recipe(path, {}) == Pretraining()) == (path.stem == "pretrain-paper")
         return
     for run in ("pretrain", "continued"):
         write_encoder(Path("runs", run))
@@ -46,7 +54,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout():
     assert {path.name.partition("-")[0] for path in Path("site").iterdir()} == {"uwfmil"}
     # The demo's own steps, on fewer images.
     script = (
-        "import uwfmil.study.demo as d, uwfmil.cli.main as m; assert '/site/' in d.__file__;"
+        "import uwfmil.commands.demo as d, uwfmil.cli.main as m; assert '/site/' in d.__file__;"
         "d.PATIENTS, d.UNLABELLED_PATIENTS = 12, 3; m.run(['demo']); m.run(['init'])"
     )
     subprocess.run(
@@ -75,41 +83,27 @@ def test_the_python_examples_run(own_cohort, hub):
     assert all(f"`{name}" in (ROOT / "docs" / "python.md").read_text() for name in api.__all__)
 
 
-def test_the_exported_encoder_loads_into_plain_timm_as_documented():
-    from uwfmil.core.arrays import write_arrays
-    from uwfmil.core.tensors import to_arrays
-    from uwfmil.models.mae import build_mae
-
-    mae, recipe = build_mae("small", None, False)
-    write_arrays(Path("runs/pretrain/encoder.safetensors"), to_arrays(mae.encoder.state_dict()), recipe, "encoder")
+def test_the_encoder_that_pretrain_exports_loads_into_plain_timm_as_documented(shards):
+    uwfmil("pretrain", "--shards", shards, "--device=cpu", "--epochs=1", "--set=crops=1", "--set=learning_rate=1e-3")
     exec(blocks(ROOT / "docs" / "pretraining.md", "python")[0], names := {})
-    assert (names["vit"].blocks[3].mlp.fc1.weight == mae.encoder.blocks[3].mlp.fc1.weight).all()
+    tiles = torch.from_numpy(noise(2, 1, 224, 224))
+    expected = names["vit"].eval().forward_features(tiles / 127.5 - 1)[:, 1:].mean(dim=1)
+    ours = Encoder(pinned("runs/pretrain"), torch.device("cpu"), "fp32", "paper")
+    torch.testing.assert_close(ours(tiles)[ours.pooling], expected, atol=1e-4, rtol=1e-4)
+    assert (names["vit"].norm.weight != 1).any()  # trained, and not as timm made it
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_docs_commands_parse_and_their_links_resolve(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if line.startswith("uwfmil "):
-            build_parser().parse_args(shlex.split(line, comments=True)[1:])
+            parsed(*shlex.split(line, comments=True)[1:])
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
 def test_every_setting_is_documented():
-    sections = (
-        "Images",
-        "Tiles",
-        "Encoding",
-        "Head",
-        "Finetune",
-        "Dataset",
-        "Sweep",
-        "Report",
-        "Sharding",
-        "Pretraining",
-    )
+    sections = (Images, Tiles, Encoding, HeadSettings, Finetune, Dataset, Sweep, Report, Sharding, Pretraining)
     text = "".join(page.read_text() for page in PAGES)
-    names = {
-        name for model in (*(getattr(settings, s) for s in sections), Profile, Resources) for name in model.model_fields
-    }
+    names = {name for model in (*sections, Profile, Resources) for name in model.model_fields}
     assert sorted(name for name in names if not re.search(rf"`([\w.]+\.)?{name}`", text)) == []

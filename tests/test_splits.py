@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from uwfmil.cohort.audit import audit_table
 from uwfmil.cohort.cohort import Cohort, Sample, read_cohort
+from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import read_table
-from uwfmil.core.settings import Dataset
 
 
 def cohort_of(rows, **settings):

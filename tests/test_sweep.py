@@ -185,7 +185,7 @@ def test_ctrl_c_and_a_killed_worker_lose_no_finished_work(cohort, encoder):
 )
 def test_bad_input_gets_one_sentence_and_starts_nothing(cohort, encoder, arguments, message, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
-    monkeypatch.setattr("uwfmil.study.launch.gpu_names", list)
+    monkeypatch.setattr("uwfmil.workflows.launch.gpu_names", list)
     Path("empty").mkdir()
     shutil.copytree(cohort.parent / "images", "one/a")
     Path("file").touch()

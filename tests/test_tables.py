@@ -8,13 +8,14 @@ import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import score
 
 from uwfmil.cohort import tables
 from uwfmil.cohort.cohort import read_cohort
+from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError
-from uwfmil.core.settings import Dataset
 from uwfmil.core.spreadsheet import guarded, read_csv, write_csv
-from uwfmil.stats.metrics import Scored, score
+from uwfmil.stats.metrics import Scored
 
 ROWS = [("img/é.jpg", 0, "007", "train"), ("img/b.1.jpg", 1, "7", "val"), ("img/c.png", 2, "NA", "test")]
 CLEAN = [("img/b.1", 1, "7", "val"), ("img/c", 2, "NA", "test"), ("img/é", 0, "007", "train")]
@@ -168,7 +169,13 @@ def test_a_note_of_two_lines_and_files_with_no_row():
 
 @given(st.text(st.sampled_from("=+-@'1a, \"\n"), max_size=5))
 def test_text_that_we_write_is_no_formula_and_reads_back(text):
-    assert guarded(text)[:1] not in ("=", "@")
+    assert guarded(text)[:1] not in set("=@+-") or text[1:].isdigit()
     with tempfile.TemporaryDirectory() as folder:
         write_csv(Path(folder, "t.csv"), ["a", "b"], [{"a": text, "b": float("nan")}])
         assert read_csv(Path(folder, "t.csv")) == [{"a": text, "b": ""}]
+
+
+@pytest.mark.parametrize("text", ["=1", "@a", "+a", "-a", "-1+1", "+1+cmd|x", "-", "\tx", "\rx", "-1\n"])
+def test_whatever_a_spreadsheet_would_evaluate_is_guarded(text):
+    assert guarded(text) == f"'{text}"
+    assert [guarded(number) for number in ("-1", "+0.5")] == ["-1", "+0.5"]

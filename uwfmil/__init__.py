@@ -3,13 +3,14 @@
 The names in `__all__` and the command line are the public interface. Every subpackage is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.version import __version__
 
 if TYPE_CHECKING:
-    from uwfmil.study.api import Model, Results, load_model, load_results, run_study
+    from uwfmil.api import Model, Results, load_model, load_results, run_study
 
 __all__ = ["InputError", "Model", "Results", "WorkError", "__version__", "load_model", "load_results", "run_study"]
 
@@ -18,6 +19,4 @@ def __getattr__(name: str) -> object:
     # On first use, so that the command line does not wait for pandas.
     if name not in __all__:
         raise AttributeError(f"module 'uwfmil' has no attribute {name!r}")
-    from uwfmil.study import api
-
-    return getattr(api, name)
+    return getattr(importlib.import_module("uwfmil.api"), name)

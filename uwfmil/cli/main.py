@@ -1,26 +1,45 @@
 """The entry point: runs one command, and turns its errors into a sentence and an exit status."""
 
-import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
-from uwfmil.cli.parser import build_parser
+import typer
+from typer import Option
+
+from uwfmil.cli import data, encoders, models, project, runs, sweeps
+from uwfmil.cli.command import add_command
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.messages import say
+from uwfmil.core.version import __version__
 
-MODULES = {
-    "running": ("demo", "shard", "pretrain", "sweep", "report"),
-    "following": ("status", "logs", "cancel"),
-    "inspecting": ("init", "doctor", "check"),
-    "applying": ("predict", "export"),
-}
+BAD_PATH = PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError
+
+# Plain help, since importing rich's would double the wait for it. Locals can hold a DICOM header.
+app = typer.Typer(
+    rich_markup_mode=None, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for function in (
+    *(project.demo, project.init, project.doctor, data.check, data.shard, encoders.pretrain, sweeps.sweep),
+    *(runs.status, runs.logs, runs.cancel, sweeps.report, models.predict, models.export),
+):
+    add_command(app, function)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"uwfmil {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(_: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False) -> None:
+    """Attention-MIL studies of ultra-widefield retinal images."""
 
 
 def run(arguments: Sequence[str]) -> int:
-    options = build_parser().parse_args(arguments)
-    module = next(module for module, commands in MODULES.items() if options.command in commands)
-    return int(getattr(importlib.import_module(f"uwfmil.cli.{module}"), options.command)(options) or 0)
+    return int(typer.main.get_command(app).main(arguments, "uwfmil", standalone_mode=False) or 0)
 
 
 def main() -> int:
@@ -29,25 +48,16 @@ def main() -> int:
         signal.signal(number, signal.default_int_handler)
     try:
         return run(sys.argv[1:] or ["--help"])
+    except typer.TyperException as error:
+        command = context.command_path if (context := getattr(error, "ctx", None)) else "uwfmil"
+        say(f"uwfmil: {error.format_message().rstrip('.')}; see `{command} --help`.")
+        return 2
     except (InputError, WorkError) as error:
         say(f"uwfmil: {error}")
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt as interrupt:
-        say(f"\nuwfmil: {str(interrupt) or 'Stopped. Finished work is kept, and the same command resumes.'}")
-        return 130
-    except BrokenPipeError:
-        return 1
     except OSError as error:
         if error.errno is None:
             raise
-        say(
-            f"uwfmil: {error.strerror}{f' at {error.filename}' if error.filename else ''}; "
-            "mend that, and run the command again."
-        )
-        return (
-            2
-            if isinstance(
-                error, PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError
-            )
-            else 1
-        )
+        place = f" at {error.filename}" if error.filename else ""
+        say(f"uwfmil: {error.strerror}{place}; mend that, and run the command again.")
+        return 2 if isinstance(error, BAD_PATH) else 1

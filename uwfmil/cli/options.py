@@ -1,17 +1,106 @@
-"""Parsed flags as the values that the study layer takes."""
+"""The flags that commands share. Like all of cli, it imports nothing heavy, so --help is quick."""
 
-from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from uwfmil.core.files import Json
-from uwfmil.core.settings import Dataset
+import typer
+from typer import Argument, Option
+
+from uwfmil.core.errors import InputError
+
+if TYPE_CHECKING:
+    from uwfmil.workflows.launch import Launch
 
 
-def given(options: Namespace, *names: str) -> Json:
-    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
+def _positive(text: str | int) -> int:
+    if not str(text).isdecimal() or int(text) < 1:
+        raise typer.BadParameter(f"{text} is not a whole number of 1 or more")
+    return int(text)
 
 
-def dataset_flags(options: Namespace) -> Json:
-    flags = given(options, *(name for name in Dataset.model_fields if name != "seeds"))
-    if "map" in flags:
-        flags["map"] = dict(flags["map"])
-    return flags | ({"source": options.data} if getattr(options, "data", None) is not None else {})
+def count_option(text: str, *names: str) -> Any:
+    return Option(*names, metavar="N", parser=_positive, help=text)
+
+
+def name_option(text: str, *names: str) -> Any:
+    return Option(*names, metavar="NAME", help=text)
+
+
+def set_option(example: str) -> Any:
+    return Option("--set", metavar="KEY=VALUE", help=f"Change a setting, like {example}. Repeatable.")
+
+
+def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
+    if wrong := [text for text in texts or () if "=" not in text]:
+        raise InputError(f"{flag} {wrong[0]} needs an = in it; see --help.")
+    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in texts or ())}
+
+
+def given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where networks run.")]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="The folder that --out named.")]
+ProfileFile = Annotated[Path | None, Option(metavar="FILE", help="The cluster profile.", show_default="cluster.toml")]
+Workers = Annotated[int | None, count_option("Local workers (default: one a GPU or core).", "--workers", "--processes")]
+
+
+@dataclass
+class LaunchFlags:
+    slurm: Annotated[bool, Option("--slurm", help="Submit it to Slurm, and return.")] = False
+    wait: Annotated[bool, Option("--wait", help="Follow the Slurm jobs to their end.")] = False
+    profile: ProfileFile = None
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the tasks and sbatch scripts, and start nothing.")] = False
+
+    def launch(self, device: str = "auto", workers: int | None = None) -> "Launch":
+        from uwfmil.workflows.launch import Launch
+
+        return Launch(**vars(self), device=device, workers=workers)
+
+
+@dataclass
+class ChoiceFlags:
+    dataset: Annotated[str | None, name_option("Which data set of the sweep.")] = None
+    encoder: Annotated[str | None, name_option("Which encoder of the sweep.")] = None
+    variant: Annotated[str | None, name_option("Which variant of the sweep.")] = None
+
+
+@dataclass
+class ImageFlags:
+    image_column: Annotated[str | None, name_option("The table's image column.")] = None
+    patient_column: Annotated[str | None, name_option("The table's patient column.")] = None
+    patient_pattern: Annotated[str | None, Option(metavar="REGEX", help="The patient in a path: '^([^/]+)/'.")] = None
+    image_root: Annotated[str | None, Option(metavar="DIR", help="Where the images are, if not by the table.")] = None
+    sheet: Annotated[str | None, name_option("The workbook's sheet.")] = None
+
+    def settings(self, source: str | None) -> dict[str, Any]:
+        """As a study's [datasets.NAME] would have them."""
+        values = given(**vars(self), source=source)
+        if "map" in values:
+            values["map"] = pairs(values["map"], "--map")
+        if "classes" in values:
+            values["classes"] = [name.strip() for name in values["classes"].split(",")]
+        return values
+
+
+@dataclass
+class LabelFlags(ImageFlags):
+    label_column: Annotated[str | None, name_option("The table's label column.")] = None
+    map: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge a label. Repeatable.")] = None
+    drop: Annotated[list[str] | None, Option(metavar="LABEL", help="Leave a label's images out. Repeatable.")] = None
+
+
+@dataclass
+class CohortFlags(LabelFlags):
+    split_column: Annotated[str | None, name_option("The table's column of train, val and test.")] = None
+    eye_column: Annotated[str | None, name_option("The table's eye column.")] = None
+    classes: Annotated[str | None, Option(metavar="A,B", help="In order, lowest or negative first.")] = None
+    task: Annotated[str | None, Option(metavar="KIND", help="The kind of target, like graded or multiclass.")] = None
+    preset: Annotated[Literal["mmrdr", "deepdrid", "tumour"] | None, Option(help="A public data set's layout.")] = None
+    folds: Annotated[int | None, count_option("Where the data has no split of its own (default: 5).")] = None
+    group_repeats: Annotated[bool | None, Option("--group-repeats", help="Keep an eye's repeats in one fold.")] = None
+    allow: Annotated[list[str] | None, Option(metavar="FAULT", help="missing, overlap or conflicts: go on.")] = None
+    by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Also score by this column. Repeatable.")] = None

@@ -9,14 +9,19 @@ from uwfmil.core.spreadsheet import read_csv
 SHOWN_METRICS = 3  # the rest would not fit a terminal; summary.csv has them all
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]], labels: int = 1) -> str:
-    cells = [["".join(c if c.isprintable() else "?" for c in str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "  ".join(cell.ljust(widths[i]) if i < labels else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in cells
-    )
+def text_table(header: Sequence[str], rows: Sequence[Sequence[object]], labels: int = 1) -> str:
+    from rich import box, console, table, text
+
+    def cell(value: object) -> text.Text:  # not a str, which rich would read as markup
+        return text.Text("".join(sign if sign.isprintable() else "?" for sign in str(value)))
+
+    columns = [table.Column(cell(name), justify="left" if i < labels else "right") for i, name in enumerate(header)]
+    grid = table.Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        grid.add_row(*map(cell, row))
+    with (screen := console.Console(width=10_000, color_system=None)).capture() as shown:
+        screen.print(grid)
+    return shown.get().rstrip("\n")
 
 
 def summary_tables(path: Path) -> str:
@@ -31,5 +36,5 @@ def summary_tables(path: Path) -> str:
     for name, arms in datasets.items():
         metrics = list(next(iter(arms.values())))[:SHOWN_METRICS]
         rows = [[*arm, *(cells[metric] for metric in metrics)] for arm, cells in arms.items()]
-        tables.append(f"\n{name}\n" + table(["Encoder", "Variant", *map(metric_title, metrics)], rows, labels=2))
+        tables.append(f"\n{name}\n" + text_table(["Encoder", "Variant", *map(metric_title, metrics)], rows, labels=2))
     return "\n".join(tables) + "\n"

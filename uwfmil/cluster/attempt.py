@@ -1,9 +1,7 @@
 """Runs one task, wherever it has landed, and records how it ended."""
 
 import errno
-import importlib
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +9,6 @@ from typing import NamedTuple
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.core.errors import InputError, Interrupted, WorkError
-from uwfmil.core.files import Json
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import code_version
 
@@ -26,12 +23,6 @@ class Context(NamedTuple):
     rank: int = 0
 
 
-class Outcome(NamedTuple):
-    cached: Sequence[Path] = ()
-    published: Sequence[Path] = ()
-    result: Json = {}
-
-
 def attempt(task: Task, context: Context, log: Path) -> bool:
     """Whether it succeeded. `Interrupted` passes through: that is no failure, and the task will resume."""
     ledger = context.ledger
@@ -44,7 +35,7 @@ def attempt(task: Task, context: Context, log: Path) -> bool:
         if context.rank == 0:
             ledger.erase("failed", task.key)
             ledger.write("started", task.key, {"job": context.job})
-        outcome = importlib.import_module(context.plan.module).run_task(task, context)
+        outcome = task.step.run(context)
         if context.rank == 0:
             ledger.finish(task, *outcome)
     except Interrupted:
@@ -61,26 +52,25 @@ def _report(task: Task, context: Context, error: Exception, log: Path) -> None:
     # On a full disk nothing can be written; `status` then says that no result was recorded.
     with suppress(OSError):
         log.parent.mkdir(parents=True, exist_ok=True)
+        trace = "" if expected else "".join(traceback.format_exception(error))
         with log.open("a") as file:
-            file.write(
-                f"{task.id} failed: {message}\n" + ("" if expected else "".join(traceback.format_exception(error)))
-            )
+            file.write(f"{task.id} failed: {message}\n{trace}")
     # One rank's failure brings the others down, and it is the first that explains them.
     if context.ledger.read("failed", task.key).get("job") != context.job:
         record_failure(task, context, _cause(error), message, log)
 
 
 def record_failure(task: Task, context: Context, cause: str, message: str, log: Path) -> None:
+    record = {"job": context.job, "cause": cause, "message": message, "log": str(log)}
     with suppress(OSError):
-        context.ledger.write(
-            "failed", task.key, {"job": context.job, "cause": cause, "message": message, "log": str(log)}
-        )
+        context.ledger.write("failed", task.key, record)
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, InputError):
         return BAD_INPUT
-    if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+    # torch has a class for a GPU's memory, which is known here by name so as not to import it.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return "out of memory"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "disk full"

@@ -21,7 +21,7 @@ class Refused(Exception):
 
 
 @dataclass
-class Batch:
+class Sbatch:
     ledger: Ledger
     plan: Plan
     profile: Profile
@@ -29,18 +29,14 @@ class Batch:
     elements: list[list[Task]]
     dependency: str
 
-    @property
-    def stage(self) -> str:
-        return self.elements[0][0].stage
-
     def _parameters(self) -> dict[str, Any]:
-        stage = self.plan.stages[self.stage]
-        asked = self.profile.resources(self.stage, stage.gpu)
+        stage, needs = self.elements[0][0].stage, self.elements[0][0].needs
+        asked = self.profile.resources(stage, needs)
         return {
             "job_name": self.name,
             "time": asked.minutes,
-            "nodes": stage.nodes,
-            "ntasks_per_node": stage.ranks,
+            "nodes": needs.nodes,
+            "ntasks_per_node": needs.ranks,
             "cpus_per_task": asked.cpus,
             "dependency": self.dependency or None,
             "array_parallelism": asked.throttle or len(self.elements),
@@ -52,7 +48,7 @@ class Batch:
             # Under a set-up line's `set -e`, the script would end before it could requeue.
             "setup": [*self.profile.setup, "set +e"] if self.profile.setup else None,
             "teardown": self._teardown(),
-            "additional_parameters": self.profile.sbatch_options(self.stage, stage),
+            "additional_parameters": self.profile.sbatch_options(stage, needs),
         }
 
     def _teardown(self) -> list[str]:

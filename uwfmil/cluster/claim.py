@@ -52,10 +52,8 @@ def _acquire(path: Path, mine: str) -> None:
                 return
             if _is_alive(path, owner):
                 if not waiting:
-                    say(
-                        f"Waiting for another uwfmil in this folder (process {owner.split()[2]} on "
-                        f"{owner.split()[1].partition('/')[0]})."
-                    )
+                    _, place, pid = owner.split()
+                    say(f"Waiting for another uwfmil in this folder (process {pid} on {place.partition('/')[0]}).")
                 waiting = True
             # Of those who find one claim dead, only the first may remove it.
             elif write_once(path.with_name(f"claim-{owner.split()[0]}"), mine) == mine and path.read_text() == owner:

@@ -27,7 +27,7 @@ def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_reque
     context = Context(ledger, ledger.plan(plan_key), stop, job, here.global_rank)
     log, succeeded = ledger.slurm_log(here.job_id, context.rank), True
     tasks = [context.plan.by_key[key] for key in keys]
-    if context.plan.stages[tasks[0].stage].local == "ranks":
+    if tasks[0].needs.place == "ranks":
         submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
     for index, task in enumerate(tasks):
         try:
@@ -37,9 +37,8 @@ def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_reque
             if index + 1 < len(tasks):
                 stop.check()
         except Interrupted:
-            _hand_back(
-                [task for task in tasks[index:] if not ledger.is_intact(task)], context, here.job_id, max_requeues, log
-            )
+            left = [task for task in tasks[index:] if not ledger.is_intact(task)]
+            _hand_back(left, context, here.job_id, max_requeues, log)
             # A rank that failed now would have srun kill the one that is still saving.
             succeeded = context.rank > 0
             break

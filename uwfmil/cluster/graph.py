@@ -1,49 +1,84 @@
-"""A plan: tasks, what each waits for, and a frozen copy of all that they need to know."""
+"""A plan: steps frozen as tasks, which can be scheduled and followed without importing the code that runs them."""
 
-from collections.abc import Iterable
+import pkgutil
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import TypeVar
 
+from uwfmil.cluster.step import Needs, Step
 from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
 from uwfmil.core.version import code_version
 
-
-class Stage(NamedTuple):
-    local: Literal["thread", "process", "main", "ranks"]  # where a local run puts it
-    gpu: bool = False
-    tolerant: bool = False  # runs even when some of what it waits for has failed
-    ranks: int = 1  # on each node
-    nodes: int = 1
+AnyStep = TypeVar("AnyStep", bound=Step)
 
 
-class Task(NamedTuple):
+@dataclass(frozen=True)
+class Task:
     id: str
     stage: str
-    key: str  # changes whenever the task must run again; known without reading the data
-    group: str  # tasks of one group wait for the same things, so they can share an array
-    after: tuple[str, ...] = ()  # groups
-    arguments: Json = {}
-    gate: str = ""  # the state folder of another plan, which must end first
+    key: str
+    group: str
+    after: Sequence[str] = ()
+    gate: str = ""
+    tolerant: bool = False
+    needs: Needs = field(default_factory=Needs)
+    maker: str = ""  # module:name of what makes its step from `inputs`
+    inputs: Json = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, step: Step) -> "Task":
+        graph = step.name(), step.stage, step.key(), step.group(), step.after, step.gate(), step.tolerant
+        return cls(*graph, step.needs(), f"{type(step).__module__}:{type(step).__name__}", step.model_dump(mode="json"))
+
+    @cached_property
+    def step(self) -> Step:
+        return pkgutil.resolve_name(self.maker)(**self.inputs)
 
 
 @dataclass(frozen=True)
 class Plan:
-    module: str  # its `run_task` does the work, and is imported only by whoever runs a task
-    stages: dict[str, Stage]
     tasks: list[Task]  # each after all that it waits for
-    shared: Json
     code: str = field(default_factory=code_version)
 
+    @classmethod
+    def of(cls, steps: Iterable[Step]) -> "Plan":
+        return cls([Task.of(step) for step in steps])
+
+    def steps(self, kind: type[AnyStep]) -> list[tuple[Task, AnyStep]]:
+        return [(task, task.step) for task in self.tasks if task.stage == kind.stage and isinstance(task.step, kind)]
+
+    def ends_with(self, kind: type[Step]) -> bool:
+        return self.tasks[-1].stage == kind.stage
+
     def to_json(self) -> Json:
-        return {name: getattr(self, name) for name in ("module", "stages", "tasks", "shared", "code")}
+        """Thousands of neighbours differ in a seed alone, so each task keeps only the inputs that are new."""
+        records, before = [], Task("", "", "", "")
+        for task in self.tasks:
+            known = before.inputs if before.maker == task.maker else {}
+            new = {name: value for name, value in task.inputs.items() if name not in known or known[name] != value}
+            records.append({name: getattr(task, name) for name in Task.__dataclass_fields__} | {"inputs": new})
+            before = task
+        return {"tasks": records, "code": self.code}
 
     @classmethod
     def from_json(cls, content: Json) -> "Plan":
-        stages = {name: Stage(*values) for name, values in content["stages"].items()}
-        tasks = [Task(*values) for values in content["tasks"]]
-        return cls(content["module"], stages, tasks, content["shared"], content["code"])
+        tasks: list[Task] = []
+        for record in content["tasks"]:
+            known = tasks[-1].inputs if tasks and tasks[-1].maker == record["maker"] else {}
+            tasks.append(Task(**record | {"needs": Needs(*record["needs"]), "inputs": known | record["inputs"]}))
+        return cls(tasks, content["code"])
+
+    @classmethod
+    def from_first_format(cls, content: Json) -> "Plan":
+        """It kept untyped inputs, which a function named for each stage turns into a step."""
+        tasks = []
+        for name, stage, key, group, after, own, gate in content["tasks"]:
+            place, gpu, tolerant, ranks, nodes = content["stages"][stage]
+            needs, maker = Needs(place, gpu=gpu, ranks=ranks, nodes=nodes), f"uwfmil.workflows.first_format:{stage}"
+            tasks.append(Task(name, stage, key, group, after, gate, tolerant, needs, maker, content["shared"] | own))
+        return cls(tasks, content["code"])
 
     @cached_property
     def key(self) -> str:

@@ -85,10 +85,11 @@ class Ledger:
                 absent = task.key not in done or not self.is_intact(task)
                 if absent:
                     missing.append(task)
-                if absent or plan.stages[task.stage].tolerant:
+                if absent or task.tolerant:
                     wanted.update(task.after)
-        last = plan.tasks[-1]
-        return missing[::-1] + [last] * (bool(missing) and missing[0].key != last.key)
+        if missing and missing[0] is not plan.tasks[-1]:
+            missing.insert(0, plan.tasks[-1])
+        return missing[::-1]
 
     def adopt(self, plan: Plan, to_do: Iterable[Task]) -> None:
         """Makes it the plan that `status` describes, and the only one whose results are published."""
@@ -97,7 +98,8 @@ class Ledger:
         write_json(self.folder / "current.json", {"plan": plan.key, "to_do": [task.key for task in to_do]})
 
     def plan(self, key: str) -> Plan:
-        return Plan.from_json(read_json(self._record("plans", key)))
+        content = read_json(self._record("plans", key))
+        return Plan.from_first_format(content) if "shared" in content else Plan.from_json(content)
 
     def exists(self) -> bool:
         return (self.folder / "current.json").is_file()

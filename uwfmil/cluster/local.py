@@ -51,20 +51,17 @@ def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[T
 
 class _Runner:
     def __init__(self, context: Context, to_do: list[Task], pool: Pool) -> None:
-        self.context, self.stages = context, context.plan.stages
-        self.waiting = [task for task in to_do if self._place(task) in ("thread", "process")]
-        self.last = [task for task in to_do if self._place(task) in ("main", "ranks")]
+        self.context = context
+        self.waiting = [task for task in to_do if task.needs.place in ("thread", "process")]
+        self.last = [task for task in to_do if task.needs.place in ("main", "ranks")]
         self.left = Counter(task.group for task in self.waiting)
         self.broken: set[str] = set()
         self.running: dict[Future[bool], tuple[Task, Worker | None]] = {}
         self.gates: dict[str, float] = {}
-        count = min(pool.workers, sum(self._place(task) == "process" for task in to_do))
+        count = min(pool.workers, sum(task.needs.place == "process" for task in to_do))
         gpus: Sequence[str | None] = pool.gpus or [None]
         self.workers = [Worker(context, cores() // count, gpus[i % len(gpus)], pool.preload) for i in range(count)]
         self.idle = list(self.workers)
-
-    def _place(self, task: Task) -> str:
-        return self.stages[task.stage].local
 
     def run(self) -> None:
         with ThreadPoolExecutor(len(self.workers) + THREAD_TASKS) as threads:
@@ -76,9 +73,9 @@ class _Runner:
                 end([worker.process for worker in self.idle], 0)
         for task in self.last:
             context = self.context._replace(stop=Stop())
-            if self._place(task) == "ranks":
+            if task.needs.place == "ranks":
                 run_ranks(task, context)
-            elif self.stages[task.stage].tolerant or not self.broken:
+            elif task.tolerant or not self.broken:
                 attempt(task, context, context.ledger.local_log(task))
 
     def _drain(self, threads: ThreadPoolExecutor) -> None:
@@ -108,16 +105,14 @@ class _Runner:
             return True
         if any(self.left[group] for group in task.after) or (task.gate and self._is_shut(task.gate)):
             return False
-        if self._place(task) == "process":
+        if task.needs.place == "process":
             if not self.idle:
                 return False
             worker = self.idle.pop()
             self.running[threads.submit(worker.run, task)] = task, worker
         elif len(self.running) - (len(self.workers) - len(self.idle)) < THREAD_TASKS:
-            self.running[threads.submit(attempt, task, self.context, self.context.ledger.local_log(task))] = (
-                task,
-                None,
-            )
+            log = self.context.ledger.local_log(task)
+            self.running[threads.submit(attempt, task, self.context, log)] = task, None
         else:
             return False
         return True

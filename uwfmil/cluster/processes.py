@@ -76,17 +76,13 @@ class Worker:
 
 
 def run_ranks(task: Task, context: Context) -> bool:
-    count = context.plan.stages[task.stage].ranks
+    count = task.needs.ranks
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     meeting |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
-    ranks = [
-        _start(
-            context, "rank", [task.key], cores() // count, meeting | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-        )
-        for rank in range(count)
-    ]
+    places = [meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+    ranks = [_start(context, "rank", [task.key], cores() // count, place) for place in places]
     patience = 120.0  # for a checkpoint on Ctrl-C
     try:
         while None in (codes := [rank.poll() for rank in ranks]) and not set(codes) - {None, 0, INTERRUPTED}:

@@ -1,8 +1,9 @@
 """Where each task stands: from our own records, one call of squeue, and sacct only to explain a silent end."""
 
 import re
+import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from uwfmil.core.files import Json
 
 STATES = ("done", "running", "pending", "failed", "unknown")
 BLOCKED = "blocked"
+POLL_SECONDS = (2, 30)  # from the first poll to the last: a short job ends soon, and a long one spares the scheduler
 SLURM_CAUSES = {
     "OUT_OF_MEMORY": "out of memory",
     "TIMEOUT": "time limit",
@@ -65,6 +67,10 @@ class Standing(NamedTuple):
     job: str = ""
     log: str = ""
 
+    def to_json(self) -> Json:
+        told = {name: value for name, value in self._asdict().items() if name != "task"}
+        return {"id": self.task.id, "stage": self.task.stage, **told}
+
 
 class Status(NamedTuple):
     plan: Plan
@@ -85,12 +91,10 @@ class Status(NamedTuple):
         return sorted(failed, key=lambda standing: standing.cause == BLOCKED)
 
     def stages(self) -> list[str]:
-        return [stage for stage in self.plan.stages if any(self.counts(stage).values())]
+        return list(dict.fromkeys(task.stage for task in self.plan.tasks))
 
     def to_json(self) -> Json:
-        tasks = [
-            {"id": s.task.id, "stage": s.task.stage, **dict(zip(s._fields[1:], s[1:], strict=True))} for s in self.tasks
-        ]
+        tasks = [standing.to_json() for standing in self.tasks]
         return {
             **self.counts(),
             "stages": {stage: self.counts(stage) for stage in self.stages()},
@@ -133,15 +137,14 @@ def read_status(ledger: Ledger) -> Status:
         if task.key in done or task.key not in to_do:
             standing = Standing(task, "done")
         elif task.key in failed and (record := failure_of(ledger, task.key, place)):
-            standing = Standing(
-                task, "failed", record["cause"], record["message"], place.id if place else "", record["log"]
-            )
+            job = place.id if place else ""
+            standing = Standing(task, "failed", record["cause"], record["message"], job, record["log"])
         elif placed is None:
             standing = Standing(task, "unknown", message="squeue gave no answer")
         else:
             standing = _unfinished(ledger, task, place, task.key in started, submitting)
         standings.append(standing)
-    return Status(plan, _explained(plan, standings, placed or {}, started))
+    return Status(plan, _explained(standings, placed or {}, started))
 
 
 def log_of(ledger: Ledger, task: Task, job: Job, element_id: str) -> Path:
@@ -171,9 +174,7 @@ def _unfinished(ledger: Ledger, task: Task, place: Placement | None, started: bo
     return Standing(task, "failed", job=place.id, log=str(log_of(ledger, task, place.job, place.id)))
 
 
-def _explained(
-    plan: Plan, standings: list[Standing], placed: dict[str, Placement], started: set[str]
-) -> list[Standing]:
+def _explained(standings: list[Standing], placed: dict[str, Placement], started: set[str]) -> list[Standing]:
     """Gives a cause to the tasks that ended without recording one."""
     silent = [s for s in standings if s.state == "failed" and not s.cause]
     accounts = scheduler.final_states({s.job.partition("_")[0] for s in silent if s.job})
@@ -184,7 +185,7 @@ def _explained(
             continue
         culprit = next((broken[group] for group in task.after if group in broken), None)
         if not standing.cause:
-            if culprit and task.key not in started and not plan.stages[task.stage].tolerant:
+            if culprit and task.key not in started and not task.tolerant:
                 standings[index] = standing._replace(cause=BLOCKED, message=f"{culprit} did not finish", log="")
             else:
                 standings[index] = _diagnosed(standing, placed[task.key], accounts.get(standing.job, ""))
@@ -206,11 +207,8 @@ def _diagnosed(standing: Standing, place: Placement, account: str) -> Standing:
     # A requeued job appends to its log, and only the last attempt explains the end.
     ending = log_tail(log).rpartition("Starting with JobEnvironment")[2]
     cause = next((cause for pattern, cause in LOG_CAUSES.items() if re.search(pattern, ending)), None)
-    if cause:
-        return standing._replace(cause=cause)
-    return standing._replace(
-        cause="no result", message="it recorded nothing; check its log, and that the disk is not full"
-    )
+    silence = "it recorded nothing; check its log, and that the disk is not full"
+    return standing._replace(cause=cause) if cause else standing._replace(cause="no result", message=silence)
 
 
 def log_tail(log: Path, size: int = 20_000) -> str:
@@ -224,3 +222,15 @@ def log_tail(log: Path, size: int = 20_000) -> str:
 def is_active(folder: Path) -> bool:
     ledger = Ledger(folder)
     return ledger.exists() and read_status(ledger).active
+
+
+def poll(ledger: Ledger) -> Iterator[Status]:
+    """Until nothing is left to happen."""
+    started, doubted = time.monotonic(), False
+    while True:
+        yield (status := read_status(ledger))
+        # A failure is believed the second time: a shared file system can be slow to show a result.
+        if not status.active and (doubted or not status.failures):
+            return
+        doubted = not status.active
+        time.sleep(min(POLL_SECONDS[0] + (time.monotonic() - started) / 30, POLL_SECONDS[1]))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from uwfmil.cluster import scheduler
-from uwfmil.cluster.batch import Batch, Refused
+from uwfmil.cluster.batch import Refused, Sbatch
 from uwfmil.cluster.claim import claimed
 from uwfmil.cluster.graph import Plan, Task, by_group
 from uwfmil.cluster.ledger import Ledger
@@ -39,13 +39,13 @@ class Submission:
         self.fresh = [task for task in self.to_do if task.key not in self.queued]
         last = plan.tasks[-1]
         if self.fresh and last not in self.fresh and not self.queued[last.key].pending:
-            self.fresh.append(last)  # the merge that is running now will miss the new results
+            self.fresh.append(last)  # the attempt that is running now will miss the new results
         self.ids: dict[str, list[str]] = {}  # by group: what its dependants wait for
         for task in self.to_do:
             if task.key in self.queued:
                 self.ids.setdefault(task.group, []).append(self.queued[task.key].id)
 
-    def batches(self, launch: Callable[[Batch], str]) -> Iterator[tuple[Batch, str]]:
+    def batches(self, launch: Callable[[Sbatch], str]) -> Iterator[tuple[Sbatch, str]]:
         """`launch` returns the id that later batches depend on."""
         if not self.fresh:
             return
@@ -56,7 +56,7 @@ class Submission:
             dependency = self._dependency(tasks[0])
             for elements in _cut(_cut(tasks, self._pack(tasks[0], packing)), longest):
                 name = f"uwfmil-{tasks[0].stage}-{key_of(self.ledger.folder, elements[0][0].key, attempt)[:8]}"
-                batch = Batch(self.ledger, self.plan, self.profile, name, elements, dependency)
+                batch = Sbatch(self.ledger, self.plan, self.profile, name, elements, dependency)
                 self.ids.setdefault(group, []).append(job_id := launch(batch))
                 yield batch, job_id
 
@@ -69,7 +69,7 @@ class Submission:
             return usual  # a dry run is useful away from the cluster too
 
     def _pack(self, task: Task, least: int) -> int:
-        return max(least, self.profile.resources(task.stage, False).pack)
+        return max(least, self.profile.resources(task.stage, task.needs).pack)
 
     def _packing(self) -> int:
         """The fewest tasks to an element that keep within the submit limit."""
@@ -87,12 +87,12 @@ class Submission:
 
     def _dependency(self, task: Task) -> str:
         ids = [job_id for group in task.after for job_id in self.ids.get(group, [])]
-        if self.plan.stages[task.stage].tolerant:
-            # An earlier merge that is still running must not publish over this one.
+        if task.tolerant:
+            # An earlier one that is still running must not publish over this one.
             ids += [p.id for p in self.alive.values() if f"-{task.stage}-" in p.job.name and not p.pending]
         if task.gate:
             ids += [place.id for place in placements(Ledger(Path(task.gate))).values() if place.alive and place.id]
-        lenient = set(ids) if task.gate or self.plan.stages[task.stage].tolerant else self.doomed
+        lenient = set(ids) if task.gate or task.tolerant else self.doomed
         kinds = {"afterok": [i for i in ids if i not in lenient], "afterany": [i for i in ids if i in lenient]}
         return ",".join(":".join([kind, *dict.fromkeys(found)]) for kind, found in kinds.items() if found)
 
@@ -117,9 +117,8 @@ def _cut(items: list[Item], size: int) -> list[list[Item]]:
 
 def scripts(ledger: Ledger, plan: Plan, profile: Profile) -> list[str]:
     """Exactly what `submit` would send, with job names where the ids would be."""
-    return [
-        batch.script() for batch, _ in Submission(ledger, plan, profile, preview=True).batches(lambda batch: batch.name)
-    ]
+    submission = Submission(ledger, plan, profile, preview=True)
+    return [batch.script() for batch, _ in submission.batches(lambda batch: batch.name)]
 
 
 def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[Task]], None]) -> list[str]:
@@ -135,10 +134,8 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
         try:
             for batch, job_id in submission.batches(lambda batch: batch.submit().id):
                 job_ids.append(job_id)
-                say(
-                    f"Submitted job {job_id}: {batch.elements[0][0].group}, "
-                    f"{counted(sum(map(len, batch.elements)), 'task')}."
-                )
+                tasks = counted(sum(map(len, batch.elements)), "task")
+                say(f"Submitted job {job_id}: {batch.elements[0][0].group}, {tasks}.")
         except Refused as reason:
             if not job_ids:
                 raise InputError(f"sbatch refused the job ({reason}); check the cluster profile.") from None
@@ -148,22 +145,16 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
             ) from None
         submission.redirect()
     if waiting := len(submission.to_do) - len(submission.fresh):
-        say(
-            f"Already queued or running: {counted(waiting, 'task')}. "
-            "To give them other resources, `uwfmil cancel` first."
-        )
+        say(f"Already queued or running: {counted(waiting, 'task')}. For other resources, `uwfmil cancel` first.")
     if stale := submission.superseded - submission.outdated:
-        say(
-            f"Jobs from earlier settings are still queued ({listed(sorted(stale))}); "
-            "scancel them if they are not wanted."
-        )
+        say(f"Jobs from earlier settings are still queued ({listed(sorted(stale))}); scancel any that are not wanted.")
     return job_ids
 
 
-def cancel(ledger: Ledger) -> int:
+def cancel_jobs(ledger: Ledger) -> int:
     """Every job of this folder, under whichever settings. Returns the number of elements."""
     queue = scheduler.queue([job.name for job in ledger.jobs() if job.backend == "slurm"])
     alive = [queued.id for queued in queue.values() if queued.alive]
-    # Last first, or the merge would start as soon as those before it were cancelled.
+    # Last first, or a tolerant task would start as soon as those before it were cancelled.
     scheduler.cancel(sorted({job_id.partition("_")[0] for job_id in alive}, key=int, reverse=True))
     return len(alive)

@@ -1,1 +1,1 @@
-"""Tables, images and splits."""
+"""Tables, labels and splits."""

@@ -1,15 +1,15 @@
 """What is wrong with a data set. Messages give row numbers, never names: they can end up in a job's log."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from uwfmil.cohort import repeats
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.splits import Fold, check_folds, make_folds
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
+from uwfmil.imaging.reasons import too_many_rejected
+from uwfmil.imaging.repeats import components, equal_pairs, members, similar_pairs
 
 
 @dataclass
@@ -40,31 +40,16 @@ def audit_pixels(cohort: Cohort, facts: Sequence[Json], signatures: Array) -> Au
     reasons = [reason for _, reason in rejected]
     if fault := too_many_rejected(reasons, len(facts), cohort.spec.max_rejected):
         result.problems.append(fault)
-    near = [(usable[one], usable[other]) for one, other in repeats.similar_pairs(signatures[usable])]
+    near = [(usable[one], usable[other]) for one, other in similar_pairs(signatures[usable])]
     return _audit(cohort, result, [fact.get("digest", "") for fact in facts], near)
-
-
-def by_reason(reasons: Iterable[str]) -> str:
-    return listed(f"{count:,} {reason.partition(';')[0]}" for reason, count in Counter(reasons).most_common())
-
-
-def too_many_rejected(reasons: Sequence[str], total: int, limit: float) -> str | None:
-    faults = [reason for reason in reasons if not reason.startswith(("set aside", "excluded", "duplicate"))]
-    if len(faults) <= limit * total:
-        return None
-    commonest = Counter(faults).most_common(1)[0][0]
-    return (
-        f"{len(faults):,} of {total:,} images cannot be used, over the limit of {limit:.0%} (most often {commonest}); "
-        "mend the files, or raise max_rejected."
-    )
 
 
 def _audit(cohort: Cohort, result: Audit, contents: Sequence[str], near: list[tuple[int, int]]) -> Audit:
     samples, count = cohort.samples, len(cohort.samples)
-    copies = repeats.equal_pairs(contents)
-    patients = repeats.equal_pairs([sample.patient.casefold() for sample in samples])
+    copies = equal_pairs(contents)
+    patients = equal_pairs([sample.patient.casefold() for sample in samples])
     result.duplicates = _groups(count, copies + near)
-    result.groups = repeats.components(count, patients + copies + (near if cohort.spec.group_repeats else []))
+    result.groups = components(count, patients + copies + (near if cohort.spec.group_repeats else []))
 
     def differing(pairs: list[tuple[int, int]], value: Callable[[int], object]) -> list[list[int]]:
         return [group for group in _groups(count, pairs) if len({value(item) for item in group}) > 1]
@@ -83,7 +68,7 @@ def _audit(cohort: Cohort, result: Audit, contents: Sequence[str], near: list[tu
 
 
 def _groups(count: int, pairs: list[tuple[int, int]]) -> list[list[int]]:
-    return [group for group in repeats.members(repeats.components(count, pairs)) if len(group) > 1]
+    return [group for group in members(components(count, pairs)) if len(group) > 1]
 
 
 def _flag(cohort: Cohort, result: Audit, groups: list[list[int]], allowance: str, fault: str) -> None:

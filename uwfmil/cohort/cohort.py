@@ -1,16 +1,19 @@
 """A labelled data set: what its table or folders say, before any pixel is read."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from uwfmil.cohort import labels, presets
+from uwfmil.cohort import presets
 from uwfmil.cohort.folders import list_images, without_suffix
 from uwfmil.cohort.listing import Entry, Listing, read_listing
+from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
-from uwfmil.core.settings import Dataset, Task
+from uwfmil.imaging.reasons import NO_FILE, Reason, Why
+from uwfmil.targets.base import Target
+from uwfmil.targets.labels import Cells, identity, spelling
+from uwfmil.targets.registry import TARGETS, target_of
 
 
 class Sample(NamedTuple):
@@ -28,20 +31,22 @@ class Sample(NamedTuple):
 class Cohort:
     spec: Dataset
     classes: list[str]
-    task: Task
+    task: str
     samples: list[Sample]
     left_out: list[tuple[str, str]] = field(default_factory=list)  # image and reason
     notes: list[str] = field(default_factory=list)
     unlisted: list[str] = field(default_factory=list)
 
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.task](self.classes)
+
+    def labels(self, rows: Iterable[int] | None = None) -> list[int]:
+        return [self.samples[row].label for row in (range(len(self.samples)) if rows is None else rows)]
+
     def describe(self, rows: Sequence[int] | None = None) -> str:
-        counts = Counter(self.samples[row].label for row in (range(len(self.samples)) if rows is None else rows))
-        named = [f"{name} {counts[index]:,}" for index, name in enumerate(self.classes)]
-        positive = f"; {self.classes[1]} is the positive class" if self.task == "binary" else ""
-        return (
-            f"{counts.total():,} images, {self.task} "
-            f"({(' < ' if self.task == 'graded' else ', ').join(named)}){positive}"
-        )
+        labels = self.labels(rows)
+        return f"{len(labels):,} images, {self.target.describe(labels)}"
 
     def to_json(self) -> Json:
         # Files that are not in the table must not make a study look changed.
@@ -53,9 +58,6 @@ class Cohort:
         return cls(**{**content, "spec": Dataset(**content["spec"]), "samples": samples})
 
 
-NO_FILE = "missing: no such file"
-
-
 def read_any_listing(spec: Dataset, *, labelled: bool) -> Listing:
     return presets.read_preset(spec) if spec.preset else read_listing(spec, labelled=labelled)
 
@@ -65,8 +67,8 @@ def read_cohort(spec: Dataset, *, strict: bool = True) -> Cohort:
     spec = presets.with_defaults(spec)
     listing = read_any_listing(spec, labelled=True)
     entries, left_out = _relabelled(listing, spec)
-    classes, task = labels.classes_and_task([entry.label for entry in entries], spec)
-    numbers = class_numbers(listing, entries, classes)
+    target = target_of(Cells([entry.label for entry in entries], spec.classes or [], spec.source or ""), spec.task)
+    numbers = parsed_labels(listing, entries, target)
     missing = [entry for entry in entries if not entry.file]
     if missing and ((strict and "missing" not in spec.allow) or len(missing) == len(entries)):
         raise InputError(
@@ -74,17 +76,17 @@ def read_cohort(spec: Dataset, *, strict: bool = True) -> Cohort:
             f"({len(missing):,} of {len(entries):,} rows have no file); "
             "mend the rows, give --image-root, or leave them out with --allow missing."
         )
-    left_out += [(entry.name, NO_FILE) for entry in missing]
+    left_out += [(entry.name, str(NO_FILE)) for entry in missing]
     samples = []
     seen: set[tuple[object, ...]] = set()
     for entry, number in sorted(zip(entries, numbers, strict=True), key=lambda pair: (pair[0].file, pair[1])):
         if (said := (entry.file, number, entry.patient, entry.split)) in seen and entry.file:
-            left_out.append((entry.name, "repeated: an earlier row says the same"))
+            left_out.append((entry.name, str(Reason(Why.REPEATED, "an earlier row says the same"))))
         elif entry.file:
             seen.add(said)
             samples.append(_sample(listing, entry, number))
     unlisted = [] if spec.preset else _files_without_rows(listing, bool(spec.image_root))
-    return Cohort(spec, classes, task, samples, left_out, listing.notes, unlisted)
+    return Cohort(spec, target.classes, target.task, samples, left_out, listing.notes, unlisted)
 
 
 def _files_without_rows(listing: Listing, whole_root: bool) -> list[str]:
@@ -110,9 +112,9 @@ def _sample(listing: Listing, entry: Entry, label: int) -> Sample:
 
 def _relabelled(listing: Listing, spec: Dataset) -> tuple[list[Entry], list[tuple[str, str]]]:
     kept, left_out = [], []
-    for entry, label in zip(listing.entries, labels.mapped([e.label for e in listing.entries], spec), strict=True):
+    for entry, label in zip(listing.entries, spec.relabelled([e.label for e in listing.entries]), strict=True):
         if label is None:
-            left_out.append((entry.name, f"dropped: label {labels.spelling(entry.label) or 'empty'}"))
+            left_out.append((entry.name, str(Reason(Why.DROPPED, f"label {spelling(entry.label) or 'empty'}"))))
         elif not label:
             raise InputError(f"{listing.where(entry)}: the label is empty; fill it in, or pass --drop ''.")
         else:
@@ -120,21 +122,19 @@ def _relabelled(listing: Listing, spec: Dataset) -> tuple[list[Entry], list[tupl
     return kept, left_out
 
 
-def class_numbers(listing: Listing, entries: list[Entry], classes: list[str]) -> list[int]:
-    known = {labels.identity(name): number for number, name in enumerate(classes)}
-    numbers = {label: known.get(labels.identity(label), -1) for label in {entry.label for entry in entries}}
-    for entry in entries:
-        if numbers[entry.label] < 0:
-            raise InputError(
-                f"{listing.where(entry)}: the label {entry.label} is not one of {listed(classes)}; "
-                "correct it, or use --map or --drop."
-            )
-    return [numbers[entry.label] for entry in entries]
+def parsed_labels(listing: Listing, entries: list[Entry], target: Target) -> list[int]:
+    known = {text: label for text in {entry.label for entry in entries} if (label := target.parse(text)) is not None}
+    if wrong := next((entry for entry in entries if entry.label not in known), None):
+        raise InputError(
+            f"{listing.where(wrong)}: the label {wrong.label} is not one of {listed(target.classes)}; "
+            "correct it, or use --map or --drop."
+        )
+    return [known[entry.label] for entry in entries]
 
 
 def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
     """Trains on one data set and tests on another. Where either has a given split, its sides are kept to."""
-    if [labels.identity(name) for name in train.classes] != [labels.identity(name) for name in test.classes]:
+    if list(map(identity, train.classes)) != list(map(identity, test.classes)):
         raise InputError(
             f"{spec.train_on} has the classes {listed(train.classes)} and {spec.test_on} has "
             f"{listed(test.classes)}; make them the same with map and classes."

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uwfmil.cohort.folders import Finder, list_images
+from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import Table, read_table
 from uwfmil.core.errors import InputError
-from uwfmil.core.settings import Dataset
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

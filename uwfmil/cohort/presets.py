@@ -4,10 +4,10 @@ from pathlib import Path
 
 from uwfmil.cohort.folders import Finder, list_images, without_suffix
 from uwfmil.cohort.listing import Entry, Listing, read_listing
+from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import read_table
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import key_of
-from uwfmil.core.settings import Dataset
 
 TUMOUR_SAMPLE = 600
 TUMOUR_NAMES = ("retinoblastoma", "osteoma", "melanoma", "hemangioma")

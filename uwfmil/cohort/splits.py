@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from uwfmil.cohort.cohort import Cohort
-from uwfmil.cohort.repeats import members
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import key_of
+from uwfmil.imaging.repeats import members
 
 Fold = dict[str, list[int]]  # train, val and test, as indices of samples
 Group = tuple[str, Sequence[int]]  # a name, and the label of each of its images
@@ -67,9 +67,8 @@ def _cut(
     cohort: Cohort, items: Sequence[int], roots: Sequence[int], shares: list[float], salt: object, least_classes: int
 ) -> list[list[int]]:
     groups = [[items[i] for i in group] for group in members([roots[item] for item in items])]
-    named = [
-        (min(cohort.samples[i].order for i in group), [cohort.samples[i].label for i in group]) for group in groups
-    ]
+    strata = dict(zip(items, cohort.target.strata(cohort.labels(items)), strict=True))
+    named = [(min(cohort.samples[i].order for i in group), [strata[i] for i in group]) for group in groups]
     parts: list[list[int]] = [[] for _ in shares]
     for group, part in zip(groups, deal(named, shares, (cohort.spec.split_seed, salt), least_classes), strict=True):
         parts[part] += group
@@ -87,10 +86,10 @@ def check_folds(cohort: Cohort, folds: list[Fold]) -> list[str]:
             found = {cohort.samples[i].label for i in fold[part]}
             for label in sorted(present - found):
                 if part == "train" or (part == "val" and len(found) < 2) or (part == "test" and not given):
+                    use = "validate" if part == "val" else part
                     raise InputError(
-                        f"The class {cohort.classes[label]} is too rare: fold {number} has none to "
-                        f"{'validate' if part == 'val' else part} on; "
-                        f"{'use fewer --folds, ' * (part == 'test')}{remedy}."
+                        f"The class {cohort.classes[label]} is too rare: fold {number} has none to {use} on; "
+                        + (f"use fewer --folds, {remedy}." if part == "test" else f"{remedy}.")
                     )
                 lacking[label, part] += 1
     return [
@@ -101,9 +100,10 @@ def check_folds(cohort: Cohort, folds: list[Fold]) -> list[str]:
 
 def describe_split(cohort: Cohort) -> str:
     spec, splits = cohort.spec, {sample.split for sample in cohort.samples}
-    kept = ["each patient's images"] * any(sample.patient for sample in cohort.samples)
-    kept += ["repeat images of one eye" if spec.group_repeats else "exact copies"]
-    together = f"keeping {' and '.join(kept)} together"
+    kept = "repeat images of one eye" if spec.group_repeats else "exact copies"
+    if any(sample.patient for sample in cohort.samples):
+        kept = f"each patient's images and {kept}"
+    together = f"keeping {kept} together"
     if "val" in splits:
         return "the given training, validation and test split"
     held = f"{spec.validation:.0%} of the training images held out for validation"

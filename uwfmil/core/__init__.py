@@ -1,1 +1,1 @@
-"""Settings, hashes, atomic files and errors."""
+"""Hashes, atomic files, messages and errors."""

@@ -1,11 +1,11 @@
 """Reads TOML and --set into strict settings, and words their errors."""
 
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from uwfmil.core.errors import InputError, choices
 from uwfmil.core.files import Json, check_version
@@ -17,7 +17,19 @@ class Settings(BaseModel):
     )
 
 
-Model = TypeVar("Model", bound=BaseModel)
+Kind = TypeVar("Kind", bound=BaseModel)
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def one_of(names: Collection[str]) -> AfterValidator:
+    """For a setting whose values are the names in a registry."""
+
+    def known(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"there is no {name!r}; {choices(name, names)}")
+        return name
+
+    return AfterValidator(known)
 
 
 def read_toml(path: Path, kind: str) -> Json:
@@ -66,7 +78,7 @@ def parse_assignments(assignments: Iterable[str]) -> Json:
     return dotted
 
 
-def validated(model: type[Model], content: Mapping[str, Any], where: str) -> Model:
+def validated(model: type[Kind], content: Mapping[str, Any], where: str) -> Kind:
     try:
         return model.model_validate(content)
     except ValidationError as error:

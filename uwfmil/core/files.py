@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from uwfmil.core.errors import InputError
 from uwfmil.core.version import FORMATS
 
@@ -101,13 +103,9 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
 
 
-def in_units(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
-
-
 def require_space(folder: Path, needed: float, remedy: str) -> None:
     if needed > (free := free_bytes(folder)):
-        raise InputError(f"{folder} needs about {in_units(needed)} and has {in_units(free)} free; {remedy}.")
+        raise InputError(f"{folder} needs about {decimal(round(needed))} and has {decimal(free)} free; {remedy}.")
 
 
 def file_name(text: str) -> str:

@@ -1,5 +1,6 @@
 """Messages and progress, on standard error."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,10 +14,10 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
+def progress(title: str, total: int, start: int = 0, *, shown: bool = True) -> Iterator[Callable[[int, str], None]]:
     """Yields `show(done, detail)`: a bar in a terminal, an occasional plain line in a log."""
-    if not sys.stderr.isatty():
-        yield _plain_lines(title, total)
+    if not (shown and sys.stderr.isatty()):
+        yield _plain_lines(title, total) if shown else lambda *_: None
         return
     from rich import progress as bars
     from rich.console import Console
@@ -61,3 +62,8 @@ def mean_text(mean: float, std: float, n: int, planned: int, *, count: bool = Fa
     """A cell of a results table. It says how many runs it rests on if any are lacking, or if asked to `count`."""
     value = "–" if not n else f"{mean:.3f}" if n == 1 else f"{mean:.3f} ± {std:.3f}"
     return f"{value} ({n} of {planned})" if count or n < planned else value
+
+
+def interval_text(low: float, high: float) -> str:
+    """With true minus signs: a spreadsheet takes text that starts with a hyphen for a formula."""
+    return "" if math.isnan(low) else f"{low:.3f} to {high:.3f}".replace("-", "−")

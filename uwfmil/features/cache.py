@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uwfmil.core.keys import key_of
-from uwfmil.core.settings import Images, Method
 from uwfmil.core.version import REVISIONS
-from uwfmil.models.names import Weights
+from uwfmil.encoders.sources.registry import identity_of
+from uwfmil.encoders.weights import Weights
+from uwfmil.imaging.settings import Images
+from uwfmil.method import Method
 
 
 @dataclass(frozen=True)
@@ -34,4 +36,4 @@ def feature_recipe(method: Method) -> tuple[object, ...]:
 
 
 def feature_shelf(cache: Path, method: Method, weights: Weights, precision: str) -> Shelf:
-    return Shelf(cache / "features" / key_of(feature_recipe(method), weights.identity(), precision))
+    return Shelf(cache / "features" / key_of(feature_recipe(method), identity_of(weights), precision))

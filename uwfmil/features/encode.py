@@ -12,12 +12,12 @@ from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.machine import cores
-from uwfmil.core.settings import Tiles
 from uwfmil.core.stop import Stop
+from uwfmil.encoders.encoder import Encoder, no_cls
 from uwfmil.features.cache import Shelf
 from uwfmil.features.prepare import read_pixels
-from uwfmil.features.tiles import Layout, cut
-from uwfmil.models.encoder import Encoder, no_cls
+from uwfmil.imaging.settings import Tiles
+from uwfmil.imaging.tiles import Layout, cut
 
 # One shape means one kernel, so a tile's features do not depend on what it shared a batch with.
 BATCH = {"cpu": 8, "cuda": 256}

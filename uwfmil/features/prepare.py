@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uwfmil.cohort.canvas import load_canvas
-from uwfmil.cohort.pixels import Rejected, unreadable_source
-from uwfmil.cohort.repeats import SIGNATURE
 from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json
 from uwfmil.core.keys import hash_file, stamp_of
-from uwfmil.core.settings import Images
 from uwfmil.features.cache import Shelf
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.pixels import unreadable_source
+from uwfmil.imaging.reasons import Rejected
+from uwfmil.imaging.repeats import SIGNATURE
+from uwfmil.imaging.settings import Images
 
 
 class Inspected(NamedTuple):

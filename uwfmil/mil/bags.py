@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from uwfmil.core.arrays import Array
 from uwfmil.features.encode import read_bag
-from uwfmil.models.head import Head
+from uwfmil.heads.head import Head
 
 WINDOW = 64  # bags that are fetched, and on a GPU replayed, together
 CPU_BUDGET = 800_000_000

@@ -1,9 +1,10 @@
 """Applies stored models to new images, by the same path that the sweep took."""
 
+import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,15 +14,18 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
 from uwfmil.core.tensors import to_tensors
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.pinning import pin
+from uwfmil.encoders.sources.registry import identity_of, source_of
 from uwfmil.features.encode import Features, encode_bags
-from uwfmil.features.tiles import Layout, cut
+from uwfmil.heads.head import Head
+from uwfmil.imaging.tiles import Layout, cut
 from uwfmil.mil.bags import padded
 from uwfmil.mil.learners import Applied, apply_head, through_tail
 from uwfmil.mil.stored import ModelCard, marks_of, read_card
-from uwfmil.models.encoder import Encoder
-from uwfmil.models.head import Head, output_count
-from uwfmil.models.weights import pin
 from uwfmil.stats.decision import Decision
+
+Tag = TypeVar("Tag")
 
 
 class Prediction(NamedTuple):
@@ -36,7 +40,7 @@ class _Member:
         arrays, card = read_arrays(path, kind="model")[0], read_card(path)
         how, pooling = card.method.head, card.method.encode.pooling
         self.decision, self.seen = Decision(**card.decision), arrays["seen"]
-        self.head = Head(how, len(arrays["head.centre"]), output_count(how, card.task, len(card.classes)))
+        self.head = Head(how, len(arrays["head.centre"]), card.target.outputs(how.objective))
         self.head.to(encoder.device).load_state_dict(to_tensors(arrays, "head."))
         self.kind = encoder.pooling if pooling == "auto" else pooling
         self.tail = encoder.tail(pooling) if encoder.blocks else None
@@ -54,7 +58,7 @@ class Ensemble:
 
     def __init__(self, paths: Sequence[Path], device: torch.device, weights: str | None) -> None:
         cards = [read_card(path) for path in paths]
-        if len({key_of(c.method, c.classes, c.encoder.identity(), c.precision) for c in cards}) > 1:
+        if len({key_of(c.method, c.classes, identity_of(c.encoder), c.precision) for c in cards}) > 1:
             raise InputError("These models differ in encoder, settings or classes; give those of one kind.")
         self.card = cards[0]
         self.encoder = _load_encoder(paths[0], self.card, device, weights)
@@ -64,14 +68,17 @@ class Ensemble:
     def trained_on(self, facts: Json) -> bool:
         return not self.seen.isdisjoint(marks_of(facts))
 
-    def predict(self, canvases: Iterable[Array]) -> Iterator[Prediction]:
-        for features, layout in encode_bags(self.encoder, (cut(pixels, self.card.method.tiles) for pixels in canvases)):
+    def predict(self, canvases: Iterable[tuple[Tag, Array]]) -> Iterator[tuple[Tag, Prediction]]:
+        """Each canvas's tag comes back with its prediction."""
+        tags, pixels = itertools.tee(canvases)
+        bags = encode_bags(self.encoder, (cut(canvas, self.card.method.tiles) for _, canvas in pixels))
+        for (tag, _), (features, layout) in zip(tags, bags, strict=True):
             results = [member(features, layout) for member in self.members]
             outputs = [result.outputs for result in results]
             each = [member.decision.probabilities(out)[0] for member, out in zip(self.members, outputs, strict=True)]
             attention = np.mean([result.attention[0] for result in results], axis=0) if results[0].attention else None
             probabilities = np.mean(each, axis=0)
-            yield Prediction(probabilities, self._decide(probabilities, outputs), attention, layout)
+            yield tag, Prediction(probabilities, self._decide(probabilities, outputs), attention, layout)
 
     def _decide(self, probabilities: Array, outputs: list[Array]) -> int:
         """The mean output against the members' mean threshold, or their median cut points."""
@@ -86,7 +93,7 @@ class Ensemble:
 
 def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:
     with tempfile.TemporaryDirectory() as scratch:
-        if card.encoder.library == "mae":
+        if source_of(card.encoder).travels:
             given = f"{scratch}/encoder.safetensors"
             read_arrays(model, ("encoder_file",), "model")[0]["encoder_file"].tofile(given)
         weights = pin(card.encoder.model_copy(update={"path": given or ""}))

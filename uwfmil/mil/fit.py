@@ -16,12 +16,12 @@ from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
+from uwfmil.heads.head import Head
 from uwfmil.mil.bags import Bags, windows_of
 from uwfmil.mil.learners import Learner, apply_head, state_of
-from uwfmil.models.head import Head, is_ordinal
-from uwfmil.stats.decision import Decision, fit_decision
-from uwfmil.stats.metrics import PRIMARY, score
+from uwfmil.stats.decision import Decision
 from uwfmil.stats.ridge import fit_ridge
+from uwfmil.targets.base import Target
 
 
 class Part(NamedTuple):
@@ -30,8 +30,7 @@ class Part(NamedTuple):
 
 
 class Problem(NamedTuple):
-    task: str
-    classes: int
+    target: Target
     train: Part
     val: Part
     seed: int
@@ -44,7 +43,7 @@ class Checkpointing(NamedTuple):
 
 
 @dataclass
-class Progress:
+class FitProgress:
     epoch: int = 0  # those finished
     window: int = 0
     best_epoch: int = 0
@@ -63,7 +62,7 @@ class Trainer:
         self.best = [values.clone() for values in self.values]
         self.loss = torch.zeros((), device=self.values[0].device)
         self.state = [*state_of(learner.optimisers), *self.best, self.loss]
-        self.progress, self.saved_at = Progress(), time.monotonic()
+        self.progress, self.saved_at = FitProgress(), time.monotonic()
 
     def fit(self) -> Fitted:
         self._resume()
@@ -101,11 +100,10 @@ class Trainer:
             torch._foreach_copy_(self.best, self.values)
 
     def _validate(self, calibrate: bool) -> tuple[Decision, float]:
-        task, (rows, labels) = self.problem.task, self.problem.val
+        target, (rows, labels) = self.problem.target, self.problem.val
         outputs = apply_head(self.learner.head, self.learner.windows(rows), details=False).outputs
-        ordinal = is_ordinal(self.how, task)
-        decision = fit_decision(outputs, labels, self.problem.classes, ordinal=ordinal, calibrate=calibrate)
-        return decision, score(task, decision.scored(outputs, labels))[PRIMARY[task]]
+        decision = target.decide(outputs, labels, self.how.objective, calibrate)
+        return decision, target.score(decision.scored(outputs, labels))[target.primary]
 
     def _save(self) -> None:
         arrays = {str(index): tensor.cpu().numpy() for index, tensor in enumerate(self.state)}
@@ -118,15 +116,15 @@ class Trainer:
         arrays, about = read_arrays(self.saving.path, kind="checkpoint")
         for index, tensor in enumerate(self.state):
             tensor.copy_(torch.from_numpy(arrays[str(index)]))
-        self.progress = Progress(**about["progress"])
+        self.progress = FitProgress(**about["progress"])
         say(f"Resuming in epoch {self.progress.epoch + 1}.")
 
 
 def solve_ridge(head: Head, bags: Bags, problem: Problem, groups: Array) -> Fitted:
     """Nothing here needs an early stop, so the validation images train too; leaving patients out stands in for them."""
     rows, labels = (np.concatenate(both) for both in zip(problem.train, problem.val, strict=True))
-    ordinal = is_ordinal(head.how, problem.task)
-    targets = labels[:, None].astype(np.float64) if ordinal else np.eye(problem.classes)[labels]
+    ordinal = problem.target.is_ordinal("ridge")
+    targets = labels[:, None].astype(np.float64) if ordinal else problem.target.goal("ridge").wanted[labels]
     ridge = fit_ridge(
         lambda some: apply_head(head, bags.windows(windows_of(rows[some]))).vectors, targets, groups[rows]
     )
@@ -135,5 +133,5 @@ def solve_ridge(head: Head, bags: Bags, problem: Problem, groups: Array) -> Fitt
     head.classifier.weight.data.copy_(torch.from_numpy(sharpen * ridge.weight))
     head.classifier.bias.data.copy_(torch.from_numpy(sharpen * ridge.bias))
     held_out, calibrate = sharpen * ridge.held_out, head.how.calibrate or not ordinal
-    decision = fit_decision(held_out, labels[ridge.rows], problem.classes, ordinal=ordinal, calibrate=calibrate)
+    decision = problem.target.decide(held_out, labels[ridge.rows], "ridge", calibrate)
     return Fitted(decision, {"penalty": ridge.penalty, "history": []})

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from uwfmil.core.arrays import Array
+from uwfmil.encoders.encoder import Tail
+from uwfmil.heads.head import Head
 from uwfmil.mil.adam import FlatAdam
 from uwfmil.mil.bags import Bags, Window, padded, windows_of
 from uwfmil.mil.objective import Objective
 from uwfmil.mil.replay import Replayer, run_compact
-from uwfmil.mil.steps import attention_step, autograd_step
-from uwfmil.models.encoder import Tail
-from uwfmil.models.head import Head
+from uwfmil.mil.updates import attention_step, autograd_step
 
 TokenSource = Callable[[Array], Iterator[tuple[Tensor, Array]]]  # rows to each bag's tokens and places
 TAIL_BATCH = 64

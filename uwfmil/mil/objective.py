@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from uwfmil.core import settings
 from uwfmil.core.arrays import Array
-from uwfmil.models.head import is_ordinal
+from uwfmil.heads.settings import HeadSettings
+from uwfmil.targets.base import Target
 
 
 def class_weights(labels: Array, classes: int) -> Array:
@@ -17,15 +17,13 @@ def class_weights(labels: Array, classes: int) -> Array:
 
 
 class Objective:
-    def __init__(
-        self, how: settings.Head, task: str, classes: int, training_labels: Array, device: torch.device
-    ) -> None:
-        self.kind = "score" if is_ordinal(how, task) else "binary" if task == "binary" else "classes"
+    def __init__(self, how: HeadSettings, target: Target, training_labels: Array, device: torch.device) -> None:
+        goal, classes = target.goal(how.objective), len(target.classes)
         weights = class_weights(training_labels, classes) if how.class_weights else np.ones(classes)
-        numbers = np.arange(classes)[:, None]
-        targets = {"score": numbers - (classes - 1) / 2, "binary": numbers, "classes": np.eye(classes)}[self.kind]
+        self.kind = goal.loss
         # By class: [classes, outputs] and [classes].
-        self.targets, self.weights = (torch.tensor(v, dtype=torch.float32, device=device) for v in (targets, weights))
+        self.targets = torch.tensor(goal.wanted, dtype=torch.float32, device=device)
+        self.weights = torch.tensor(weights, dtype=torch.float32, device=device)
 
     def of(self, labels: Array) -> tuple[Tensor, Tensor]:
         index = torch.from_numpy(labels).to(self.targets.device, non_blocking=True)
@@ -33,15 +31,15 @@ class Objective:
 
     def loss(self, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """Each bag's. The weight multiplies it here: torch's own weighted mean would cancel it for a single bag."""
-        if self.kind == "classes":
+        if self.kind == "softmax":
             return -weights * (targets * outputs.log_softmax(dim=-1)).sum(dim=-1)
-        if self.kind == "binary":
+        if self.kind == "sigmoid":
             return weights * F.binary_cross_entropy_with_logits(outputs, targets, reduction="none").sum(dim=-1)
         return weights * (outputs - targets).square().sum(dim=-1) / 2
 
     def gradient(self, output: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """Of one bag's loss by its output."""
-        if self.kind == "score":
+        if self.kind == "squared":
             return (output - target).mul_(weight)
-        expected = output.softmax(dim=-1) if self.kind == "classes" else output.sigmoid()
+        expected = output.softmax(dim=-1) if self.kind == "softmax" else output.sigmoid()
         return expected.sub_(target).mul_(weight)

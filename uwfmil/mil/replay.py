@@ -8,19 +8,19 @@ from torch import Tensor
 from uwfmil.core.arrays import Array
 from uwfmil.core.messages import say
 from uwfmil.mil.bags import WINDOW
-from uwfmil.mil.steps import Step
+from uwfmil.mil.updates import Update
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor]  # x, keep, targets and weights, a row a step
 MAX_GRAPHS = 4
 
 
-def run_compact(step: Step, x: Tensor, keep: Array, targets: Tensor, weights: Tensor) -> Tensor:
+def run_compact(step: Update, x: Tensor, keep: Array, targets: Tensor, weights: Tensor) -> Tensor:
     """Dropped tiles are taken out, not masked, which saves their share of the arithmetic."""
     bags = x.flatten(0, 1).index_select(0, torch.from_numpy(keep.ravel().nonzero()[0])).split(keep.sum(axis=1).tolist())
     return torch.stack([step(bag, None, *rest) for bag, *rest in zip(bags, targets, weights, strict=True)])
 
 
-def run_masked(step: Step, inputs: Inputs) -> Tensor:
+def run_masked(step: Update, inputs: Inputs) -> Tensor:
     return torch.stack([step(*row) for row in zip(*inputs, strict=True)])
 
 
@@ -44,7 +44,7 @@ def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
 class Replayer:
     """Before a graph is trusted, it must reproduce the plain step from the same state."""
 
-    def __init__(self, step: Step, plain: Step, state: list[Tensor]) -> None:
+    def __init__(self, step: Update, plain: Update, state: list[Tensor]) -> None:
         self.step, self.plain, self.state = step, plain, state
         self.graphs: dict[torch.Size, tuple[Inputs, Callable[[], Tensor]]] = {}
         self.trusted = True

@@ -13,20 +13,20 @@ from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json
-from uwfmil.core.settings import Method
 from uwfmil.core.tensors import to_arrays
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.weights import Weights
 from uwfmil.features.cache import Shelf
 from uwfmil.features.encode import encode_prepared, read_bag, read_layout, stored_kind
 from uwfmil.features.prepare import read_pixels
-from uwfmil.features.tiles import Layout, cut
+from uwfmil.heads.head import Head
+from uwfmil.imaging.tiles import Layout, cut
+from uwfmil.method import Method
 from uwfmil.mil.bags import Bags, Window, windows_of
 from uwfmil.mil.fit import Checkpointing, Fitted, Problem, Trainer, solve_ridge
 from uwfmil.mil.learners import FrozenLearner, TuningLearner, apply_head
 from uwfmil.mil.objective import Objective
 from uwfmil.mil.stored import ModelCard, save_model
-from uwfmil.models.encoder import Encoder
-from uwfmil.models.head import Head, output_count
-from uwfmil.models.names import Weights
 
 MOST_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
 
@@ -35,7 +35,6 @@ MOST_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only cro
 class Run:
     method: Method
     problem: Problem
-    classes: list[str]
     test_rows: Array  # with no labels: nothing here can learn from them
     groups: Array
     facts: Sequence[Json]  # of every image of the data set
@@ -71,8 +70,8 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")
     card = ModelCard(
         method=run.method,
-        classes=run.classes,
-        task=run.problem.task,
+        classes=run.problem.target.classes,
+        task=run.problem.target.task,
         decision=asdict(decision),
         encoder=run.weights,
         precision=run.precision,
@@ -99,8 +98,8 @@ def _device_name(device: torch.device) -> str:
 def _new_head(run: Run, width: int) -> tuple[Head, Objective]:
     how, problem = run.method.head, run.problem
     torch.manual_seed(problem.seed)
-    head = Head(how, width, output_count(how, problem.task, problem.classes)).to(run.device)
-    return head, Objective(how, problem.task, problem.classes, problem.train.labels, run.device)
+    head = Head(how, width, problem.target.outputs(how.objective)).to(run.device)
+    return head, Objective(how, problem.target, problem.train.labels, run.device)
 
 
 def _fit_frozen(run: Run, saving: Checkpointing) -> _Trained:

@@ -9,9 +9,12 @@ import numpy as np
 from uwfmil.core.arrays import Array, read_arrays, write_arrays
 from uwfmil.core.config import Settings
 from uwfmil.core.files import Json
-from uwfmil.core.settings import Method
 from uwfmil.core.version import __version__
-from uwfmil.models.names import Weights
+from uwfmil.encoders.sources.registry import source_of
+from uwfmil.encoders.weights import Weights
+from uwfmil.method import Method
+from uwfmil.targets.base import Target
+from uwfmil.targets.registry import TARGETS
 
 
 class ModelCard(Settings):
@@ -23,6 +26,10 @@ class ModelCard(Settings):
     precision: str
     uwfmil: str = __version__
 
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.task](self.classes)
+
 
 def marks_of(facts: Json) -> list[int]:
     """Short hashes of an image's file and of its pixels, by which a model knows what it trained on."""
@@ -31,7 +38,7 @@ def marks_of(facts: Json) -> list[int]:
 
 def save_model(path: Path, card: ModelCard, arrays: Mapping[str, Array], seen: Iterable[Json]) -> None:
     extra = {"seen": np.unique([mark for facts in seen for mark in marks_of(facts)])}
-    if card.encoder.library == "mae":  # no hub has these weights, so they travel with the model
+    if source_of(card.encoder).travels:
         extra["encoder_file"] = np.fromfile(card.encoder.path, np.uint8)
     placeless = card.encoder.model_copy(update={"path": "", "stamp": ""})
     about = {"card": card.model_copy(update={"encoder": placeless}).model_dump(mode="json")}

@@ -15,11 +15,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from uwfmil.cohort.canvas import BLACK
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import WorkError
-from uwfmil.core.settings import Pretraining
-from uwfmil.models.names import TILE
+from uwfmil.encoders.weights import TILE
+from uwfmil.imaging.canvas import BLACK
+from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import SPLITS, Index, read_member
 
 DRAWS = 12  # tries for each crop that is wanted

@@ -3,20 +3,20 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
 from uwfmil.core import messages
 from uwfmil.core.files import Json, write_text
 from uwfmil.core.messages import counted, say
-from uwfmil.core.settings import Pretraining
-from uwfmil.models.mae import MaskedAutoencoder
 from uwfmil.pretrain.checkpoint import Progress
 from uwfmil.pretrain.crops import Batch, Crops
+from uwfmil.pretrain.mae import MaskedAutoencoder
 from uwfmil.pretrain.pictures import draw_losses, draw_reconstructions
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
+from uwfmil.pretrain.settings import Pretraining
 
 PICTURE_SECONDS = 60  # drawing holds up every rank, so short epochs share one drawing
 
@@ -51,11 +51,7 @@ class Monitor:
     def epoch(self, progress: Progress) -> Iterator[Callable[[Iterator[Batch]], Iterator[Batch]]]:
         """Yields a wrapper for the loader, which times it."""
         title = f"Epoch {progress.epoch + 1}/{self.how.epochs}"
-        bar = (
-            messages.progress(title, self.schedule.steps, progress.step)
-            if self.speaks
-            else nullcontext(lambda *_: None)
-        )
+        bar = messages.progress(title, self.schedule.steps, progress.step, shown=self.speaks)
         self.steps, self.seconds, self.waited = 0, 0.0, 0.0
 
         def timed(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -86,11 +82,9 @@ class Monitor:
     def ended(self, progress: Progress, mae: MaskedAutoencoder, data: Crops, shown: int) -> None:
         if not self.speaks:
             return
-        line, star = progress.history[-1], " (best)" * (progress.best_epoch == progress.epoch)
-        say(
-            f"Epoch {progress.epoch}: training loss {line['train_loss']:.5f}, validation loss "
-            f"{line['val_loss']:.5f}{star}"
-        )
+        line, star = progress.history[-1], " (best)" if progress.best_epoch == progress.epoch else ""
+        losses = f"training loss {line['train_loss']:.5f}, validation loss {line['val_loss']:.5f}"
+        say(f"Epoch {progress.epoch}: {losses}{star}")
         self.ranks.accelerator.log(line, step=progress.epoch)
         self._write_metrics(progress)
         if time.monotonic() - self.drawn_at > PICTURE_SECONDS:

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from uwfmil.core.files import Json, publishing
-from uwfmil.models.mae import MaskedAutoencoder
-from uwfmil.models.names import TILE
+from uwfmil.encoders.weights import TILE
 from uwfmil.pretrain.crops import Crops
+from uwfmil.pretrain.mae import MaskedAutoencoder
 
 EXAMPLES = 8
 

@@ -11,7 +11,7 @@ from torch import distributed
 
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.machine import has_bf16, resolve_device
-from uwfmil.core.settings import Pretraining
+from uwfmil.pretrain.settings import Pretraining
 
 
 def pretraining_precision(asked: str, device: torch.device) -> str:

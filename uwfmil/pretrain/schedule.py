@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from uwfmil.core.settings import Pretraining
+from uwfmil.pretrain.settings import Pretraining
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,18 @@ from uwfmil.core.arrays import write_arrays
 from uwfmil.core.errors import Interrupted, WorkError
 from uwfmil.core.files import Json, remove_drafts
 from uwfmil.core.machine import cores
-from uwfmil.core.settings import Pretraining
 from uwfmil.core.stop import Stop
 from uwfmil.core.tensors import to_arrays, to_tensors
-from uwfmil.models.mae import MaskedAutoencoder, build_mae
-from uwfmil.models.names import ENCODER_FILE, TILE, Weights
+from uwfmil.encoders.sources.pretrained import ENCODER_FILE
+from uwfmil.encoders.weights import TILE, Weights
 from uwfmil.pretrain.checkpoint import State, diverged
 from uwfmil.pretrain.crops import Batch, Crops, load
+from uwfmil.pretrain.mae import MaskedAutoencoder, build_mae
 from uwfmil.pretrain.monitor import Monitor
-from uwfmil.pretrain.probe import compare_with_plain
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
+from uwfmil.pretrain.self_check import compare_with_plain
+from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import SPLITS, Index
 
 SYNC_STEPS = 20  # the loss is read from the device this often

@@ -9,7 +9,7 @@ import numpy as np
 from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.files import Json
 from uwfmil.core.spreadsheet import write_csv
-from uwfmil.report.collected import Arm, Data, Run
+from uwfmil.report.collected import ArmResults, Data, RunResult
 
 
 class Attended(NamedTuple):
@@ -20,19 +20,19 @@ class Attended(NamedTuple):
     canvas: Array
 
 
-def attended(run: Run) -> list[Attended]:
+def attended(run: RunResult) -> list[Attended]:
     arrays, _ = read_arrays(run.outputs, ("counts", "attention", "coords", "black", "canvas"))
     parts = [np.split(arrays[name], arrays["counts"].cumsum()[:-1]) for name in ("attention", "coords", "black")]
     return [Attended(*values) for values in zip(run.tested.rows.tolist(), *parts, arrays["canvas"], strict=True)]
 
 
-def concentration(arm: Arm) -> tuple[Array, Array]:
+def concentration(arm: ArmResults) -> tuple[Array, Array]:
     """For each run and test image: the mass of the top three tiles, and the weights' standard deviation."""
     bags = [bag.weights for run in arm.runs for bag in attended(run)]
     return np.array([np.sort(weights)[-3:].sum() for weights in bags]), np.array([weights.std() for weights in bags])
 
 
-def write_weights(data: Data, arm: Arm, path: Path) -> None:
+def write_weights(data: Data, arm: ArmResults, path: Path) -> None:
     def rows() -> Iterator[Json]:
         for run in arm.runs:
             for bag in attended(run):

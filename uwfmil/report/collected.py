@@ -10,14 +10,15 @@ from uwfmil.cohort.audit import Audit
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.files import Json
-from uwfmil.core.settings import Method, Report
-from uwfmil.models.names import Weights
+from uwfmil.encoders.weights import Weights
+from uwfmil.method import Method
+from uwfmil.report.settings import Report
 from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs
-from uwfmil.stats.metrics import PRIMARY, Scored, metrics_of
+from uwfmil.stats.metrics import Scored
 
 
 @dataclass
-class Run:
+class RunResult:
     seed: int
     fold: int
     model: str
@@ -30,7 +31,7 @@ class Run:
 
 
 @dataclass
-class Arm:
+class ArmResults:
     """One encoder and variant on one data set: a row of the paper's tables."""
 
     encoder: str
@@ -39,7 +40,7 @@ class Arm:
     weights: Weights
     is_base: bool
     planned: int
-    runs: list[Run]
+    runs: list[RunResult]
 
     @property
     def label(self) -> str:
@@ -47,7 +48,7 @@ class Arm:
 
     @property
     def has_attention(self) -> bool:
-        return bool(self.runs) and self.method.head.pooling in ("attention", "gated", "transformer")
+        return bool(self.runs) and self.method.head.pool.has_attention
 
 
 @dataclass
@@ -56,28 +57,32 @@ class Data:
     cohort: Cohort
     audit: Audit
     facts: list[Json]
-    arms: list[Arm]
+    arms: list[ArmResults]
     resamples: int
 
     @cached_property
     def labels(self) -> Array:
-        return np.array([sample.label for sample in self.cohort.samples])
+        return np.array(self.cohort.labels())
 
     @property
     def primary(self) -> str:
-        return PRIMARY[self.cohort.task]
+        return self.cohort.target.primary
+
+    @cached_property
+    def has_patients(self) -> bool:
+        return any(sample.patient for sample in self.cohort.samples)
 
     @property
     def unit(self) -> str:
         """What the bootstrap draws."""
-        return "patients" if any(sample.patient for sample in self.cohort.samples) else "images"
+        return "patients" if self.has_patients else "images"
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return metrics_of(self.cohort.task)
+        return self.cohort.target.metrics
 
     @property
-    def finished(self) -> list[Arm]:
+    def finished(self) -> list[ArmResults]:
         return [arm for arm in self.arms if arm.runs]
 
     @cached_property
@@ -87,20 +92,23 @@ class Data:
 
     @cached_property
     def _resampled(self) -> dict[int, dict[str, Array]]:
-        return {id(run): self.resampler.scores(self.cohort.task, run.tested) for arm in self.arms for run in arm.runs}
+        return {id(run): self.resampled(run.tested) for arm in self.arms for run in arm.runs}
 
-    def scores(self, run: Run, metric: str) -> Array:
+    def resampled(self, tested: Tested) -> dict[str, Array]:
+        return self.resampler.scores(self.cohort.target.scores, tested)
+
+    def scores(self, run: RunResult, metric: str) -> Array:
         """On the test set, then on each resample of it."""
         return self._resampled[id(run)][metric]
 
-    def mean_scores(self, runs: list[Run], metric: str) -> Array:
+    def mean_scores(self, runs: list[RunResult], metric: str) -> Array:
         return mean_of_runs([self.scores(run, metric) for run in runs])
 
-    def read_run(self, seed: int, fold: int, model: str, outputs: Path) -> Run:
+    def read_run(self, seed: int, fold: int, model: str, outputs: Path) -> RunResult:
         arrays, about = read_arrays(outputs, ("predicted", "probabilities"))
         rows = np.array(self.audit.folds[fold]["test"])
         scored = Scored(self.labels[rows], arrays["predicted"], arrays["probabilities"])
-        return Run(seed, fold, model, outputs, Tested(rows, scored), about)
+        return RunResult(seed, fold, model, outputs, Tested(rows, scored), about)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from uwfmil.core.files import Json
-from uwfmil.report.collected import Arm, Data, Run
+from uwfmil.report.collected import ArmResults, Data, RunResult
 from uwfmil.stats.bootstrap import holm, mean_of_runs
 
 LEVEL = 0.05
@@ -27,7 +27,7 @@ def compare(data: Data) -> list[Json]:
     return rows
 
 
-def _difference(data: Data, one: Arm, other: Arm) -> Json | None:
+def _difference(data: Data, one: ArmResults, other: ArmResults) -> Json | None:
     # With runs missing, only the folds that both have are the same test images.
     folds = {run.fold for run in one.runs} & {run.fold for run in other.runs}
     if not folds:
@@ -47,7 +47,7 @@ def _difference(data: Data, one: Arm, other: Arm) -> Json | None:
     return {"dataset": data.name, "metric": data.primary, **names, "a": one.label, "b": other.label, **figures}
 
 
-def _seed_variance(data: Data, runs: list[Run]) -> float:
+def _seed_variance(data: Data, runs: list[RunResult]) -> float:
     """Of the mean over seeds. One seed cannot show it."""
     seeds = sorted({run.seed for run in runs})
     means = [data.mean_scores([run for run in runs if run.seed == seed], data.primary)[0] for seed in seeds]

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from uwfmil.cohort.canvas import load_canvas
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.files import publishing
-from uwfmil.core.settings import Images
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.settings import Images
 
 CELL, COLUMNS, CAPTION = 176, 8, 24
 

@@ -1,7 +1,7 @@
 """A table of text, written as CSV, Markdown and LaTeX. Whatever a cell holds stays text."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,16 +11,8 @@ from uwfmil.core.spreadsheet import write_csv
 LATEX = {
     **{sign: "\\" + sign for sign in "&%$#_{}"},
     **{"~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\\": r"\textbackslash{}", "|": r"\textbar{}"},
-    **{
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "[": "{[}",
-        "]": "{]}",
-        "*": "{*}",
-        "±": r"$\pm$",
-        "−": "$-$",
-        "\n": " ",
-    },
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+    **{"±": r"$\pm$", "−": "$-$", "\n": " "},
 }
 
 
@@ -29,7 +21,7 @@ class Grid:
     name: str
     title: str
     header: list[str]
-    rows: list[list[str]]
+    rows: Sequence[Sequence[str]]
     caption: str = ""
     labels: int = 1  # how many columns on the left are names, not numbers
     bold: set[tuple[int, int]] = field(default_factory=set)

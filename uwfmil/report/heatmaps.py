@@ -9,11 +9,11 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
-from uwfmil.cohort.canvas import load_canvas
 from uwfmil.core.arrays import Array
-from uwfmil.core.settings import Images
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.settings import Images
 from uwfmil.report.attention import attended
-from uwfmil.report.collected import Arm, Data
+from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.style import short, wrapped
 
 View = Literal["min-max", "fixed"]
@@ -24,9 +24,8 @@ OPACITY = 0.5
 
 def backdrop(path: str, how: Images, size: int = 384) -> Array:
     """The part of the image that the canvas shows, as grey, so that colour means attention alone."""
-    return load_canvas(Path(path), how.model_copy(update={"size": size, "keep_aspect": True, "colour": "grey"})).pixels[
-        0
-    ]
+    small = how.model_copy(update={"size": size, "keep_aspect": True, "colour": "grey"})
+    return load_canvas(Path(path), small).pixels[0]
 
 
 def scaled(weights: Array, view: View) -> Array:
@@ -54,7 +53,7 @@ def overlay(grey: Array, weights: Array, coords: Array, tile: int, canvas: Array
     return (255 * np.where(np.isnan(heat)[..., None], under, mixed)).astype(np.uint8)
 
 
-def heatmap_grid(data: Data, arms: list[Arm], view: View) -> Figure:
+def heatmap_grid(data: Data, arms: list[ArmResults], view: View) -> Figure:
     """A row an encoder and a column a class. The examples are the first test images, not chosen ones."""
     fold = arms[0].runs[0].fold
     runs = [(arm, run) for arm in arms if (run := next((run for run in arm.runs if run.fold == fold), None))]

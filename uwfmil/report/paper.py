@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from uwfmil.core.settings import Method
-from uwfmil.models.names import PRESETS
-from uwfmil.report.collected import Arm, Data
+from uwfmil.encoders.sources.registry import source_of
+from uwfmil.method import Method
+from uwfmil.report.collected import ArmResults, Data
 
 OWN_MAE = "mae"  # the paper's was pretrained on AlzEye
 
@@ -46,20 +46,14 @@ REPRESENTATION = {"global": 0.7999, "mean": 0.8358, "max": 0.7895, "attention": 
 TOKENS = {"cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633}, "mean": {"vit-b-mae": 0.5233, "vit-b-dinov3": 0.8729}}
 
 
-def reported(data: Data, arm: Arm) -> str:
+def reported(data: Data, arm: ArmResults) -> str:
     """The paper's figure where it ran these very settings, and otherwise nothing."""
-    preset, encoder = data.cohort.spec.preset or "", OWN_MAE if arm.weights.library == "mae" else arm.encoder
-    if encoder != OWN_MAE and encoder not in PRESETS:
+    preset, changes = data.cohort.spec.preset or "", _changes(arm.method)
+    encoder = OWN_MAE if source_of(arm.weights).run_folder(arm.weights) else arm.encoder
+    if changes and preset != "mmrdr":
         return ""
-    changes = _changes(arm.method)
-    figure = (
-        FROZEN.get(preset, {}).get(encoder)
-        if not changes
-        else _on_mmrdr(encoder, changes)
-        if preset == "mmrdr"
-        else None
-    )
-    text = "" if figure is None else " ± ".join(f"{value:.4f}" for value in figure)
+    figure = _on_mmrdr(encoder, changes) if changes else FROZEN.get(preset, {}).get(encoder)
+    text = " ± ".join(f"{value:.4f}" for value in figure or ())
     return f"{text} (its AlzEye MAE)" if text and encoder == OWN_MAE else text
 
 
@@ -70,11 +64,8 @@ def _on_mmrdr(encoder: str, changes: dict[str, Any]) -> tuple[float, ...] | None
         return (TOKENS[changes["encode.pooling"]][encoder],)
     pooling = changes.pop("head.pooling", "attention")
     whole = {"images.size": 224, "head.position": 0} if pooling == "global" else {}
-    if (
-        encoder == "vit-b-dinov3"
-        and pooling in REPRESENTATION
-        and changes == {"head.dropout": 0, "head.patience": 5, **whole}
-    ):
+    is_table_one = pooling in REPRESENTATION and changes == {"head.dropout": 0, "head.patience": 5, **whole}
+    if encoder == "vit-b-dinov3" and is_table_one:
         return (REPRESENTATION[pooling],)
     return None
 

@@ -1,23 +1,26 @@
 """The report's charts."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.errors import InputError, require_extra
+from uwfmil.core.errors import InputError
 from uwfmil.core.messages import metric_title
 from uwfmil.report.attention import concentration
-from uwfmil.report.collected import Arm, Data
+from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.results import summarise
 from uwfmil.report.style import colour, panels, short, wrapped
-from uwfmil.stats.metrics import confusion, tallies
 
 GRID = np.linspace(0, 1, 201)
 FEWEST_UMAP_POINTS = 10
@@ -38,14 +41,12 @@ def scores(data: Data) -> Figure:
     return figure
 
 
-def confusions(data: Data, arms: list[Arm]) -> Figure:
+def confusions(data: Data, arms: list[ArmResults]) -> Figure:
     names = [short(name, 14) for name in data.cohort.classes]
     figure, all_axes = panels(len(arms))
     for axes, arm in zip(all_axes, arms, strict=True):
-        counts = np.sum(
-            [confusion(run.tested.scored, np.ones((1, len(run.tested.rows))))[0] for run in arm.runs], axis=0
-        )
-        shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+        truth, predicted, _ = map(np.concatenate, zip(*(run.tested.scored for run in arm.runs), strict=True))
+        shares = confusion_matrix(truth, predicted, labels=range(len(names)), normalize="true")
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         for (row, column), share in np.ndenumerate(shares if len(names) <= 10 else shares[:0]):
             axes.text(column, row, f"{share:.0%}", ha="center", va="center", color="white" if share > 0.55 else "black")
@@ -56,61 +57,61 @@ def confusions(data: Data, arms: list[Arm]) -> Figure:
     return figure
 
 
-def _roc(hits: Array, misses: Array) -> Array:
-    return np.interp(GRID, np.r_[0, misses.cumsum() / misses.sum()], np.r_[0, hits.cumsum() / hits.sum()])
+def _roc(positive: Array, scores: Array) -> Array:
+    return np.interp(GRID, *roc_curve(positive, scores, drop_intermediate=False)[:2])
 
 
-def _precision(hits: Array, misses: Array) -> Array:
-    reached = np.searchsorted(hits.cumsum() / hits.sum(), np.maximum(GRID - 1e-9, 1e-9))
-    return (hits.cumsum() / (hits + misses).cumsum())[reached]
+class Curve(NamedTuple):
+    title: str
+    across: str
+    up: str
+    points: Callable[[list[tuple[Array, Array]]], tuple[Array, Array] | None]
+    diagonal: bool = True
+    marker: str = ""
 
 
-def _mean_curve(arm: Arm, label: int, curve: Callable[[Array, Array], Array]) -> tuple[Array, Array] | None:
+def _precision(positive: Array, scores: Array) -> Array:
+    precision, recall, _ = precision_recall_curve(positive, scores)
+    return precision[::-1][np.searchsorted(recall[::-1], np.maximum(GRID - 1e-9, 1e-9))]
+
+
+def _mean_curve(curve: Callable[[Array, Array], Array], runs: list[tuple[Array, Array]]) -> tuple[Array, Array] | None:
     """Averaged over runs, since scores from different heads are not on one scale."""
-    curves = []
-    for truth, _, probabilities in (run.tested.scored for run in arm.runs):
-        if 0 < np.count_nonzero(truth == label) < len(truth):
-            hits, misses = tallies(truth == label, probabilities[:, label], np.ones((1, len(truth))))
-            curves.append(curve(hits[0], misses[0]))
+    curves = [curve(positive, scores) for positive, scores in runs if positive.any() and not positive.all()]
     return (GRID, np.mean(curves, axis=0)) if curves else None
 
 
-def _reliability(arm: Arm, label: int) -> tuple[Array, Array]:
-    said = np.concatenate([run.tested.scored.probabilities[:, label] for run in arm.runs])
-    true = np.concatenate([run.tested.scored.truth == label for run in arm.runs])
-    bins = np.array_split(np.argsort(said), np.clip(len(said) // 25, 2, 10))
-    return np.array([said[part].mean() for part in bins]), np.array([true[part].mean() for part in bins])
+def _reliability(runs: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    positive, said = map(np.concatenate, zip(*runs, strict=True))
+    return calibration_curve(positive, said, n_bins=np.clip(len(said) // 25, 2, 10), strategy="quantile")[::-1]
 
 
-CURVES: dict[str, tuple[str, str, Callable[[Arm, int], tuple[Array, Array] | None]]] = {
-    "ROC": ("false positive rate", "true positive rate", lambda arm, label: _mean_curve(arm, label, _roc)),
-    "Precision and recall": ("recall", "precision", lambda arm, label: _mean_curve(arm, label, _precision)),
-    "Calibration": ("predicted probability", "observed share", _reliability),
-}
+CURVES = [
+    Curve("ROC", "false positive rate", "true positive rate", partial(_mean_curve, _roc)),
+    Curve("Precision and recall", "recall", "precision", partial(_mean_curve, _precision), diagonal=False),
+    Curve("Calibration", "predicted probability", "observed share", _reliability, marker="."),
+]
 
 
-def curves(data: Data, arms: list[Arm]) -> Figure:
-    """A row for each class against the rest; for two classes, the positive one."""
-    labels = [1] if data.cohort.task == "binary" else np.unique(data.labels)[:8].tolist()
+def curves(data: Data, arms: list[ArmResults]) -> Figure:
+    """A row for each class against the rest."""
+    labels = [label for label in data.cohort.target.curve_classes() if label in data.labels][:8]
     figure, all_axes = panels(3 * len(labels), size=(3.3, 3.4 if len(labels) == 1 else 2.7))
-    handles: dict[int, Any] = {}
-    for axes, (label, title) in zip(all_axes, ((label, title) for label in labels for title in CURVES), strict=True):
-        across, up, line_of = CURVES[title]
-        if title != "Precision and recall":
+    handles: dict[str, Any] = {}
+    for axes, (label, curve) in zip(all_axes, itertools.product(labels, CURVES), strict=True):
+        if curve.diagonal:
             axes.plot([0, 1], [0, 1], ":", color="#999999")
         for index, arm in enumerate(arms):
-            if line := line_of(arm, label):
-                (handles[index],) = axes.plot(*line, color=colour(index), marker="." if title == "Calibration" else "")
-        axes.set(
-            title=f"{title}: {short(data.cohort.classes[label], 18)}", xlabel=across, ylabel=up, ylim=(-0.02, 1.02)
-        )
-    figure.legend(
-        handles.values(), [short(arms[index].label, 44) for index in handles], loc="outside upper center", ncols=3
-    )
+            runs = [(run.tested.scored.truth == label, run.tested.scored.probabilities[:, label]) for run in arm.runs]
+            if line := curve.points(runs):
+                (handles[arm.label],) = axes.plot(*line, color=colour(index), marker=curve.marker)
+        title = f"{curve.title}: {short(data.cohort.classes[label], 18)}"
+        axes.set(title=title, xlabel=curve.across, ylabel=curve.up, ylim=(-0.02, 1.02))
+    figure.legend(handles.values(), [short(name, 44) for name in handles], loc="outside upper center", ncols=3)
     return figure
 
 
-def learning(data: Data, arms: list[Arm]) -> Figure:
+def learning(data: Data, arms: list[ArmResults]) -> Figure:
     figure, all_axes = panels(2 * len(arms), columns=4, size=(2.5, 2.3))
     for index, arm in enumerate(arms):
         titles = {"train_loss": "training loss", "val_score": f"validation {metric_title(data.primary)}"}
@@ -124,12 +125,11 @@ def learning(data: Data, arms: list[Arm]) -> Figure:
     return figure
 
 
-def attention_spread(arms: list[Arm]) -> Figure:
+def spread(arms: list[ArmResults]) -> Figure:
     figure, both = panels(2, size=(5, 1.2 + 0.45 * len(arms)))
     measured = [concentration(arm) for arm in arms]
-    for index, (axes, title) in enumerate(
-        zip(both, ("mass of the top three tiles", "standard deviation within an image"), strict=True)
-    ):
+    titles = "mass of the top three tiles", "standard deviation within an image"
+    for index, (axes, title) in enumerate(zip(both, titles, strict=True)):
         for place, values in enumerate(pair[index] for pair in measured):
             low, first, middle, third, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
             axes.plot([low, high], [place, place], color=colour(place), linewidth=1)
@@ -140,8 +140,7 @@ def attention_spread(arms: list[Arm]) -> Figure:
     return figure
 
 
-def bag_space(data: Data, arms: list[Arm]) -> Figure:
-    require_extra("umap", "umap", "This figure")
+def bag_space(data: Data, arms: list[ArmResults]) -> Figure:
     if min(len(arm.runs[0].tested.rows) for arm in arms) < FEWEST_UMAP_POINTS:
         raise InputError(f"UMAP needs at least {FEWEST_UMAP_POINTS} test images in a fold.")
     figure, all_axes = panels(len(arms))
@@ -155,13 +154,10 @@ def bag_space(data: Data, arms: list[Arm]) -> Figure:
         for axes, arm in zip(all_axes, arms, strict=True):
             run = arm.runs[0]
             vectors, truth = run.array("vectors"), run.tested.scored.truth[run.array("vector_places")]
-            points = UMAP(n_neighbors=min(15, len(truth) // 2), init="pca", random_state=0, n_jobs=1).fit_transform(
-                vectors
-            )
+            umap = UMAP(n_neighbors=min(15, len(truth) // 2), init="pca", random_state=0, n_jobs=1)
+            points, size = umap.fit_transform(vectors), 18 if len(truth) < 300 else 4
             for label in np.unique(truth):
-                handles[label] = axes.scatter(
-                    *points[truth == label].T, s=18 if len(truth) < 300 else 4, color=colour(label)
-                )
+                handles[label] = axes.scatter(*points[truth == label].T, s=size, color=colour(label))
             axes.set(title=wrapped(arm.label), xticks=[], yticks=[])
     figure.legend(
         handles.values(), [short(data.cohort.classes[label]) for label in handles], loc="outside lower center", ncols=5

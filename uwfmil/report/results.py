@@ -8,7 +8,7 @@ import numpy as np
 from uwfmil.cohort.splits import PARTS
 from uwfmil.core.files import Json
 from uwfmil.core.spreadsheet import write_csv
-from uwfmil.report.collected import Arm, Collected, Data, Run
+from uwfmil.report.collected import ArmResults, Collected, Data, RunResult
 from uwfmil.report.comparisons import compare
 from uwfmil.stats.metrics import METRICS
 
@@ -37,10 +37,11 @@ def write_results(collected: Collected, out: Path) -> list[Path]:
     return [out / f"{name}.csv" for name in tables]
 
 
-def _runs(data: Data) -> Iterator[tuple[Json, Run]]:
+def _runs(data: Data) -> Iterator[tuple[Json, RunResult]]:
     for arm in data.arms:
         for run in arm.runs:
-            yield dict(zip(KEYS, (data.name, arm.encoder, arm.variant, run.seed, run.fold), strict=True)), run
+            arm_keys = {"dataset": data.name, "encoder": arm.encoder, "variant": arm.variant}
+            yield {**arm_keys, "seed": run.seed, "fold": run.fold}, run
 
 
 def _results(data: Data) -> Iterator[Json]:
@@ -86,7 +87,7 @@ def _rejected(data: Data) -> Iterator[Json]:
         yield {"dataset": data.name, "image": image, "reason": reason}
 
 
-def summarise(data: Data, arm: Arm, metric: str) -> Json:
+def summarise(data: Data, arm: ArmResults, metric: str) -> Json:
     values = [value for run in arm.runs if np.isfinite(value := float(data.scores(run, metric)[0]))]
     row = {"dataset": data.name, "encoder": arm.encoder, "variant": arm.variant, "metric": metric}
     row_counts = {"n": len(values), "planned": arm.planned}

@@ -1,14 +1,14 @@
 """Could a score come from something other than the retina? Flags are prompts to look, not verdicts."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from uwfmil.core.messages import metric_title
+from uwfmil.core.messages import interval_text, metric_title
 from uwfmil.report.attention import attended
-from uwfmil.report.collected import Arm, Data
+from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.grid import Grid
-from uwfmil.report.tables import interval_text
 from uwfmil.stats.bootstrap import MIN_GROUPS, Estimate, Tested, mean_of_runs
 from uwfmil.stats.metrics import Scored
 
@@ -18,60 +18,31 @@ GEOMETRY_AUROC = 0.55
 EXCESS_ATTENTION = 0.10
 
 
-class Shortcuts(NamedTuple):
-    tables: list[Grid]
-    flags: list[str]
+class Flag(NamedTuple):
+    text: str
 
 
-def audit_shortcuts(data: Data) -> Shortcuts:
-    geometry, flags = geometry_score(data), []
-    if flagged := geometry.low > GEOMETRY_AUROC:
-        flags.append(
-            f"Image size and black area alone predict the label (AUROC {geometry.value:.2f}). "
-            "A head can score that well without looking at the retina."
-        )
-    row = [
-        "Image size and black area",
-        f"{geometry.value:.3f}",
-        interval_text(geometry.low, geometry.high),
-        _word(flagged),
-    ]
-    caption = (
-        "A random forest that sees only each image's width, height and share of black, on the same splits. "
-        "Chance is 0.5."
-    )
-    tables = [
-        Grid(
-            "shortcut-geometry", "Without the retina", ["Predictor", "AUROC", "95% interval", "Flagged"], [row], caption
-        )
-    ]
+def audit_shortcuts(data: Data) -> Iterator[Grid | Flag]:
+    value, low, high, _ = geometry_score(data)
+    if flagged := low > GEOMETRY_AUROC:
+        warning = "A head can score that well without looking at the retina."
+        yield Flag(f"Image size and black area alone predict the label (AUROC {value:.2f}). {warning}")
+    rows = [["Image size and black area", f"{value:.3f}", interval_text(low, high), "yes" if flagged else "no"]]
+    header = ["Predictor", "AUROC", "95% interval", "Flagged"]
+    caption = "A random forest on each image's width, height and share of black, on the same splits. Chance is 0.5."
+    yield Grid("shortcut-geometry", "Without the retina", header, rows, caption)
     rows = []
     for arm in (arm for arm in data.arms if arm.has_attention):
-        share, excess = non_retinal_attention(data, arm)
-        if flagged := excess.low > EXCESS_ATTENTION:
-            flags.append(
-                f"{arm.label} gives {share + excess.value:.0%} of its attention to non-retinal tiles, which are "
-                f"{share:.0%} of the bag."
-            )
-        rows.append(
-            [
-                arm.label,
-                f"{share + excess.value:.3f}",
-                f"{share:.3f}",
-                interval_text(excess.low, excess.high),
-                _word(flagged),
-            ]
-        )
+        share, (excess, low, high, _) = non_retinal_attention(data, arm)
+        if flagged := low > EXCESS_ATTENTION:
+            given = f"{share + excess:.0%} of its attention"
+            yield Flag(f"{arm.label} gives {given} to non-retinal tiles, which are {share:.0%} of the bag.")
+        shares = f"{share + excess:.3f}", f"{share:.3f}"
+        rows.append([arm.label, *shares, interval_text(low, high), "yes" if flagged else "no"])
     header = ["Encoder", "Share of attention", "Share of the bag", "95% interval of the excess", "Flagged"]
-    caption = (
-        f"A non-retinal tile is at least {NON_RETINAL:.0%} black. Eyelids, lashes and the device's rim are not counted."
-    )
-    tables += [Grid("shortcut-attention", "Attention outside the retina", header, rows, caption), subgroup_table(data)]
-    return Shortcuts([table for table in tables if table.rows], flags)
-
-
-def _word(flagged: bool) -> str:
-    return "yes" if flagged else "no"
+    caption = f"A non-retinal tile is at least {NON_RETINAL:.0%} black. Eyelids, lashes and the rim are not counted."
+    yield Grid("shortcut-attention", "Attention outside the retina", header, rows, caption)
+    yield subgroup_table(data)
 
 
 def geometry_score(data: Data) -> Estimate:
@@ -83,15 +54,14 @@ def geometry_score(data: Data) -> Estimate:
         train, test = fold["train"] + fold["val"], np.array(fold["test"])
         forest = RandomForestClassifier(50, min_samples_leaf=max(3, len(train) // 100), random_state=0)
         probabilities = np.zeros((len(test), len(data.cohort.classes)))
-        probabilities[:, np.unique(data.labels[train])] = forest.fit(x[train], data.labels[train]).predict_proba(
-            x[test]
-        )
+        forest.fit(x[train], data.labels[train])
+        probabilities[:, forest.classes_] = forest.predict_proba(x[test])
         tested = Tested(test, Scored(data.labels[test], probabilities.argmax(axis=1), probabilities))
-        scores.append(data.resampler.scores(data.cohort.task, tested)["auroc"])
+        scores.append(data.resampled(tested)["auroc"])
     return data.resampler.interval(mean_of_runs(scores))
 
 
-def non_retinal_attention(data: Data, arm: Arm) -> tuple[float, Estimate]:
+def non_retinal_attention(data: Data, arm: ArmResults) -> tuple[float, Estimate]:
     """Such tiles' share of the bag, and how much more than that share of the attention they get."""
     shares, excesses = [], []
     for run in arm.runs:
@@ -125,12 +95,12 @@ def subgroup_table(data: Data) -> Grid:
     return Grid("subgroups", "Scores by subgroup", header, rows, caption, labels=3)
 
 
-def _subgroup_score(data: Data, arm: Arm, chosen: list[int]) -> Estimate:
+def _subgroup_score(data: Data, arm: ArmResults, chosen: list[int]) -> Estimate:
     scores = []
     for seed in sorted({run.seed for run in arm.runs}):
         parts = [(run.tested.rows, *run.tested.scored) for run in arm.runs if run.seed == seed]
         rows, *scored = (np.concatenate(column) for column in zip(*parts, strict=True))
         if (kept := np.isin(rows, chosen)).any():
             pooled = Tested(rows[kept], Scored(*(column[kept] for column in scored)))
-            scores.append(data.resampler.scores(data.cohort.task, pooled)[data.primary])
+            scores.append(data.resampled(pooled)[data.primary])
     return data.resampler.interval(mean_of_runs(scores)) if scores else Estimate(np.nan, np.nan, np.nan)

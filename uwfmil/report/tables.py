@@ -1,22 +1,19 @@
 """The report's tables for one data set."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
 from uwfmil.cohort.splits import PARTS
 from uwfmil.core.files import Json
-from uwfmil.core.messages import mean_text, metric_title
-from uwfmil.report.collected import Arm, Data
+from uwfmil.core.messages import interval_text, mean_text, metric_title
+from uwfmil.imaging.reasons import Reason
+from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.comparisons import compare, p_text
 from uwfmil.report.grid import Grid
 from uwfmil.report.paper import reported
 from uwfmil.report.results import summarise
-
-
-def interval_text(low: float, high: float) -> str:
-    """With true minus signs: a spreadsheet takes text that starts with a hyphen for a formula."""
-    return "" if np.isnan(low) else f"{low:.3f} to {high:.3f}".replace("-", "−")
 
 
 def _cell(data: Data, row: Json) -> str:
@@ -24,7 +21,7 @@ def _cell(data: Data, row: Json) -> str:
     return mean_text(row["mean"], row["std"], row["n"], row["planned"], count=incomplete)
 
 
-def _scores(data: Data, arms: list[Arm], name: str, title: str) -> Grid:
+def _scores(data: Data, arms: list[ArmResults], name: str, title: str) -> Grid:
     found = [[summarise(data, arm, metric) for metric in data.metrics] for arm in arms]
     header = ["Encoder", *map(metric_title, data.metrics)]
     rows = [[arm.label, *(_cell(data, cell) for cell in cells)] for arm, cells in zip(arms, found, strict=True)]
@@ -52,39 +49,28 @@ def score_tables(data: Data) -> list[Grid]:
             for arm, (a, b) in zip(tuned, pairs, strict=True)
         ]
         header = ["Encoder", "Frozen", "Fine-tuned", "Difference"]
-        grids.append(
-            Grid(
-                "fine-tuning", "Partial fine-tuning", header, rows, f"{metric_title(data.primary)} on the test images."
-            )
-        )
-    return [grid for grid in grids if grid.rows]
+        caption = f"{metric_title(data.primary)} on the test images."
+        grids.append(Grid("fine-tuning", "Partial fine-tuning", header, rows, caption))
+    return grids
 
 
 def comparison_table(data: Data) -> Grid:
-    rows = [
-        [
-            row["a"],
-            row["b"],
-            f"{row['difference']:.3f}",
-            interval_text(row["low"], row["high"]),
-            p_text(row["p_holm"]),
-            row["distinguishable"],
-        ]
-        for row in compare(data)
-    ]
+    rows = []
+    for row in compare(data):
+        gap = f"{row['difference']:.3f}", interval_text(row["low"], row["high"])
+        rows.append([row["a"], row["b"], *gap, p_text(row["p_holm"]), row["distinguishable"]])
     header = ["Ahead", "Behind", f"{metric_title(data.primary)} gap", "95% interval", "Adjusted p", "Distinguishable"]
     caption = (
-        f"Paired on the same test {data.unit}. The intervals cover the choice of {data.unit} and, with two "
-        "seeds or more, "
-        "the noise of training. Each interval stands alone, while p is Holm-adjusted for the whole table, "
+        f"Paired on the same test {data.unit}. The intervals cover the choice of {data.unit} and, with two seeds "
+        "or more, the noise of training. Each interval stands alone, while p is Holm-adjusted for the whole table, "
         "so the two can disagree."
     )
     return Grid("comparisons", "Which gaps are real", header, rows, caption, labels=2)
 
 
-def count_tables(data: Data) -> list[Grid]:
+def count_tables(data: Data) -> Iterator[Grid]:
     cohort, audit = data.cohort, data.audit
-    reasons = Counter(reason.partition(";")[0] for _, reason in [*cohort.left_out, *audit.rejected])
+    reasons = Counter(Reason.read(reason).summary for _, reason in [*cohort.left_out, *audit.rejected])
     flow = [["Listed", f"{len(cohort.samples) + len(cohort.left_out):,}"]]
     flow += [[f"Left out, {reason}", f"{count:,}"] for reason, count in reasons.most_common()]
     flow += [["Used", f"{len(audit.usable):,}"]]
@@ -92,13 +78,11 @@ def count_tables(data: Data) -> list[Grid]:
     for part in PARTS:
         counts = np.array([np.bincount(data.labels[fold[part]], minlength=len(cohort.classes)) for fold in audit.folds])
         people = np.array([len({cohort.samples[row].patient.casefold() for row in fold[part]}) for fold in audit.folds])
-        patients = _range(people) if data.unit == "patients" else "not known"
+        patients = _range(people) if data.has_patients else "not known"
         rows.append([part, _range(counts.sum(axis=1)), patients, *map(_range, counts.T)])
     header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
-    return [
-        Grid("counts", "From input to result", ["Step", "Images"], flow),
-        Grid("splits", "The split", header, rows, "Least to most, over the folds." if len(audit.folds) > 1 else ""),
-    ]
+    yield Grid("counts", "From input to result", ["Step", "Images"], flow)
+    yield Grid("splits", "The split", header, rows, "Least to most, over the folds." if len(audit.folds) > 1 else "")
 
 
 def _range(values: np.ndarray) -> str:

@@ -10,6 +10,7 @@ from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import Json, read_json, write_json
 from uwfmil.core.keys import hash_file, key_of, stamp_of
 from uwfmil.core.machine import cores
+from uwfmil.core.messages import counted
 
 INDEX = "index.json"
 SPLITS = ("train", "val", "test")
@@ -91,3 +92,11 @@ def read_member(path: Path, offset: int, length: int, crc: int) -> bytes:
     if zlib.crc32(content) != crc:
         raise WorkError(damaged([f"{path.name} does not match its checksum"]))
     return content
+
+
+def verify_shards(folder: Path) -> str:
+    index = read_index(folder)
+    if found := faults(index, thorough=True):
+        raise WorkError(damaged(found))
+    images = counted(sum(map(index.count, SPLITS)), "image")
+    return f"{folder}: {counted(len(index.shards), 'shard')} and {images} match the index."

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from uwfmil.cohort.repeats import members
 from uwfmil.cohort.splits import deal
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import key_of
-from uwfmil.core.settings import Sharding
+from uwfmil.imaging.repeats import members
 from uwfmil.shards.index import SPLITS
+from uwfmil.shards.settings import Sharding
 
 SHARES = (0.8, 0.1, 0.1)
 # Stock webdataset needs a shard for each worker of each rank, so small sets get smaller shards.
@@ -17,14 +17,14 @@ WANTED_SHARDS = 64
 SMALLEST_SHARD = 16
 
 
-class Source(NamedTuple):
+class Original(NamedTuple):
     name: str
     path: str
     patient: str
     stamp: str
 
 
-def lay_out(sources: Sequence[Source], how: Sharding) -> dict[str, list[int]]:
+def lay_out(sources: Sequence[Original], how: Sharding) -> dict[str, list[int]]:
     """Each shard's name, and its sources in shuffled order."""
     names = [source.patient.casefold() or source.name for source in sources]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}

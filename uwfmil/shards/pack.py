@@ -11,17 +11,19 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from uwfmil.cohort.canvas import load_canvas
-from uwfmil.cohort.pixels import Rejected, unreadable_source
-from uwfmil.cohort.repeats import SIGNATURE, found_among
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import publishing
 from uwfmil.core.keys import hash_file, stamp_of
 from uwfmil.core.machine import cores
-from uwfmil.core.settings import Decoding, Images, Sharding
 from uwfmil.core.stop import Stop
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.pixels import unreadable_source
+from uwfmil.imaging.reasons import Reason, Rejected, Why
+from uwfmil.imaging.repeats import SIGNATURE, found_among
+from uwfmil.imaging.settings import Decoding, Images
 from uwfmil.shards.index import Shard
+from uwfmil.shards.settings import Sharding
 
 SUFFIXES = {"png": "png", "jpeg": "jpg"}
 Converted = tuple[bytes, Array] | str  # an image and its signature, or the reason to leave it out
@@ -79,7 +81,7 @@ def _without(excluded: Array, results: Iterator[Converted]) -> Iterator[Converte
     while batch := list(islice(results, 64)):
         signatures = np.array([np.zeros(SIGNATURE) if isinstance(item, str) else item[1] for item in batch])
         for item, found in zip(batch, found_among(signatures, excluded), strict=True):
-            yield "excluded: looks like an image of a labelled cohort" if found else item
+            yield str(Reason(Why.EXCLUDED, "looks like an image of a labelled cohort")) if found else item
 
 
 def _add(tar: tarfile.TarFile, name: str, content: bytes) -> list[int]:

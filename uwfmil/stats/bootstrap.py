@@ -1,13 +1,13 @@
 """Intervals and paired tests from resampling patients, since one patient's eyes are not independent."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from uwfmil.core.arrays import Array
-from uwfmil.stats.metrics import Scored, metrics_of, weighted_scores
+from uwfmil.stats.metrics import Scored
 
 MIN_GROUPS = 5
 BATCH_CELLS = 2_000_000
@@ -51,9 +51,9 @@ class Resampler:
         """Of a value for each image, on the sample and then on each resample."""
         return np.concatenate([part @ values / np.maximum(part.sum(axis=1), 1) for part in self._weights(rows)])
 
-    def scores(self, task: str, run: Tested) -> dict[str, Array]:
-        parts = [weighted_scores(task, run.scored, weights) for weights in self._weights(run.rows)]
-        return {name: np.concatenate([part[name] for part in parts]) for name in metrics_of(task)}
+    def scores(self, scorer: Callable[[Scored, Array], dict[str, Array]], run: Tested) -> dict[str, Array]:
+        parts = [scorer(run.scored, weights) for weights in self._weights(run.rows)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def interval(self, values: Array) -> Estimate:
         """Percentiles, widened for few patients as Student's t widens a normal interval."""

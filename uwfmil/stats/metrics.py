@@ -1,6 +1,6 @@
 """The protocol's metrics, for many weightings of the images at once, which is what a bootstrap needs.
 
-The tests hold each one to scikit-learn's. An undefined value is NaN.
+`weights` is [weightings, images]. The tests hold each metric to scikit-learn's. An undefined value is NaN.
 """
 
 from typing import NamedTuple
@@ -10,31 +10,12 @@ import numpy as np
 from uwfmil.core.arrays import Array
 
 METRICS = ("qwk", "auroc", "aupr", "accuracy", "f1", "kappa", "precision", "recall")
-PRIMARY = {"graded": "qwk", "binary": "auroc", "multiclass": "auroc"}
 
 
 class Scored(NamedTuple):
     truth: Array  # [images] class numbers
     predicted: Array  # [images]
     probabilities: Array  # [images, classes]
-
-
-def metrics_of(task: str) -> tuple[str, ...]:
-    skipped = {"graded": ("aupr",), "binary": ("qwk",), "multiclass": ("qwk", "aupr")}[task]
-    return tuple(name for name in METRICS if name not in skipped)
-
-
-def score(task: str, scored: Scored) -> dict[str, float]:
-    return {
-        name: float(value[0]) for name, value in weighted_scores(task, scored, np.ones((1, len(scored.truth)))).items()
-    }
-
-
-def weighted_scores(task: str, scored: Scored, weights: Array) -> dict[str, Array]:
-    """Each metric under each row of `weights`, which is [weightings, images]."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        values = _from_confusion(confusion(scored, weights)) | _from_ranking(task, scored, weights)
-    return {name: values[name] for name in metrics_of(task)}
 
 
 def confusion(scored: Scored, weights: Array) -> Array:
@@ -44,7 +25,8 @@ def confusion(scored: Scored, weights: Array) -> Array:
     return np.stack([np.bincount(cells, row, classes**2) for row in weights]).reshape(-1, classes, classes)
 
 
-def _from_confusion(counts: Array) -> dict[str, Array]:
+def agreement_scores(scored: Scored, weights: Array) -> dict[str, Array]:
+    counts = confusion(scored, weights)
     shares = counts / counts.sum(axis=(1, 2), keepdims=True)
     true, said, right = shares.sum(axis=2), shares.sum(axis=1), np.einsum("wcc->wc", shares)
     chance = true[:, :, None] * said[:, None, :]
@@ -63,18 +45,20 @@ def _from_confusion(counts: Array) -> dict[str, Array]:
     }
 
 
-def _from_ranking(task: str, scored: Scored, weights: Array) -> dict[str, Array]:
-    if task == "binary":
-        hits, misses = tallies(scored.truth == 1, scored.probabilities[:, 1], weights)
-        precision = np.nan_to_num(hits.cumsum(axis=1) / (hits + misses).cumsum(axis=1))
-        aupr = (hits * precision).sum(axis=1) / hits.sum(axis=1)
-        return {"auroc": _auroc(hits, misses), "aupr": np.where(misses.any(axis=1), aupr, np.nan)}
+def detection_scores(positive: Array, scores: Array, weights: Array) -> dict[str, Array]:
+    hits, misses = tallies(positive, scores, weights)
+    precision = np.nan_to_num(hits.cumsum(axis=1) / (hits + misses).cumsum(axis=1))
+    aupr = (hits * precision).sum(axis=1) / hits.sum(axis=1)
+    return {"auroc": _auroc(hits, misses), "aupr": np.where(misses.any(axis=1), aupr, np.nan)}
+
+
+def auroc_against_rest(scored: Scored, weights: Array) -> Array:
     total = np.zeros(len(weights))
     for label in np.unique(scored.truth):
         hits, misses = tallies(scored.truth == label, scored.probabilities[:, label], weights)
         # Weighted by support, an absent class weighs nothing and leaves the mean defined.
         total += np.where(hits.any(axis=1), hits.sum(axis=1) * _auroc(hits, misses), 0)
-    return {"auroc": total / weights.sum(axis=1)}
+    return total / weights.sum(axis=1)
 
 
 def tallies(positive: Array, scores: Array, weights: Array) -> tuple[Array, Array]:

@@ -1,0 +1,45 @@
+"""The commands that set a project up."""
+
+import shlex
+from pathlib import Path
+
+from uwfmil.cli.options import Out, ProfileFile
+from uwfmil.core.messages import say
+
+
+def demo(out: Out = Path("runs/demo")) -> int:
+    """Run the whole pipeline on generated images.
+
+    uwfmil demo --out runs/demo
+    """
+    from uwfmil.cli.main import run
+    from uwfmil.commands.demo import prepare_demo
+
+    for command in prepare_demo(out):
+        say(f"\n$ uwfmil {shlex.join(command)}")
+        if code := run(command):
+            return code
+    say("These scores are from synthetic images. To use your own, start with `uwfmil check`.")
+    return 0
+
+
+def init() -> None:
+    """Write a commented study file and cluster profile.
+
+    uwfmil init
+    """
+    from uwfmil.commands.starter import write_starters
+
+    write_starters(Path())
+    say("Point `source` at your data, then run `uwfmil check uwfmil.toml` and `uwfmil sweep`.")
+
+
+def doctor(profile: ProfileFile = None) -> None:
+    """Say what works on this machine.
+
+    uwfmil doctor --profile cluster.toml
+    """
+    from uwfmil.commands.doctor import examine
+
+    for works, subject, text in examine(profile):
+        print(f"{'ok' if works else 'no':4}{subject:13}{text}", flush=True)

@@ -1,0 +1,57 @@
+"""A step: one piece of work, whose fields are all that it needs to know."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+
+from uwfmil.core.config import Settings
+from uwfmil.core.files import Json
+
+if TYPE_CHECKING:
+    from uwfmil.cluster.attempt import Context
+
+
+class Needs(NamedTuple):
+    place: Literal["thread", "process", "main", "ranks"] = "thread"  # where a local run puts it
+    minutes: int = 60  # this, cpus and memory_gb are what it gets where the profile is silent
+    cpus: int = 2  # a rank
+    memory_gb: float = 8  # a rank
+    gpu: bool = False
+    ranks: int = 1  # on each node
+    nodes: int = 1
+
+
+class Outcome(NamedTuple):
+    cached: Sequence[Path] = ()
+    published: Sequence[Path] = ()
+    result: Json = {}
+
+
+class Step(Settings, ABC):
+    stage: ClassVar[str]
+    usual: ClassVar[Needs] = Needs()
+    tolerant: ClassVar[bool] = False  # runs even when some of what it waits for has failed
+
+    after: tuple[str, ...] = ()  # groups
+
+    def group(self) -> str:
+        """Steps of one group wait for the same things and need the same, so they can share an array."""
+        return self.stage
+
+    def name(self) -> str:
+        return self.group()
+
+    def needs(self) -> Needs:
+        return self.usual
+
+    def gate(self) -> str:
+        """The state folder of another plan, which must end first."""
+        return ""
+
+    @abstractmethod
+    def key(self) -> str:
+        """Changes whenever the step must run again, and is known without reading the data."""
+
+    @abstractmethod
+    def run(self, context: "Context") -> Outcome: ...

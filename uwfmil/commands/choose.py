@@ -1,0 +1,76 @@
+"""Picks out one data set, encoder and variant of a sweep."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from uwfmil.core.errors import InputError, choices, listed
+from uwfmil.core.machine import resolve_device
+from uwfmil.core.spreadsheet import read_csv
+from uwfmil.mil.ensemble import Ensemble
+from uwfmil.mil.stored import read_card
+from uwfmil.workflows.sweep.folder import SweepFolder
+from uwfmil.workflows.sweep.steps.head import HeadStep
+
+Row = TypeVar("Row", bound=Mapping[str, Any])
+Choice = Mapping[str, str | None]  # dataset, encoder and variant; None where there is no need to say
+
+
+def narrowed(rows: Sequence[Row], choice: Choice) -> list[Row]:
+    chosen = list(rows)
+    for column, wanted in choice.items():
+        found = list(dict.fromkeys(row[column] for row in chosen))
+        if wanted is None and column == "variant":
+            wanted = found[0]  # the study's own settings come first
+        if wanted is None and len(found) > 1:
+            raise InputError(f"This sweep has more than one {column} ({listed(found)}); choose with --{column}.")
+        if wanted is not None and wanted not in found:
+            raise InputError(f"This sweep has no {column} {wanted}; {choices(wanted, found)}.")
+        chosen = [row for row in chosen if wanted in (None, row[column])]
+    return chosen
+
+
+def open_models(model: Path, choice: Choice, device: str, weights: str | None) -> Ensemble:
+    files = model_files(model, choice)
+    return Ensemble(files, resolve_device(device), weights or local_weights(files[0]))
+
+
+def model_files(model: Path, choice: Choice) -> list[Path]:
+    """A model's file, a folder of them, or a sweep, whose results.csv says which models are current."""
+    if model.is_file():
+        return [model]
+    if not model.is_dir():
+        raise InputError(
+            f"There is no model {model}; give a path from results.csv's model column, or the sweep's folder."
+        )
+    inside = model.resolve()
+    holders = (inside, *(above.parent for above in (inside, *inside.parents) if above.name == "models"))
+    sweep = next((out for out in holders if (out / "results.csv").is_file() and (out / "models").is_dir()), None)
+    if not (files := _current_models(sweep, inside, choice) if sweep else _loose_models(model)):
+        raise InputError(f"{model} holds no finished models; give a path from results.csv's model column.")
+    return files
+
+
+def _current_models(sweep: Path, inside: Path, choice: Choice) -> list[Path]:
+    rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(inside)]
+    if inside == sweep:  # the summary has unfinished arms too, so another never stands in for the one meant
+        arm = narrowed(read_csv(sweep / "summary.csv"), choice)[0]
+        rows = [row for row in rows if all(row[column] == arm[column] for column in choice)]
+    return [sweep / row["model"] for row in narrowed(rows, choice)] if rows else []
+
+
+def _loose_models(folder: Path) -> list[Path]:
+    """A folder copied from a sweep can hold models of earlier labels or splits beside the current ones."""
+    files = sorted(folder.glob("*.safetensors"))
+    runs = [match[0] for file in files if (match := re.match(r"seed\d+-fold\d+-", file.name))]
+    if len(set(runs)) < len(runs):
+        raise InputError(f"{folder} has two models for one seed and fold; keep those that results.csv names.")
+    return files
+
+
+def local_weights(model: Path) -> str | None:
+    """While a model lies in its sweep, the weights that the sweep pinned serve, with no network."""
+    folder, sha256 = SweepFolder.holding(model), read_card(model).encoder.sha256
+    pinned = (head.features.weights for _, head in folder.ledger.current()[0].steps(HeadStep)) if folder else ()
+    return next((each.path for each in pinned if each.sha256 == sha256 and Path(each.path).exists()), None)

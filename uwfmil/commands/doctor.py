@@ -1,0 +1,89 @@
+"""`uwfmil doctor`: what works on this machine, and how to mend the rest."""
+
+import os
+import platform
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.filesize import decimal
+
+from uwfmil.cluster import scheduler
+from uwfmil.cluster.profile import PROFILE_FILE, load_profile
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import free_bytes
+from uwfmil.core.machine import cores, has_bf16
+from uwfmil.core.version import code_version
+from uwfmil.encoders.pinning import pin
+from uwfmil.workflows.stages import STEPS
+from uwfmil.workflows.sweep.definition import STUDY_FILE, define
+
+EXTRAS = {
+    "hf": ("transformers", "hf: encoders"),
+    "dicom": ("libjpeg", "lossless-JPEG and JPEG-LS DICOM"),
+    "h5": ("h5py", "export --format h5"),
+}
+
+
+class Finding(NamedTuple):
+    works: bool
+    subject: str
+    text: str
+
+
+def examine(profile: Path | None) -> Iterator[Finding]:
+    yield from _compute()
+    yield from _slurm(profile)
+    yield from _weights()
+    for folder in dict.fromkeys((Path.cwd(), Path(os.environ.get("UWFMIL_CACHE") or Path.cwd()))):
+        room = f"{decimal(free := free_bytes(folder))} free in {folder}"
+        yield Finding(free > 15e9, "Disk", f"{room}; a sweep caches about 1.2 MB an image (see --cache)")
+    for extra, (module, purpose) in EXTRAS.items():
+        found, remedy = find_spec(module) is not None, f"for {purpose}, run `pip install '.[{extra}]'` in the checkout"
+        yield Finding(found, f"Extra {extra}", purpose if found else remedy)
+
+
+def _compute() -> Iterator[Finding]:
+    import torch
+
+    versions = f"uwfmil {code_version()}, Python {platform.python_version()}, torch {torch.__version__}"
+    yield Finding(True, "Versions", versions)
+    yield Finding(True, "CPU", f"{cores()} cores, {'with' if has_bf16(torch.device('cpu')) else 'without'} bf16")
+    if torch.cuda.is_available():
+        names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
+        yield Finding(True, "GPUs", f"{names}, {'with' if has_bf16(torch.device('cuda')) else 'without'} bf16")
+    else:
+        cause = "check nvidia-smi and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "this torch has no CUDA"
+        yield Finding(False, "GPUs", f"none, which is usual on a login node; on a GPU machine, {cause}")
+
+
+def _slurm(profile: Path | None) -> Iterator[Finding]:
+    try:
+        scheduler.require_slurm()
+        partitions = ", ".join(scheduler.partitions())
+        yield Finding(True, "Slurm", f"arrays of up to {scheduler.max_array_size():,}; partitions: {partitions}")
+    except (InputError, scheduler.NoAnswer) as error:
+        yield Finding(False, "Slurm", str(error))
+    try:
+        load_profile(profile, STEPS)
+        path, none = profile or PROFILE_FILE, "none, so the cluster's defaults apply; `uwfmil init` writes one"
+        yield Finding(True, "Profile", f"{path} is valid" if path.exists() else none)
+    except InputError as error:
+        yield Finding(False, "Profile", str(error))
+
+
+def _weights() -> Iterator[Finding]:
+    if not STUDY_FILE.exists():
+        yield Finding(True, "Weights", f"there is no {STUDY_FILE} here, so none to check")
+        return
+    try:
+        encoders = define(None, {}, {}).encoders
+    except InputError as error:
+        yield Finding(False, "Study", str(error))
+        return
+    for name, wanted in encoders.items():
+        try:
+            yield Finding(True, "Weights", f"{name} is on this machine ({pin(wanted).sha256[:12]})")
+        except InputError as error:
+            yield Finding(False, "Weights", str(error))

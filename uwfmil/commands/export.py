@@ -1,0 +1,91 @@
+"""`uwfmil export`: tile features for other MIL tools, a file an image."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from uwfmil.commands.choose import Choice, narrowed
+from uwfmil.core.arrays import Array, is_whole
+from uwfmil.core.errors import InputError, WorkError, require_extra
+from uwfmil.core.files import file_name, publishing
+from uwfmil.core.keys import key_of
+from uwfmil.core.messages import progress
+from uwfmil.core.spreadsheet import write_csv
+from uwfmil.core.stop import Stop
+from uwfmil.features.encode import read_bag, read_layout, stored_kind
+from uwfmil.features.prepare import inspect_image
+from uwfmil.workflows.sweep.feature_set import Resolved
+from uwfmil.workflows.sweep.folder import SweepFolder
+from uwfmil.workflows.sweep.steps.head import HeadStep
+from uwfmil.workflows.sweep.steps.merge import PlannedSweep
+
+
+def export_features(folder: Path, out: Path, kind: str, choice: Choice, device: str) -> int:
+    """With one encoder the files go straight into `out`; with several, into a folder for each."""
+    if kind == "h5":
+        require_extra("h5py", "h5", "--format h5")
+    sweep = PlannedSweep.open(folder)
+    heads = [{**{name: getattr(head, name) for name in choice}, "head": head} for _, head in sweep.plan.steps(HeadStep)]
+    asked = narrowed(heads, {column: name for column, name in choice.items() if name or column == "variant"})
+    arms = {(row["dataset"], row["encoder"]): row["head"] for row in asked}
+    return sum(
+        _export_arm(sweep.folder, head, out if len(arms) == 1 else out.joinpath(*map(file_name, names)), kind, device)
+        for names, head in arms.items()
+    )
+
+
+def _export_arm(folder: SweepFolder, head: HeadStep, out: Path, kind: str, device: str) -> int:
+    here = head.features.resolve(folder, device)
+    if here.method.finetune.blocks:
+        raise InputError("A fine-tuned variant has different features in every run; export a frozen one.")
+    if not folder.path("splits", head.split, "json").exists():
+        raise WorkError(f"The images of {head.dataset} are not prepared yet; see `uwfmil status`.")
+    cohort, (audit, facts) = folder.cohort(head.cohort), folder.split(head.split)
+    samples, hashes = [cohort.samples[row] for row in audit.usable], [facts[row]["sha256"] for row in audit.usable]
+    _restore(here, {sha256: sample.path for sha256, sample in zip(hashes, samples, strict=True)})
+    rows = []
+    with progress("Exporting", len(samples)) as show:
+        for sample, sha256, name in zip(samples, hashes, _file_names([s.order for s in samples]), strict=True):
+            _write(out / f"{name}.{kind}", *_bag(here, sha256))
+            rows.append({"file": f"{name}.{kind}", "image": sample.name, "label": cohort.classes[sample.label]})
+            show(len(rows), "")
+    write_csv(out / "bags.csv", ("file", "image", "label"), rows)
+    return len(rows)
+
+
+def _file_names(paths: list[str]) -> list[str]:
+    """The image's own name where that is enough. Other tools take the first dot for the extension."""
+    plain = [file_name(path.rpartition("/")[2]).replace(".", "_") for path in paths]
+    counts = Counter(name.casefold() for name in plain)
+    return [
+        name if counts[name.casefold()] == 1 else f"{name}-{key_of(index, paths[index])[:8]}"
+        for index, name in enumerate(plain)
+    ]
+
+
+def _restore(here: Resolved, sources: dict[str, str]) -> None:
+    """Encodes again whatever has left the cache."""
+    missing = [sha256 for sha256 in sources if not is_whole(here.features.path(sha256))]
+    for sha256 in missing:
+        if inspect_image(sources[sha256], here.method.images, here.prepared).facts["sha256"] != sha256:
+            raise WorkError("An image has changed since the sweep; run the sweep again first.")
+    here.encode(missing, Stop())
+
+
+def _bag(here: Resolved, sha256: str) -> tuple[Array, Array]:
+    path = here.features.path(sha256)
+    kind = stored_kind(path, here.method.encode.pooling, here.weights.pooling, here.weights.name)
+    return read_bag(path, kind)[0].numpy(), read_layout(path).coords.astype(np.int64)
+
+
+def _write(path: Path, features: Array, coords: Array) -> None:
+    with publishing(path) as draft, draft.open("w+b") as file:
+        if path.suffix == ".pt":
+            torch.save({"features": torch.from_numpy(features), "coords": torch.from_numpy(coords)}, file)
+            return
+        import h5py
+
+        with h5py.File(file, "w") as store:
+            store["features"], store["coords"] = features, coords

@@ -1,0 +1,145 @@
+"""`uwfmil predict`: stored models on new images."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from uwfmil.cohort.cohort import parsed_labels
+from uwfmil.cohort.folders import make_picture_folder, without_suffix
+from uwfmil.cohort.listing import Entry, Listing, read_listing
+from uwfmil.cohort.settings import Dataset
+from uwfmil.cohort.tables import TABLE_SUFFIXES
+from uwfmil.core.ahead import map_ahead
+from uwfmil.core.arrays import Array
+from uwfmil.core.config import nested, validated
+from uwfmil.core.errors import InputError, listed
+from uwfmil.core.files import Json, file_name, publishing
+from uwfmil.core.keys import hash_file, key_of
+from uwfmil.core.machine import cores
+from uwfmil.core.messages import progress, say
+from uwfmil.imaging.canvas import Canvas, load_canvas
+from uwfmil.imaging.reasons import NO_FILE, Reason, Rejected
+from uwfmil.imaging.repeats import components, equal_pairs
+from uwfmil.imaging.settings import Decoding, Images
+from uwfmil.mil.ensemble import Ensemble, Prediction
+from uwfmil.stats.bootstrap import Estimate, Resampler, Tested
+from uwfmil.stats.metrics import Scored
+from uwfmil.targets.base import Target
+
+RESAMPLES = 1000
+
+
+@dataclass
+class PredictionTable:
+    columns: list[str]
+    rows: list[Json]  # one for each image that was asked for, in order
+    rejected: list[Reason] = field(default_factory=list)
+    scores: dict[str, Estimate] = field(default_factory=dict)
+    scored: int = 0
+
+    def count(self, column: str) -> int:
+        return sum(bool(row.get(column)) for row in self.rows)
+
+
+def list_inputs(sources: Sequence[Path], spec: Dataset) -> Listing:
+    """One table, one folder, or any number of files."""
+    for source in sources:
+        if not source.exists():
+            raise InputError(f"There is no file or folder {source}; check the path.")
+    if len(sources) == 1 and (sources[0].is_dir() or sources[0].suffix.lower() in TABLE_SUFFIXES):
+        return read_listing(spec.model_copy(update={"source": str(sources[0])}), labelled=False)
+    if any(source.is_dir() or source.suffix.lower() in TABLE_SUFFIXES for source in sources):
+        raise InputError("Give one table, one folder, or image files, and not a mixture.")
+    return Listing(Path.cwd(), Path.cwd(), [Entry(str(source), str(source.absolute()), 0) for source in sources])
+
+
+def decoding_changed(trained: Images, changes: Json) -> Images:
+    allowed = [f"images.{name}" for name in Decoding.model_fields]
+    if wrong := [key for key in changes if key not in allowed]:
+        raise InputError(f"{wrong[0]} was fixed when the model was trained; predict can set only {', '.join(allowed)}.")
+    return validated(Images, trained.model_dump() | nested(changes).get("images", {}), "Settings")
+
+
+def predict_listed(
+    ensemble: Ensemble, listing: Listing, spec: Dataset, images: Images, heatmaps: Path | None
+) -> PredictionTable:
+    card, head = ensemble.card, ensemble.card.method.head
+    if heatmaps and not head.pool.has_attention:
+        raise InputError(f"This model pools by {head.pooling}, and has no attention to draw; leave --heatmaps out.")
+    truth, shares = _true_labels(listing, spec, card.target), [f"p_{name}" for name in card.classes]
+    columns = ["image", "predicted", *shares, *(["label"] if truth else []), "seen_in_training", "rejected"]
+    table = PredictionTable(columns, [{"image": entry.name} for entry in listing.entries])
+    done: dict[int, Prediction] = {}
+    with progress("Predicting", len(table.rows)) as show:
+        for (index, facts), prediction in ensemble.predict(_canvases(listing, images, table)):
+            done[index], row = prediction, table.rows[index]
+            row["predicted"] = card.classes[prediction.predicted]
+            row["seen_in_training"] = "yes" if ensemble.trained_on(facts) else ""
+            row.update(zip(shares, prediction.probabilities.tolist(), strict=True))
+            if heatmaps:
+                _draw(listing, listing.entries[index], prediction, images, card.method.tiles.size, heatmaps)
+            show(index + 1, "")
+    for index, label in truth.items():
+        table.rows[index]["label"] = card.classes[label]
+    if scorable := {index: prediction for index, prediction in done.items() if index in truth}:
+        table.scores, table.scored = _score(card.target, listing, truth, scorable), len(scorable)
+    return table
+
+
+def _true_labels(listing: Listing, spec: Dataset, target: Target) -> dict[int, int]:
+    """From a label column, or from folders if every one of them is named for a class."""
+    entries = listing.entries
+    if from_folders := not entries[0].row:
+        entries = [entry._replace(label=entry.name.partition("/")[0]) for entry in entries]
+    texts = spec.relabelled([entry.label for entry in entries])
+    given = {index: entries[index]._replace(label=text) for index, text in enumerate(texts) if text}
+    found = {entry.label for entry in given.values()}
+    if from_folders and (others := sorted(text for text in found if target.parse(text) is None)):
+        if len(others) < len(found):
+            say(f"Nothing is scored, because {listed(others, 3)} is not a class's folder; see --map and --drop.")
+        return {}
+    return dict(zip(given, parsed_labels(listing, list(given.values()), target), strict=True))
+
+
+def _canvases(listing: Listing, images: Images, table: PredictionTable) -> Iterator[tuple[tuple[int, Json], Array]]:
+    """Each usable image's number and facts, and its pixels. The others' rows get a reason."""
+
+    def load(entry: Entry) -> Canvas | Reason:
+        try:
+            canvas = load_canvas(path := Path(listing.path(entry)), images) if entry.file else None
+        except Rejected as rejection:
+            return rejection.reason
+        return canvas._replace(facts={**canvas.facts, "sha256": hash_file(path)}) if canvas else NO_FILE
+
+    for index, loaded in enumerate(map_ahead(load, listing.entries, min(cores(), 8))):
+        if isinstance(loaded, Reason):
+            table.rows[index]["rejected"] = str(loaded)
+            table.rejected.append(loaded)
+        else:
+            yield (index, loaded.facts), loaded.pixels
+
+
+def _score(target: Target, listing: Listing, truth: dict[int, int], done: dict[int, Prediction]) -> dict[str, Estimate]:
+    groups = components(len(done), equal_pairs([listing.entries[row].patient.casefold() for row in done]))
+    predicted, shares = [each.predicted for each in done.values()], [each.probabilities for each in done.values()]
+    scored = Scored(np.array([truth[row] for row in done]), np.array(predicted), np.array(shares))
+    resampler = Resampler(np.array(groups), rows := np.arange(len(done)), RESAMPLES)
+    resampled = resampler.scores(target.scores, Tested(rows, scored))
+    return {metric: resampler.interval(values) for metric, values in resampled.items()}
+
+
+def _draw(listing: Listing, entry: Entry, prediction: Prediction, images: Images, tile: int, folder: Path) -> None:
+    """The min-max view beside the fixed one."""
+    from uwfmil.report.heatmaps import backdrop, overlay
+
+    assert prediction.attention is not None
+    grey, layout = backdrop(listing.path(entry), images, 768), prediction.layout
+    views = [
+        overlay(grey, prediction.attention, layout.coords, tile, layout.canvas, view) for view in ("min-max", "fixed")
+    ]
+    make_picture_folder(folder)
+    with publishing(folder / f"{file_name(without_suffix(entry.name))}-{key_of(entry.name)[:6]}.png") as draft:
+        Image.fromarray(np.hstack(views)).save(draft, "PNG")

@@ -1,0 +1,1 @@
+"""A file for each place that encoders come from."""

@@ -1,0 +1,1 @@
+"""The networks that turn a bag of features into outputs."""

@@ -1,0 +1,27 @@
+"""What a head asks of a way to pool a bag. Settings are checked against these, so they import torch late."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+class Pooling(ABC):
+    name: ClassVar[str]
+    phrase: ClassVar[str]  # for Methods: "The features were ..."
+    has_attention: ClassVar[bool] = False
+    whole_image: ClassVar[bool] = False  # the bag is one tile, of the whole image
+    width_step: ClassVar[int] = 1  # head.width must be a multiple of this
+
+    def width(self, features: int, hidden: int) -> int:
+        """Of the bag vector. `hidden` is head.width."""
+        return features
+
+    def layers(self, features: int, hidden: int) -> "dict[str, nn.Module]":
+        """What it learns. The head keeps them under these names."""
+        return {}
+
+    @abstractmethod
+    def pool(self, head: Any, x: "Tensor", keep: "Tensor") -> "tuple[Tensor, Tensor | None]":
+        """[bags, tiles, features] to [bags, width], and any attention as [bags, tiles]."""

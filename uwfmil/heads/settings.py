@@ -1,0 +1,35 @@
+"""The settings of a head."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from uwfmil.core.config import Settings, one_of
+from uwfmil.heads.pooling.base import Pooling
+from uwfmil.heads.pooling.registry import POOLINGS
+
+
+class HeadSettings(Settings):
+    pooling: Annotated[str, one_of(POOLINGS)] = "attention"
+    objective: Literal["classes", "ordinal", "ridge"] = "classes"
+    width: PositiveInt = 128
+    position: NonNegativeFloat = 1.0
+    standardise: bool = False
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    learning_rate: PositiveFloat = 1e-3
+    class_weights: bool = True
+    epochs: PositiveInt = 100
+    patience: PositiveInt = 15
+    calibrate: bool = False
+
+    @property
+    def pool(self) -> Pooling:
+        return POOLINGS[self.pooling]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.objective == "ridge" and self.pool.has_attention:
+            raise ValueError('ridge regression cannot learn a pooling; set head.pooling = "mean-max"')
+        if self.width % self.pool.width_step:
+            raise ValueError(f"for {self.pooling} pooling, make head.width a multiple of {self.pool.width_step}")
+        return self

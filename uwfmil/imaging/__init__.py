@@ -1,0 +1,1 @@
+"""Decoding, canvases, tiles and repeats."""

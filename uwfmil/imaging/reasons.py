@@ -1,0 +1,74 @@
+"""Why an image is left out. A reason is ours alone, so it holds nothing from the file."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from uwfmil.core.errors import listed
+
+
+class Why(StrEnum):
+    """The values are stored, and must keep their spelling."""
+
+    MISSING = "missing"
+    UNREADABLE = "unreadable"
+    UNSUPPORTED = "unsupported layout"
+    AMBIGUOUS = "ambiguous layout"
+    TOO_LARGE = "too large"
+    BLANK = "blank"
+    SET_ASIDE = "set aside"
+    EXCLUDED = "excluded"
+    DUPLICATE = "duplicate"
+    DROPPED = "dropped"
+    REPEATED = "repeated"
+
+
+class Reason(NamedTuple):
+    why: Why
+    detail: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        """The form that is stored, and that `read` undoes."""
+        return f"{self.summary}; {self.remedy}" if self.remedy else self.summary
+
+    @classmethod
+    def read(cls, stored: str) -> "Reason":
+        why, _, rest = stored.partition(": ")
+        detail, _, remedy = rest.partition("; ")
+        return cls(Why(why), detail, remedy)
+
+    @property
+    def summary(self) -> str:
+        return f"{self.why}: {self.detail}"
+
+    @property
+    def is_fault(self) -> bool:
+        """As against a sound image that is not wanted."""
+        return self.why not in (Why.SET_ASIDE, Why.EXCLUDED, Why.DUPLICATE, Why.DROPPED, Why.REPEATED)
+
+
+NO_FILE = Reason(Why.MISSING, "no such file")
+
+
+class Rejected(Exception):
+    def __init__(self, why: Why, detail: str, remedy: str = "") -> None:
+        self.reason = Reason(why, detail, remedy)
+        super().__init__(str(self.reason))
+
+
+def by_reason(stored: Iterable[str]) -> str:
+    counts = Counter(Reason.read(text).summary for text in stored)
+    return listed(f"{count:,} {summary}" for summary, count in counts.most_common())
+
+
+def too_many_rejected(stored: Sequence[str], total: int, limit: float) -> str | None:
+    faults = [text for text in stored if Reason.read(text).is_fault]
+    if len(faults) <= limit * total:
+        return None
+    commonest = Counter(faults).most_common(1)[0][0]
+    return (
+        f"{len(faults):,} of {total:,} images cannot be used, over the limit of {limit:.0%} (most often {commonest}); "
+        "mend the files, or raise max_rejected."
+    )

@@ -1,0 +1,37 @@
+"""The settings of every part between an image and its prediction. Every default is the paper's."""
+
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from uwfmil.core.config import Settings
+from uwfmil.encoders.settings import Encoding, Finetune
+from uwfmil.heads.settings import HeadSettings
+from uwfmil.imaging.settings import Images, Tiles
+
+
+class Method(Settings):
+    images: Images = Images()
+    tiles: Tiles = Tiles()
+    encode: Encoding = Encoding()
+    head: HeadSettings = HeadSettings()
+    finetune: Finetune = Finetune()
+
+    @model_validator(mode="after")
+    def _feasible(self) -> Self:
+        if self.images.size != "native" and self.tiles.size > self.images.size:
+            raise ValueError("tiles.size is larger than images.size; make the tiles smaller")
+        if self.finetune.blocks and (self.head.objective == "ridge" or self.head.standardise):
+            raise ValueError(
+                "ridge regression and head.standardise need fixed features; use the paper's recipe to fine-tune"
+            )
+        return self
+
+
+Recipe = Literal["paper", "strong"]
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "strong": {"head": {"pooling": "mean-max", "objective": "ridge", "position": 0}},
+}

@@ -1,0 +1,95 @@
+"""The sections that the report has for each data set."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from uwfmil.core.messages import metric_title
+from uwfmil.report import plots, tables
+from uwfmil.report.collected import ArmResults, Data
+from uwfmil.report.grid import Grid
+from uwfmil.report.heatmaps import heatmap_grid
+from uwfmil.report.settings import Report
+from uwfmil.report.shortcuts import Flag, audit_shortcuts
+
+MOST_PANELS = 8
+
+
+@dataclass
+class Illustration:
+    name: str
+    title: str
+    caption: str
+    draw: Callable[[], Figure]
+    source: str = ""
+    width: int = 0
+    fault: str = ""
+
+
+Item = Grid | Illustration | Flag
+
+
+class Section(NamedTuple):
+    title: str
+    items: Callable[[Data, Report], Iterator[Item]]
+    lead: str = ""
+    needs_runs: bool = True
+
+
+def _featured(arms: list[ArmResults]) -> tuple[list[ArmResults], str]:
+    chosen = sorted(arms, key=lambda arm: not arm.is_base)[:MOST_PANELS]
+    return chosen, f" The first {MOST_PANELS} of {len(arms)} are shown." if len(arms) > MOST_PANELS else ""
+
+
+def _scores(data: Data, _: Report) -> Iterator[Item]:
+    yield from tables.score_tables(data)
+    if data.finished:
+        caption = f"The dot is the mean, the bar its 95% interval over test {data.unit}, and each grey tick one run."
+        yield Illustration(
+            "scores", f"{metric_title(data.primary)} with intervals", caption, lambda: plots.scores(data)
+        )
+        yield tables.comparison_table(data)
+
+
+def _diagnostics(data: Data, _: Report) -> Iterator[Item]:
+    arms, more = _featured(data.finished)
+    caption = f"Shares of each true class, over all runs.{more}"
+    yield Illustration("confusion", "Confusion matrices", caption, lambda: plots.confusions(data, arms))
+    caption = f"Each class against the rest. Curves are means over runs; calibration pools them, in quantiles.{more}"
+    yield Illustration("curves", "ROC, precision-recall and calibration", caption, lambda: plots.curves(data, arms))
+    caption = f"The test images of one run each, since heads do not share a space. A large set is thinned evenly.{more}"
+    yield Illustration("umap", "Bag vectors (UMAP)", caption, lambda: plots.bag_space(data, arms))
+    trained, more = _featured([arm for arm in data.finished if arm.runs[0].about["history"]])
+    if trained:
+        caption = f"A line a run. The dot is the epoch that was tested.{more}"
+        yield Illustration("learning", "Learning curves", caption, lambda: plots.learning(data, trained))
+
+
+def _attention(data: Data, settings: Report) -> Iterator[Item]:
+    arms, more = _featured([arm for arm in data.arms if arm.has_attention])
+    if arms and settings.images:
+        draw = partial(heatmap_grid, data, arms)
+        caption = (
+            f"The paper's view, on each class's first test images. Even near-uniform attention shows a peak.{more}"
+        )
+        yield Illustration("attention-min-max", "Attention, scaled within each image", caption, lambda: draw("min-max"))
+        caption = (
+            "As multiples of a uniform share. Overlapping tiles are averaged, and untinted margins are in no tile."
+        )
+        yield Illustration("attention-fixed", "Attention, on a fixed scale", caption, lambda: draw("fixed"))
+    if arms:
+        caption = "From the raw weights of every test image: median, quartiles, and 5th to 95th percentile."
+        yield Illustration("attention-spread", "How concentrated attention is", caption, lambda: plots.spread(arms))
+
+
+NO_MAP = "Attention shows how the head pools its tiles. It is not a validated map of lesions."
+SECTIONS = [
+    Section("Scores", _scores, needs_runs=False),
+    Section("Errors and training", _diagnostics),
+    Section("Attention", _attention, f"{NO_MAP} The raw weights are in attention/."),
+    Section("Shortcut audit", lambda data, _: audit_shortcuts(data)),
+    Section("Data", lambda data, _: tables.count_tables(data), needs_runs=False),
+]

@@ -1,1 +1,0 @@
-"""Turns what a user asks for into tasks, and joins the layers below."""

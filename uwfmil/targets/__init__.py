@@ -1,0 +1,1 @@
+"""What a head predicts: a file for each kind of target."""

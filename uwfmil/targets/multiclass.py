@@ -1,0 +1,17 @@
+"""Three or more classes in no order."""
+
+from typing import Self
+
+from uwfmil.targets.base import Target, wrong_count
+from uwfmil.targets.labels import Cells, class_names
+
+
+class Multiclass(Target):
+    task = "multiclass"
+    metrics = ("auroc", "accuracy", "f1", "kappa", "precision", "recall")
+
+    @classmethod
+    def of(cls, cells: Cells) -> Self:
+        if len(classes := class_names(cells, on_a_scale=False)) == 2:
+            raise wrong_count(cls.task, classes)
+        return cls(classes)

@@ -1,0 +1,1 @@
+"""The commands that run as a graph of tasks."""

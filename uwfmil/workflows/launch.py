@@ -1,0 +1,114 @@
+"""Starts a plan here or on Slurm, or only shows it, and says how it ended."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from uwfmil.cluster.attempt import BAD_INPUT
+from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cluster.ledger import Ledger
+from uwfmil.cluster.local import Pool, run_locally
+from uwfmil.cluster.profile import Profile, load_profile
+from uwfmil.cluster.scheduler import require_slurm
+from uwfmil.cluster.status import poll, read_status
+from uwfmil.core.errors import InputError, WorkError
+from uwfmil.core.machine import gpu_names, no_gpu
+from uwfmil.core.messages import counted, progress, say
+from uwfmil.workflows.outputs import find_ledger
+from uwfmil.workflows.stages import STEPS
+
+
+@dataclass(frozen=True)
+class Launch:
+    slurm: bool = False
+    wait: bool = False
+    dry_run: bool = False
+    profile: Path | None = None
+    device: str = "auto"
+    workers: int | None = None
+
+    def cluster(self) -> Profile:
+        return load_profile(self.profile, STEPS)
+
+    def checked_device(self) -> str:
+        """A Slurm job that holds a GPU must use it, so there `auto` is whatever the profile asks for."""
+        if self.device not in ("auto", "cpu", "cuda"):
+            raise InputError(f"{self.device} is not a device; use auto, cpu or cuda.")
+        if self.slurm:
+            profile = self.cluster()
+            if not self.dry_run:
+                require_slurm()
+            return profile.device if self.device == "auto" else self.device
+        if self.profile:
+            raise InputError("--profile describes a cluster; add --slurm, or leave it out.")
+        if self.device == "cuda" and not gpu_names():
+            raise no_gpu()
+        return self.device
+
+
+def start(
+    out: Path, ledger: Ledger, plan: Plan, launch: Launch, pool: Pool, before: Callable[[list[Task]], None]
+) -> bool:
+    """Whether the work has run to its end, as against being shown or queued."""
+    if launch.dry_run:
+        print(_preview(ledger, plan, launch))
+        return False
+    if not launch.slurm:
+        if not run_locally(ledger, plan, pool, before):
+            say("Everything is already done.")
+        return True
+    from uwfmil.cluster.submit import submit
+
+    if job_ids := submit(ledger, plan, launch.cluster(), before):
+        print("\n".join(job_ids), flush=True)
+    if not ledger.current()[1]:
+        say("Everything is already done.")
+        return True
+    folder = shlex.quote(str(out))
+    if not launch.wait:
+        say(f"You can log out. Follow it with: uwfmil status {folder}")
+        return False
+    try:
+        _wait(ledger)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(
+            f"The jobs are still running; see `uwfmil status {folder}`, or `uwfmil cancel {folder}`."
+        ) from None
+    return True
+
+
+def _preview(ledger: Ledger, plan: Plan, launch: Launch) -> str:
+    left = {task.key for task in ledger.to_do(plan, ledger.keys("done"))}
+    lines = [f"{'to do' if task.key in left else 'done ':5}  {task.id}" for task in plan.tasks]
+    done = len(plan.tasks) - len(left)
+    lines.append(f"{counted(len(plan.tasks), 'task')}: {done:,} done, {len(left):,} to do. Nothing was started.")
+    if launch.slurm:
+        from uwfmil.cluster.submit import scripts
+
+        lines += [f"\n{script}" for script in scripts(ledger, plan, launch.cluster())]
+    return "\n".join(lines)
+
+
+def _wait(ledger: Ledger) -> None:
+    with progress("Tasks", len(ledger.current()[0].tasks)) as show:
+        for status in poll(ledger):
+            counts = status.counts()
+            show(counts["done"], ", ".join(f"{n:,} {state}" for state, n in counts.items() if n and state != "done"))
+
+
+def conclude(out: Path) -> None:
+    """Raises the first cause of failure, if there is one."""
+    status = read_status(find_ledger(out))
+    if not (failures := status.failures):
+        if status.active:
+            raise WorkError(f"Some tasks have not ended; see `uwfmil status {shlex.quote(str(out))}`.")
+        return
+    first = failures[0]
+    if first.cause == BAD_INPUT:
+        raise InputError(first.message)
+    detail = f"{first.cause}: {first.message}" if first.message else first.cause
+    raise WorkError(
+        f"{first.task.id} failed ({detail.rstrip('.')}). {counted(len(failures), 'task')} did not finish; "
+        f"see `uwfmil status {shlex.quote(str(out))}`."
+    )

@@ -1,0 +1,1 @@
+"""`uwfmil pretrain`: one task of several ranks."""

@@ -1,0 +1,1 @@
+"""`uwfmil shard`: scan, select, pack, index."""

@@ -1,0 +1,1 @@
+"""`uwfmil sweep`: prepare, split, encode, head, merge."""

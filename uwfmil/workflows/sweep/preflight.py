@@ -1,0 +1,87 @@
+"""What is checked before a sweep queues anything: its tables, its decoders and its weights."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from uwfmil.cluster.ledger import STATE, Ledger
+from uwfmil.cluster.status import is_active
+from uwfmil.cohort.audit import audit_table
+from uwfmil.cohort.cohort import Cohort, crossed, read_cohort
+from uwfmil.cohort.splits import describe_split
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import read_json_if_there
+from uwfmil.core.keys import key_of
+from uwfmil.core.messages import counted, say
+from uwfmil.encoders.pinning import pin
+from uwfmil.encoders.sources.pretrained import RUN_FILE
+from uwfmil.encoders.sources.registry import identity_of, source_of
+from uwfmil.encoders.weights import Weights
+from uwfmil.imaging.pixels import try_decoders
+from uwfmil.imaging.reasons import by_reason
+from uwfmil.shards.index import INDEX, read_index
+from uwfmil.shards.sources import PRIVATE, SOURCE_MAP
+from uwfmil.workflows.pretrain.step import planned_run
+from uwfmil.workflows.sweep.definition import Definition
+from uwfmil.workflows.sweep.settings import Study
+
+
+class Pinned(NamedTuple):
+    weights: Weights
+    token: str  # stands for the weights in task keys
+    gate: str = ""  # the state folder of the pretrain run that has yet to write them
+
+
+def read_cohorts(study: Study) -> dict[str, Cohort]:
+    specs = {name: spec.model_copy(update={"encoders": None, "seeds": None}) for name, spec in study.datasets.items()}
+    real = {name: read_cohort(spec) for name, spec in specs.items() if spec.source}
+    return {
+        name: real.get(name) or crossed(spec, real[spec.train_on or ""], real[spec.test_on or ""])
+        for name, spec in specs.items()
+    }
+
+
+def check_cohorts(definition: Definition, cohorts: dict[str, Cohort]) -> dict[str, int]:
+    """Returns each data set's number of folds."""
+    folds = {}
+    for name in dict.fromkeys(arm.dataset for arm in definition.arms):
+        cohort = cohorts[name]
+        audit = audit_table(cohort)
+        audit.require_sound(name)
+        try_decoders([sample.path for sample in cohort.samples], definition.study.images)
+        say(f"{name}: {cohort.describe()}.\n  Split: {describe_split(cohort)}.")
+        for note in [*cohort.notes, *audit.notes]:
+            say(f"  {note}")
+        if cohort.left_out:
+            say(f"  Left out: {by_reason(reason for _, reason in cohort.left_out)}.")
+        if cohort.unlisted:
+            say(f"  Not in the table: {counted(len(cohort.unlisted), 'image file')}, which `uwfmil check` lists.")
+        folds[name] = len(audit.folds)
+    return folds
+
+
+def shards_behind(weights: Weights) -> str | None:
+    """The shard set that a pretrain run saw, where its private map is still there to compare with."""
+    folder = source_of(weights).run_folder(weights)
+    if not (run := folder and planned_run(folder)):
+        return None
+    is_there = (run.shards / PRIVATE / SOURCE_MAP).is_file() and (run.shards / INDEX).is_file()
+    if is_there and read_index(run.shards).key == run.index:
+        return str(run.shards)
+    say(f"The shards that {weights.name} trained on have moved or changed, so overlap with them cannot be checked.")
+    return None
+
+
+def pin_encoder(wanted: Weights, cache: Path | None) -> Pinned:
+    folder = source_of(wanted).run_folder(wanted)
+    run = read_json_if_there(folder / RUN_FILE).get("id") if folder else None
+    if not (folder and run):
+        return Pinned(weights := pin(wanted, cache), key_of(identity_of(weights)))
+    if not Path(wanted.path).exists() and is_active(folder / STATE):
+        say(f"{wanted.name} is still pretraining; its tasks will wait for it.")
+        return Pinned(wanted, run, str(folder / STATE))
+    if not Path(wanted.path).exists():
+        raise InputError(f"The pretrain run {wanted.name} stopped before it ended; repeat its command to resume it.")
+    weights = pin(wanted, cache)
+    # The run's id, while the file is what the run wrote: tasks that were queued before it ended keep their keys.
+    written = Ledger(folder / STATE).read("done", run).get("result", {}).get("sha256")
+    return Pinned(weights, run if written == weights.sha256 else key_of(identity_of(weights)))

@@ -1,0 +1,38 @@
+"""The settings of a study file."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from uwfmil.cohort.settings import Dataset
+from uwfmil.core.config import Settings
+from uwfmil.method import Method, Recipe
+from uwfmil.report.settings import Report
+
+
+class Variant(Settings):
+    recipe: Recipe | None = None
+    datasets: list[str] | None = None
+    encoders: list[str] | None = None
+    seeds: list[NonNegativeInt] | None = None
+    images: dict[str, Any] = {}
+    tiles: dict[str, Any] = {}
+    encode: dict[str, Any] = {}
+    head: dict[str, Any] = {}
+    finetune: dict[str, Any] = {}
+
+
+class Sweep(Settings):
+    encoders: Annotated[list[str], Field(min_length=1)] = ["vit-b-dinov3"]
+    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] = [0, 1, 2]
+    recipe: Recipe = "paper"
+    weights: dict[str, str] = {}
+    chunk: PositiveInt | None = None
+    checkpoint_seconds: NonNegativeFloat = 300
+
+
+class Study(Method):
+    datasets: dict[str, Dataset] = {}
+    sweep: Sweep = Sweep()
+    variants: dict[str, Variant] = {}
+    report: Report = Report()

@@ -1,0 +1,48 @@
+"""Checks a study, plans it and starts it."""
+
+import os
+from pathlib import Path
+
+from uwfmil.cluster.graph import Task
+from uwfmil.cluster.local import Pool
+from uwfmil.core.files import require_space
+from uwfmil.core.machine import cores, gpu_names
+from uwfmil.core.messages import counted, say
+from uwfmil.workflows.launch import Launch, start
+from uwfmil.workflows.outputs import ledger_for
+from uwfmil.workflows.sweep.definition import Definition
+from uwfmil.workflows.sweep.folder import SweepFolder
+from uwfmil.workflows.sweep.plan import SweepPlanner
+from uwfmil.workflows.sweep.preflight import check_cohorts, read_cohorts
+from uwfmil.workflows.sweep.stamps import Stamps
+from uwfmil.workflows.sweep.steps.head import HeadStep
+from uwfmil.workflows.sweep.steps.merge import MergeStep
+
+MOST_CPU_WORKERS = 8  # each holds a copy of torch and of its run's features
+
+
+def run_sweep(definition: Definition, out: Path, cache: Path | None, launch: Launch, draw: bool) -> bool:
+    """Whether it has run to its end, well or badly."""
+    device, ledger = launch.checked_device(), ledger_for(out, MergeStep)
+    cache = Path(cache or os.environ.get("UWFMIL_CACHE") or out / "cache").absolute()
+    cohorts, stamps = read_cohorts(definition.study), Stamps(ledger.folder)
+    folds = check_cohorts(definition, cohorts)
+    planner = SweepPlanner(definition, cohorts, stamps, out.absolute(), cache, device)
+    plan = planner.plan(folds, draw)
+
+    def before(to_do: list[Task]) -> None:
+        needed = sum(planner.bytes[task.group] / len(plan.groups[task.group]) for task in to_do)
+        require_space(cache, needed, "free some, or put the cache elsewhere with --cache")
+        stamps.save()
+        for name, cohort in cohorts.items():
+            SweepFolder(ledger).keep_cohort(planner.cohort_keys[name], cohort)
+        if to_do:
+            runs = sum(task.stage == HeadStep.stage for task in plan.tasks)
+            say(f"{counted(runs, 'run')}; {len(to_do):,} of {counted(len(plan.tasks), 'task')} to do.")
+
+    return start(out, ledger, plan, launch, _pool(launch, device), before)
+
+
+def _pool(launch: Launch, device: str) -> Pool:
+    gpus = [] if launch.slurm or device == "cpu" else gpu_names()
+    return Pool(launch.workers or len(gpus) or min(cores(), MOST_CPU_WORKERS), gpus, ["uwfmil.mil.run"])

@@ -1,0 +1,104 @@
+"""Trains and tests the head of one seed and fold."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from uwfmil.cluster.step import Needs, Outcome
+from uwfmil.core.arrays import is_whole
+from uwfmil.core.keys import key_of
+from uwfmil.core.machine import cores
+from uwfmil.core.stop import Stop
+from uwfmil.core.version import REVISIONS
+from uwfmil.features.cache import Shelf
+from uwfmil.workflows.sweep.feature_set import FeatureSet, Resolved
+from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
+
+if TYPE_CHECKING:
+    from uwfmil.mil.run import Run
+
+
+class HeadStep(SweepStep):
+    stage = "head"
+    usual = Needs("process", minutes=120)
+
+    dataset: str
+    cohort: str
+    data: str  # the split's identity
+    split: str  # and its key
+    features: FeatureSet
+    cached: bool  # false where fine-tuning recomputes the frozen blocks
+    variant: str
+    seed: int
+    fold: int
+    checkpoint_seconds: float
+
+    @property
+    def encoder(self) -> str:
+        return self.features.weights.name
+
+    def group(self) -> str:
+        return f"head/{self.dataset}/{self.encoder}/{self.features.key()[:6]}{'' if self.cached else '-recomputed'}"
+
+    def name(self) -> str:
+        return f"head/{self.dataset}/{self.encoder}/{self.variant}/seed{self.seed}/fold{self.fold}"
+
+    def needs(self) -> Needs:
+        return self.usual._replace(gpu=self.features.device != "cpu")
+
+    def key(self) -> str:
+        return key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
+
+    def _recipe(self) -> tuple[object, ...]:
+        method = self.features.method
+        return method.head, method.encode.pooling, method.finetune.learning_rate
+
+    def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
+        import torch
+
+        from uwfmil.mil.fit import Checkpointing
+        from uwfmil.mil.run import execute
+
+        here = self.features.resolve(folder)
+        run = self._run(folder, here)
+        key = self._content_key(run, here.features)
+        name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
+        model, outputs = (
+            folder.model_folder(self.dataset, self.encoder, self.variant) / name,
+            folder.path("outputs", key),
+        )
+        if not (is_whole(model, "model") and is_whole(outputs)):
+            # One thread is the fastest for steps this small, and gives the same bits in any allocation.
+            torch.set_num_threads(cores() if here.method.finetune.blocks else 1)
+            checkpoint = folder.path("checkpoints", key_of(self.name(), key))
+            execute(run, Checkpointing(checkpoint, self.checkpoint_seconds, stop), model, outputs)
+        paths = {"model": str(model.relative_to(folder.out)), "outputs": str(outputs.relative_to(folder.out))}
+        return Outcome([model, outputs], result=paths)
+
+    def _run(self, folder: SweepFolder, here: Resolved) -> "Run":
+        from uwfmil.mil.fit import Part, Problem
+        from uwfmil.mil.run import Run
+
+        cohort, (audit, facts) = folder.cohort(self.cohort), folder.split(self.split)
+        fold = audit.folds[self.fold]
+        train, val = (Part(np.array(fold[part]), np.array(cohort.labels(fold[part]))) for part in ("train", "val"))
+        return Run(
+            method=here.method,
+            problem=Problem(cohort.target, train, val, self.seed),
+            test_rows=np.array(fold["test"]),
+            groups=np.array(audit.groups),
+            facts=facts,
+            weights=here.weights,
+            precision=here.precision,
+            prepared=here.prepared,
+            features=here.features if self.cached else None,
+            encoder=here.encoder,
+            device=here.device,
+        )
+
+    def _content_key(self, run: "Run", features: Shelf) -> str:
+        target, train, val, seed = run.problem
+        fitted = [(run.hashes(rows), labels.tolist()) for rows, labels in (train, val)]
+        groups = np.unique(run.groups[np.concatenate([train.rows, val.rows])], return_inverse=True)[1]
+        data = fitted, groups.tolist(), run.hashes(run.test_rows), target.classes, target.task
+        return key_of(REVISIONS["head"], features.key, run.weights.pooling, self._recipe(), data, seed)

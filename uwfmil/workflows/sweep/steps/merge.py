@@ -1,0 +1,119 @@
+"""Gathers whatever runs have finished into the tables and the report."""
+
+import shutil
+from pathlib import Path
+
+from uwfmil.cluster.attempt import Context
+from uwfmil.cluster.graph import Plan
+from uwfmil.cluster.ledger import Ledger
+from uwfmil.cluster.step import Needs, Outcome, Step
+from uwfmil.cohort.folders import OUTPUT_MARK
+from uwfmil.core.errors import InputError, WorkError, listed
+from uwfmil.core.files import read_json_if_there, write_json
+from uwfmil.core.keys import key_of
+from uwfmil.core.version import code_version
+from uwfmil.report.collected import ArmResults, Collected, Data
+from uwfmil.report.results import write_results
+from uwfmil.report.settings import Report
+from uwfmil.workflows.outputs import find_ledger
+from uwfmil.workflows.sweep.folder import SweepFolder
+from uwfmil.workflows.sweep.steps.head import HeadStep
+from uwfmil.workflows.sweep.steps.split import SplitStep
+
+
+class MergeStep(Step):
+    stage = "merge"
+    usual = Needs("main", memory_gb=12)
+    tolerant = True
+
+    runs: str  # a hash of the keys of all that it merges
+    report: Report
+    base_variant: str
+    draw: bool
+
+    def key(self) -> str:
+        return key_of(self.stage, self.runs, self.report, self.draw, code_version())
+
+    def run(self, context: Context) -> Outcome:
+        if context.ledger.current()[0].tasks[-1].key != self.key():
+            raise WorkError(
+                "The study has been submitted again with other settings, and a new merge replaces this one."
+            )
+        return Outcome(published=PlannedSweep(context.ledger, context.plan).merge(self.draw))
+
+
+class PlannedSweep:
+    def __init__(self, ledger: Ledger, plan: Plan) -> None:
+        self.ledger, self.plan, self.folder = ledger, plan, SweepFolder(ledger)
+        ((_, self.last),) = plan.steps(MergeStep)
+        merged = [task.key for task in plan.tasks if task.stage in (SplitStep.stage, HeadStep.stage)]
+        self._key, self._record = key_of(merged, self.last.report), ledger.folder / "merged.json"
+
+    @classmethod
+    def open(cls, out: Path) -> "PlannedSweep":
+        ledger = find_ledger(out)
+        if not (plan := ledger.current()[0]).ends_with(MergeStep):
+            raise InputError(f"{out} is not a sweep; give the folder that `uwfmil sweep --out` named.")
+        return cls(ledger, plan)
+
+    def missing_from_tables(self) -> list[str] | None:
+        """None where there are no tables, or they are of another plan."""
+        record = read_json_if_there(self._record)
+        is_ours = record.get("key") == self._key and (self.folder.out / "summary.csv").exists()
+        return record["missing"] if is_ours else None
+
+    def data_notes(self) -> list[str]:
+        """What the pixel checks found."""
+        return [
+            f"{step.dataset}: {note}"
+            for task, step in self.plan.steps(SplitStep)
+            for note in self.ledger.read("done", task.key).get("result", {}).get("notes", [])
+        ]
+
+    def collect(self) -> Collected:
+        folder, report, missing = self.folder, self.last.report, []
+        datasets = {
+            step.dataset: Data(step.dataset, folder.cohort(step.cohort), *folder.split(task.key), [], report.resamples)
+            for task, step in self.plan.steps(SplitStep)
+            if self.ledger.is_intact(task)
+        }
+        arms: dict[tuple[str, ...], ArmResults] = {}
+        for task, head in self.plan.steps(HeadStep):
+            features, is_base = head.features, head.variant == self.last.base_variant
+            empty = ArmResults(head.encoder, head.variant, features.method, features.weights, is_base, 0, [])
+            arm = arms.setdefault((head.dataset, head.encoder, head.variant), empty)
+            arm.planned += 1
+            if (data := datasets.get(head.dataset)) and self.ledger.is_intact(task):
+                result = self.ledger.read("done", task.key)["result"]
+                arm.runs.append(data.read_run(head.seed, head.fold, result["model"], folder.out / result["outputs"]))
+            else:
+                missing.append(task.id.removeprefix("head/"))
+        for name, data in datasets.items():
+            data.arms = sorted((arm for key, arm in arms.items() if key[0] == name), key=lambda arm: not arm.is_base)
+        return Collected(list(datasets.values()), missing, report, self.plan.code)
+
+    def merge(self, draw: bool) -> list[Path]:
+        """Raises, after writing all that it can, if runs are missing."""
+        collected, out = self.collect(), self.folder.out
+        # With nothing to show, the tables of an earlier study are worth more than empty ones.
+        if not collected.datasets:
+            raise WorkError("No data set has passed its checks, so there is nothing to merge.")
+        if self.missing_from_tables() != collected.missing:
+            _remove_report(out)
+        written = write_results(collected, out)
+        write_json(self._record, {"key": self._key, "missing": collected.missing})
+        if draw and any(data.finished for data in collected.datasets):
+            from uwfmil.report.page import write_report
+
+            written.append(write_report(collected, out))
+        if collected.missing:
+            raise WorkError(f"The tables lack {len(collected.missing):,} of the runs: {listed(collected.missing, 8)}.")
+        return written
+
+
+def _remove_report(out: Path) -> None:
+    """A report must never stand beside tables that it does not describe."""
+    (out / "report.html").unlink(missing_ok=True)
+    for folder in (out / name for name in ("tables", "figures", "attention")):
+        if (folder / OUTPUT_MARK).exists():
+            shutil.rmtree(folder)

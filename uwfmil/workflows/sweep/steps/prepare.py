@@ -1,0 +1,47 @@
+"""Decodes a chunk of a data set's images into the cache."""
+
+from uwfmil.cluster.step import Needs, Outcome
+from uwfmil.cohort.cohort import Sample
+from uwfmil.core.ahead import map_ahead
+from uwfmil.core.keys import key_of
+from uwfmil.core.machine import cores
+from uwfmil.core.stop import Stop
+from uwfmil.core.version import REVISIONS
+from uwfmil.features.cache import prepared_shelf
+from uwfmil.features.prepare import Inspected, Manifest, inspect_image
+from uwfmil.imaging.settings import Images
+from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
+
+
+class PrepareStep(SweepStep):
+    stage = "prepare"
+    usual = Needs(cpus=4)
+
+    dataset: str
+    cohort: str
+    images: Images
+    cache: str
+    chunk: int
+    size: int
+    files: str  # a hash of the chunk's paths and stamps
+
+    def group(self) -> str:
+        return f"prepare/{self.dataset}/{key_of(REVISIONS['prepare'], self.images)[:6]}"
+
+    def name(self) -> str:
+        return f"{self.group()}/{self.chunk}"
+
+    def key(self) -> str:
+        return key_of(REVISIONS["prepare"], self.dataset, self.images, self.cache, self.files)
+
+    def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
+        shelf, path = prepared_shelf(folder.out / self.cache, self.images), folder.path("prepared", self.key())
+        samples = folder.cohort(self.cohort).samples[self.chunk * self.size : (self.chunk + 1) * self.size]
+
+        def prepare(sample: Sample) -> Inspected:
+            stop.check()
+            return inspect_image(sample.path, self.images, shelf)
+
+        manifest = Manifest.of(map_ahead(prepare, samples, min(cores(), 16)))
+        manifest.write(path)
+        return Outcome([path, *(shelf.path(fact["sha256"]) for fact in manifest.facts if "rejected" not in fact)])

@@ -1,0 +1,44 @@
+"""Checks a data set's pixels, and deals its folds."""
+
+from pathlib import Path
+
+from uwfmil.cluster.step import Outcome
+from uwfmil.cohort.audit import audit_pixels
+from uwfmil.core.keys import key_of
+from uwfmil.core.stop import Stop
+from uwfmil.features.prepare import Manifest
+from uwfmil.imaging.reasons import by_reason
+from uwfmil.shards.sources import in_shards, overlap_note
+from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
+
+
+class SplitStep(SweepStep):
+    stage = "split"
+
+    dataset: str
+    cohort: str
+    identity: str  # what the heads depend on. The step also runs again for a new note or subgroup column
+    manifests: list[str]
+    shards: dict[str, str]  # by encoder: what it pretrained on
+
+    def group(self) -> str:
+        return f"split/{self.dataset}"
+
+    def key(self) -> str:
+        return key_of(self.group(), self.identity, self.cohort, self.shards)
+
+    def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
+        cohort = folder.cohort(self.cohort)
+        manifest = Manifest.read([folder.path("prepared", key) for key in self.manifests])
+        places = {fact["path"]: place for place, fact in enumerate(manifest.facts)}
+        order = [places[sample.path] for sample in cohort.samples]
+        facts, signatures = [manifest.facts[place] for place in order], manifest.signatures[order]
+        audit = audit_pixels(cohort, facts, signatures)
+        audit.require_sound(self.dataset)
+        hashes, patients = [fact["sha256"] for fact in facts], [sample.patient for sample in cohort.samples]
+        for encoder, shards in self.shards.items():
+            if seen := int(in_shards(Path(shards), hashes, patients, signatures).sum()):
+                audit.notes.append(overlap_note(f"The pretraining set of {encoder}", seen))
+        left_out = by_reason(reason for _, reason in audit.rejected)
+        notes = [f"Left out: {left_out}; see rejected.csv.", *audit.notes] if left_out else audit.notes
+        return Outcome([folder.keep_split(self.key(), audit, facts)], result={"notes": notes})
