@@ -199,7 +199,9 @@ def test_torchvision_presets_ask_for_the_first_imagenet_weights(monkeypatch, tmp
     asked = []
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setattr(
-        torch.hub, "download_url_to_file", lambda url, path, **k: (asked.append(k["hash_prefix"]), Path(path).touch())
+        torch.hub,
+        "download_url_to_file",
+        lambda url, path, **k: (asked.append(k["hash_prefix"]), Path(path).write_text("w")),
     )
     assert pinned("resnet50").path.endswith("resnet50-0676ba61.pth")
     assert asked == ["0676ba61"]

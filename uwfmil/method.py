@@ -25,6 +25,8 @@ class Method(Settings):
             raise ValueError(
                 "ridge regression and head.standardise need fixed features; use the paper's recipe to fine-tune"
             )
+        if self.finetune.blocks and self.encode.depths > 1:
+            raise ValueError("encode.depths joins frozen features; leave it out to fine-tune")
         return self
 
 

@@ -27,7 +27,7 @@ def sweep(
     where: LaunchFlags,
     study: Annotated[Path | None, Argument(metavar="STUDY", help="A study file (default: uwfmil.toml).")] = None,
     data: Annotated[str | None, Option("--data", metavar="DATA", help="A table, or class folders.")] = None,
-    encoder: Annotated[list[str] | None, name_option("A preset, timm:NAME, hf:REPO or a path. Repeatable.")] = None,
+    encoder: Annotated[list[str] | None, name_option("A preset, timm:NAME, hf:REPO, file or run. Repeatable.")] = None,
     weights: Annotated[list[str] | None, Option(metavar="ENCODER=PATH", help="A copy on disk. Repeatable.")] = None,
     seeds: Annotated[int | None, count_option("Seeds 0 to N - 1 (default: 3).")] = None,
     recipe: Annotated[Literal["paper", "strong"] | None, Option(help="The head's settings (default: paper).")] = None,

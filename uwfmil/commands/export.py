@@ -76,7 +76,7 @@ def _restore(here: Resolved, sources: dict[str, str]) -> None:
 
 def _bag(here: Resolved, sha256: str) -> tuple[Array, Array]:
     path = here.features.path(sha256)
-    kind = stored_kind(path, here.method.encode.pooling, here.weights.pooling, here.weights.name)
+    kind = stored_kind(path, here.method.encode, here.weights)
     return read_bag(path, kind)[0].numpy(), read_layout(path).coords.astype(np.int64)
 
 

@@ -21,6 +21,11 @@ Kind = TypeVar("Kind", bound=BaseModel)
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+def added(default: Any) -> Any:
+    """A field that is newer than its model. At its default it is not dumped, so earlier keys still hold."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 def one_of(names: Collection[str]) -> AfterValidator:
     """For a setting whose values are the names in a registry."""
 

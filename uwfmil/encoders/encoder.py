@@ -1,6 +1,7 @@
 """A frozen encoder from tile bytes to features, which can be cut in two for fine-tuning."""
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from uwfmil.core.errors import InputError
 from uwfmil.core.messages import say
 from uwfmil.encoders.network import Network
+from uwfmil.encoders.sources.base import LIMIT, no_cls, not_a_vit
 from uwfmil.encoders.sources.registry import load_network
 from uwfmil.encoders.weights import TILE, Weights
 
@@ -22,8 +24,18 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextMan
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
-def pooled(tokens: Tensor, prefix: int, pooling: str) -> Tensor:
-    return tokens[:, 0].float() if pooling == "cls" else tokens[:, prefix:].mean(dim=1, dtype=torch.float32)
+def token_pool(network: Network, kind: str, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """[tiles, tokens, width] to [tiles, width]."""
+
+    def pool(tokens: Tensor) -> Tensor:
+        if kind == "own" and network.own_pool:
+            with computing_in(dtype, tokens.device):
+                return network.own_pool(tokens).float()
+        if kind == "cls":
+            return network.pooled_norm(tokens[:, 0].float())
+        return network.pooled_norm(tokens[:, network.prefix :].mean(dim=1, dtype=torch.float32))
+
+    return pool
 
 
 class _Reached(Exception):
@@ -31,14 +43,19 @@ class _Reached(Exception):
 
 
 class Encoder:
-    def __init__(self, weights: Weights, device: torch.device, precision: str, normalise: str, blocks: int = 0) -> None:
+    def __init__(
+        self, weights: Weights, device: torch.device, precision: str, normalise: str, blocks: int = 0, depths: int = 1
+    ) -> None:
         """The last `blocks` blocks are left out of `__call__`, and are what `tail` returns."""
         self.name, self.device, self.dtype, self.blocks = weights.name, device, DTYPES[precision], blocks
         self.network = network = load_network(weights)
-        self.pooling = weights.pooling or network.pooling
+        self.pooling, self.depths = weights.pooling or network.pooling, depths
         if normalise == "encoder" and network.normalisation is None:
-            raise InputError(f'{self.name} does not say how to normalise its input; set encode.normalise = "paper".')
+            remedy = 'give its mean and std under [encoders.NAME], or set encode.normalise = "paper"'
+            raise InputError(f"{self.name} does not say how to normalise its input; {remedy}.")
         mean, std = network.normalisation if normalise == "encoder" and network.normalisation else ([0.5], [0.5])
+        if len(mean) > network.channels:
+            raise InputError(f"{self.name} takes one channel; give it one mean and one std.")
         self.mean, self.std = (255 * torch.tensor(v, device=device).view(-1, 1, 1) for v in (mean, std))
         network.module.to(device)
         if blocks:
@@ -54,31 +71,51 @@ class Encoder:
     def normalised(self, tiles: Tensor) -> Tensor:
         """From bytes, on the device: a quarter of the traffic of sending floats."""
         x = tiles.to(self.device, non_blocking=True).float()
-        if x.shape[-1] != TILE:
-            x = F.interpolate(x, (TILE, TILE), mode="bilinear", antialias=True)
+        if x.shape[-1] != (size := self.network.size):
+            x = F.interpolate(x, (size, size), mode="bilinear", antialias=True)
         x = ((x - self.mean) / self.std).expand(-1, self.network.channels, -1, -1)
         return x.contiguous(memory_format=torch.channels_last)
 
     @torch.no_grad()
     def __call__(self, tiles: Tensor) -> dict[str, Tensor]:
         """Every pooling, from one pass. For fine-tuning, the `tokens` that enter the tail."""
-        network = self.network
+        network, x = self.network, self.normalised(tiles)
         with computing_in(self.dtype, self.device):
             if self.blocks:
-                (tokens, *_), _ = self._inputs_of(network.blocks[-self.blocks], self.normalised(tiles))
+                (tokens, *_), _ = self._inputs_of(network.blocks[-self.blocks], x)
                 return {"tokens": tokens.to(self.dtype)}
-            output = network.run(network.module, self.normalised(tiles))
+            if self.depths > 1:
+                return {"mean": self._joined_depths(x)}
+            output = network.run(network.module, x)
         if output.ndim == 2:
             return {"mean": output.float()}
-        poolings = ("cls", "mean") if network.has_cls else ("mean",)
-        return {name: network.pooled_norm(pooled(output, network.prefix, name)) for name in poolings}
+        kinds = dict.fromkeys(["cls", "mean", self.pooling] if network.has_cls else ["mean", self.pooling])
+        return {kind: token_pool(network, kind, self.dtype)(output) for kind in kinds}
+
+    def _joined_depths(self, x: Tensor) -> Tensor:
+        assert self.network.at_depths
+        try:
+            return torch.cat(self.network.at_depths(self.network.module, x, self.depths), dim=1)
+        except (AssertionError, AttributeError, IndexError, TypeError):
+            raise InputError(f"{self.name} does not give features at {self.depths} depths; {LIMIT}.") from None
+
+    @torch.no_grad()
+    def has_own_pooling(self) -> bool:
+        """Whether its makers' embedding is something other than the CLS token or mean that it would be given."""
+        network = self.network
+        output = network.run(network.module, self._probe())
+        if network.own_pool is None:
+            return False
+        own, plain = network.own_pool(output), token_pool(network, network.pooling, self.dtype)(output)
+        return own.ndim == 2 and (own.shape != plain.shape or not torch.allclose(own, plain, atol=1e-4))
 
     def tail(self, pooling: str) -> "Tail":
         """A fresh, trainable copy."""
         tail = copy.deepcopy(self._tail)
-        tail.pooling = self.pooling if pooling == "auto" else pooling
-        if tail.pooling == "cls" and not self.network.has_cls:
+        kind = self.pooling if pooling == "auto" else pooling
+        if kind == "cls" and not self.network.has_cls:
             raise no_cls(self.name)
+        tail.pool = token_pool(self.network, kind, self.dtype)
         tail.blocks.requires_grad_(True)
         return tail
 
@@ -105,14 +142,15 @@ class Encoder:
     def _cut_tail(self) -> "Tail":
         network, x = self.network, self._probe()
         if self.blocks > len(network.blocks):
-            has = f"has {len(network.blocks)} blocks" if network.blocks else "is not a ViT"
-            raise InputError(
-                f"{self.name} {has}, so finetune.blocks cannot be {self.blocks}; limit the variant's encoders."
-            )
+            fewer = InputError(f"{self.name} has {len(network.blocks)} blocks, and not {self.blocks} to tune; {LIMIT}.")
+            raise fewer if network.blocks else not_a_vit(self.name)
         # What else a block is passed (rotary positions, an absent mask) is the same for every tile.
         calls = [self._inputs_of(block, x) for block in network.blocks[-self.blocks :]]
         tail = Tail(network, [(args[1:], kwargs) for args, kwargs in calls], self.dtype)
-        if not torch.allclose(tail.tokens(calls[0][0][0]), network.run(network.module, x), atol=1e-3):
+        whole, found = network.run(network.module, x), None
+        with suppress(RuntimeError, TypeError):
+            found = tail.tokens(calls[0][0][0])
+        if found is None or found.shape != whole.shape or not torch.allclose(found, whole, atol=1e-3):
             raise InputError(f"{self.name} does more between its blocks than uwfmil can follow; use it frozen.")
         return tail
 
@@ -125,8 +163,8 @@ class Tail(nn.Module):
     ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(copy.deepcopy(network.blocks[-len(extras) :]))
-        self.norm, self.pooled_norm = copy.deepcopy(network.norm), copy.deepcopy(network.pooled_norm)
-        self.extras, self.prefix, self.dtype, self.pooling = extras, network.prefix, dtype, network.pooling
+        self.norm, self.extras, self.dtype = copy.deepcopy(network.norm), extras, dtype
+        self.pool = token_pool(network, network.pooling, dtype)
 
     def tokens(self, x: Tensor) -> Tensor:
         for block, (args, kwargs) in zip(self.blocks, self.extras, strict=True):
@@ -138,11 +176,7 @@ class Tail(nn.Module):
         # fp16 gradients would underflow without loss scaling, so only bf16 is used for training.
         with computing_in(self.dtype if self.dtype == torch.bfloat16 else torch.float32, x.device):
             tokens = self.tokens(x.float())
-        return self.pooled_norm(pooled(tokens, self.prefix, self.pooling))
-
-
-def no_cls(name: str) -> InputError:
-    return InputError(f'{name} has no CLS token, so encode.pooling cannot be "cls"; limit the variant\'s encoders.')
+        return self.pool(tokens)
 
 
 @torch.no_grad()

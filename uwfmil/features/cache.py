@@ -32,7 +32,8 @@ def prepared_shelf(cache: Path, images: Images) -> Shelf:
 def feature_recipe(method: Method) -> tuple[object, ...]:
     """The settings that features depend on. Token pooling is not one: every pooling is stored."""
     revisions = REVISIONS["prepare"], REVISIONS["encode"]
-    return revisions, method.images, method.tiles, method.encode.normalise, method.finetune.blocks
+    depths = [method.encode.depths] if method.encode.depths > 1 else []
+    return revisions, method.images, method.tiles, method.encode.normalise, method.finetune.blocks, *depths
 
 
 def feature_shelf(cache: Path, method: Method, weights: Weights, precision: str) -> Shelf:

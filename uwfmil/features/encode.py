@@ -13,7 +13,10 @@ from uwfmil.core.arrays import Array, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
-from uwfmil.encoders.encoder import Encoder, no_cls
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.settings import Encoding
+from uwfmil.encoders.sources.base import no_cls
+from uwfmil.encoders.weights import Weights
 from uwfmil.features.cache import Shelf
 from uwfmil.features.prepare import read_pixels
 from uwfmil.imaging.settings import Tiles
@@ -108,12 +111,11 @@ def encode_to_shelf(
         stop.check()
 
 
-def stored_kind(path: Path, pooling: str, usual: str | None, encoder: str) -> str:
-    """Which of a feature file's arrays `encode.pooling` means."""
+def stored_kind(path: Path, how: Encoding, weights: Weights) -> str:
+    """Which of a feature file's arrays the settings mean."""
     about = read_arrays(path, ())[1]
-    kind = (usual or about["pooling"]) if pooling == "auto" else pooling
-    if kind not in about["kinds"]:
-        raise no_cls(encoder)
+    if (kind := how.kind(weights.pooling or about["pooling"])) not in about["kinds"]:
+        raise no_cls(weights.name)
     return kind
 
 

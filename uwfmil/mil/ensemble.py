@@ -14,9 +14,10 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
 from uwfmil.core.tensors import to_tensors
+from uwfmil.encoders.checkpoints.sniff import tensor_names
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.pinning import pin
-from uwfmil.encoders.sources.registry import identity_of, source_of
+from uwfmil.encoders.sources.registry import identity_of
 from uwfmil.features.encode import Features, encode_bags
 from uwfmil.heads.head import Head
 from uwfmil.imaging.tiles import Layout, cut
@@ -42,7 +43,7 @@ class _Member:
         self.decision, self.seen = Decision(**card.decision), arrays["seen"]
         self.head = Head(how, len(arrays["head.centre"]), card.target.outputs(how.objective))
         self.head.to(encoder.device).load_state_dict(to_tensors(arrays, "head."))
-        self.kind = encoder.pooling if pooling == "auto" else pooling
+        self.kind = card.method.encode.kind(encoder.pooling)
         self.tail = encoder.tail(pooling) if encoder.blocks else None
         if self.tail:
             self.tail.blocks.load_state_dict(to_tensors(arrays, "blocks."))
@@ -58,7 +59,10 @@ class Ensemble:
 
     def __init__(self, paths: Sequence[Path], device: torch.device, weights: str | None) -> None:
         cards = [read_card(path) for path in paths]
-        if len({key_of(c.method, c.classes, identity_of(c.encoder), c.precision) for c in cards}) > 1:
+        if (
+            len({key_of(c.method, c.classes, identity_of(c.encoder), c.encoder.pooling, c.precision) for c in cards})
+            > 1
+        ):
             raise InputError("These models differ in encoder, settings or classes; give those of one kind.")
         self.card = cards[0]
         self.encoder = _load_encoder(paths[0], self.card, device, weights)
@@ -92,14 +96,13 @@ class Ensemble:
 
 
 def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:
-    with tempfile.TemporaryDirectory() as scratch:
-        if source_of(card.encoder).travels:
-            given = f"{scratch}/encoder.safetensors"
-            read_arrays(model, ("encoder_file",), "model")[0]["encoder_file"].tofile(given)
-        weights = pin(card.encoder.model_copy(update={"path": given or ""}))
-        if weights.sha256 != card.encoder.sha256:
-            raise InputError(
-                f"These weights of {weights.name} are not those that the model was trained with; "
-                "name the right copy with --weights."
-            )
-        return Encoder(weights, device, card.precision, card.method.encode.normalise, card.method.finetune.blocks)
+    how = card.precision, card.method.encode.normalise, card.method.finetune.blocks, card.method.encode.depths
+    if "encoder_file" in tensor_names(model):
+        with tempfile.NamedTemporaryFile() as file:
+            read_arrays(model, ("encoder_file",), "model")[0]["encoder_file"].tofile(file.name)
+            return Encoder(card.encoder.model_copy(update={"path": file.name}), device, *how)
+    weights = pin(card.encoder.model_copy(update={"path": given or ""}))
+    if weights.sha256 != card.encoder.sha256:
+        remedy = "name the right copy with --weights"
+        raise InputError(f"These weights of {weights.name} are not those that the model was trained with; {remedy}.")
+    return Encoder(weights, device, *how)

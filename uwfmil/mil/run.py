@@ -106,7 +106,7 @@ def _fit_frozen(run: Run, saving: Checkpointing) -> _Trained:
     assert run.features is not None
     problem, files = run.problem, [run.features.path(sha256) for sha256 in run.hashes(range(len(run.facts)))]
     first = files[problem.train.rows[0]]
-    kind = stored_kind(first, run.method.encode.pooling, run.weights.pooling, run.weights.name)
+    kind = stored_kind(first, run.method.encode, run.weights)
     head, objective = _new_head(run, read_bag(first, kind)[0].shape[1])
     bags = Bags(files, kind, head)
     if head.how.standardise:

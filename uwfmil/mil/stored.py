@@ -38,8 +38,8 @@ def marks_of(facts: Json) -> list[int]:
 
 def save_model(path: Path, card: ModelCard, arrays: Mapping[str, Array], seen: Iterable[Json]) -> None:
     extra = {"seen": np.unique([mark for facts in seen for mark in marks_of(facts)])}
-    if source_of(card.encoder).travels:
-        extra["encoder_file"] = np.fromfile(card.encoder.path, np.uint8)
+    if packed := source_of(card.encoder).packed(card.encoder):
+        extra["encoder_file"] = np.frombuffer(packed, np.uint8)
     placeless = card.encoder.model_copy(update={"path": "", "stamp": ""})
     about = {"card": card.model_copy(update={"encoder": placeless}).model_dump(mode="json")}
     write_arrays(path, {**arrays, **extra}, about, "model")

@@ -5,11 +5,12 @@ from importlib.metadata import version
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import listed
 from uwfmil.core.messages import counted, metric_title
+from uwfmil.encoders.sources.registry import describe
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.method import Method
 from uwfmil.report.collected import ArmResults, Collected, Data
 from uwfmil.report.grid import Grid
-from uwfmil.report.paper import departures
+from uwfmil.report.paper import departures, dotted
 from uwfmil.targets.base import Target
 
 COLOURS = {
@@ -22,7 +23,7 @@ COLOURS = {
 
 def methods_paragraph(data: Data, code: str) -> str:
     base = next((arm for arm in data.arms if arm.is_base), data.arms[0])
-    encoders = listed(dict.fromkeys(arm.encoder for arm in data.arms if arm.variant == base.variant), 50)
+    encoders = listed(dict.fromkeys(_weights(arm) for arm in data.arms if arm.variant == base.variant), 50)
     unit = data.unit if data.has_patients else f"{data.unit}, as there were no patient ids"
     sentences = [
         f"We used {len(data.audit.usable):,} images in {len(data.cohort.classes)} classes ({data.cohort.task}), "
@@ -55,10 +56,20 @@ def _bags(method: Method) -> str:
     return f"Images were {size}, {COLOURS[images.colour]}, normalised with {scaling}, and {cut}."
 
 
+def _checksum(arm: ArmResults) -> str:
+    return arm.weights.checksum or next((run.about["weights"] for run in arm.runs), arm.weights.sha256)
+
+
+def _weights(arm: ArmResults) -> str:
+    return f"{arm.encoder} ({describe(arm.weights)}, SHA-256 {_checksum(arm)[:16] or 'not yet known'})"
+
+
 def _encoding(arm: ArmResults, encoders: str) -> str:
     blocks, rate = arm.method.finetune.blocks, arm.method.finetune.learning_rate
     tuned = f" but for the last {counted(blocks, 'block')} (learning rate {rate:g})" if blocks else ""
-    return f"Each tile was encoded alone by {encoders}, with the encoder frozen{tuned}."
+    depths = arm.method.encode.depths
+    joined = f" The token means of {depths} depths were joined." if depths > 1 else ""
+    return f"Each tile was encoded alone by {encoders}, with the encoder frozen{tuned}.{joined}"
 
 
 def _head(head: HeadSettings, target: Target) -> str:
@@ -100,18 +111,14 @@ def _variants(data: Data, base: ArmResults) -> list[str]:
 
 def provenance(collected: Collected) -> list[Grid]:
     arms = [arm for data in collected.datasets for arm in data.arms]
-    runs = [(arm.encoder, run.about) for arm in arms for run in arm.runs]
-    weights = sorted({(name, about["weights"], about["precision"], about["device"]) for name, about in runs})
+    named = [((arm.encoder, _checksum(arm)), describe(arm.weights), run.about) for arm in arms for run in arm.runs]
+    weights = sorted({(*names, about["precision"], about["device"], origin) for names, origin, about in named})
     variants = {arm.variant: _settings_text(departures(arm.method)) or "none" for arm in arms}
     libraries = [["uwfmil", collected.code], *([name, version(name)] for name in ("torch", "timm", "pillow", "numpy"))]
-    every = [
-        [f"{section}.{name}", str(value).lower()]
-        for section, values in Method().model_dump().items()
-        for name, value in values.items()
-    ]
+    every = [[name, str(value).lower()] for name, value in dotted(Method()).items()]
     drawn_with = "The libraries are those installed where this report was drawn."
     return [
-        Grid("weights", "Weights", ["Encoder", "Hash", "Precision", "Heads trained on"], weights, labels=4),
+        Grid("weights", "Weights", ["Encoder", "Hash", "Precision", "Heads trained on", "Source"], weights, labels=5),
         Grid("settings", "Settings", ["Variant", "Departures from the defaults"], [*variants.items()], labels=2),
         Grid("versions", "Versions", ["Package", "Version"], libraries, drawn_with, labels=2),
         Grid("defaults", "The defaults, which are the paper's protocol", ["Setting", "Value"], every, labels=2),

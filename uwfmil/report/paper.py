@@ -70,15 +70,14 @@ def _on_mmrdr(encoder: str, changes: dict[str, Any]) -> tuple[float, ...] | None
     return None
 
 
+def dotted(method: Method) -> dict[str, Any]:
+    return {f"{section}.{name}": value for section, values in method for name, value in values}
+
+
 def departures(method: Method, base: Method | None = None) -> dict[str, Any]:
     """The settings that differ from `base`, or else from the paper's."""
-    usual = (base or Method()).model_dump()
-    return {
-        f"{section}.{name}": value
-        for section, values in method.model_dump().items()
-        for name, value in values.items()
-        if value != usual[section][name]
-    }
+    usual = dotted(base or Method())
+    return {name: value for name, value in dotted(method).items() if value != usual[name]}
 
 
 def _changes(method: Method) -> dict[str, Any]:

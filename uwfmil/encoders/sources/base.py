@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from uwfmil.encoders.network import Network
 
 
+LIMIT = "change the setting, or limit the variant's encoders"
+
+
 class Source(ABC):
     library: ClassVar[str]  # stored with every model
     form: ClassVar[str] = ""  # how its encoders are named, for messages
     travels: ClassVar[bool] = False  # no hub has its weights, so a model's file holds them
-    takes_colour: ClassVar[bool] = True
 
     def recognise(self, name: str, base: Path) -> Weights | None:
         """Paths are relative to `base`."""
@@ -36,9 +38,21 @@ class Source(ABC):
         """Whatever decides the features, beside the files' bytes."""
         return weights.architecture
 
-    def may_have_tokens(self, weights: Weights) -> bool:
-        """As far as its name tells."""
-        return not weights.architecture.startswith(("resnet", "convnext", "efficientnet"))
+    def page(self, weights: Weights) -> str:
+        """Its repository on the Hub, if it has one."""
+        return ""
+
+    def must_be_asked(self, weights: Weights) -> bool:
+        """Whether planning must load it, which takes seconds, to know that it loads and how it pools."""
+        return False
+
+    def require_tokens(self, weights: Weights) -> None:
+        """Refuses what is no ViT, where that can be told before its weights are fetched."""
+        return None
+
+    def packed(self, weights: Weights) -> bytes | None:
+        """A file that `load` takes, for a model to carry."""
+        return Path(weights.path).read_bytes() if self.travels else None
 
     def run_folder(self, weights: Weights) -> Path | None:
         """Of the pretrain run that writes these weights."""
@@ -56,3 +70,11 @@ def from_hub(repository: str, revision: str | None, patterns: Sequence[str]) -> 
 
     disable_progress_bars()
     return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+
+
+def not_a_vit(name: str) -> InputError:
+    return InputError(f"{name} is not a ViT, so it has no CLS token or blocks to fine-tune; {LIMIT}.")
+
+
+def no_cls(name: str) -> InputError:
+    return InputError(f'{name} has no CLS token, so its pooling cannot be "cls"; {LIMIT}.')

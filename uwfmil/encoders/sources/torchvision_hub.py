@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from uwfmil.encoders.sources.base import Source
+from uwfmil.encoders.sources.base import Source, not_a_vit
 from uwfmil.encoders.weights import Weights
 
 if TYPE_CHECKING:
@@ -24,14 +24,22 @@ class TorchvisionSource(Source):
             torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2], progress=False)
         return weights.model_copy(update={"path": str(path)})
 
-    def load(self, weights: Weights) -> "Network":
+    def require_tokens(self, weights: Weights) -> None:
         import torch
         import torchvision
-        from safetensors.torch import load_file
 
         from uwfmil.encoders.network import from_torchvision
 
-        model, path = torchvision.models.get_model(weights.architecture), weights.path
-        is_plain = path.endswith(".safetensors")
-        model.load_state_dict(load_file(path) if is_plain else torch.load(path, "cpu", weights_only=True))
+        with torch.device("meta"):
+            if not from_torchvision(torchvision.models.get_model(weights.architecture)).blocks:
+                raise not_a_vit(weights.name)
+
+    def load(self, weights: Weights) -> "Network":
+        import torchvision
+
+        from uwfmil.encoders.checkpoints.read import read_tensors
+        from uwfmil.encoders.network import from_torchvision
+
+        model = torchvision.models.get_model(weights.architecture)
+        model.load_state_dict(read_tensors(Path(weights.path)))
         return from_torchvision(model)

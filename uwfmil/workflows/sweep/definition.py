@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import merged, nested, read_toml, validated
-from uwfmil.core.errors import InputError, choices
+from uwfmil.core.errors import InputError, choices, listed
 from uwfmil.core.files import Json
+from uwfmil.core.messages import say
 from uwfmil.encoders.settings import Finetune
-from uwfmil.encoders.sources.registry import parse_encoder, source_of
+from uwfmil.encoders.sources.registry import parse_encoder
+from uwfmil.encoders.trial import Use
 from uwfmil.encoders.weights import TILE, Weights
 from uwfmil.heads.pooling.registry import POOLINGS
 from uwfmil.method import RECIPES, Method
@@ -32,6 +34,10 @@ class Definition(NamedTuple):
     arms: list[Arm]
     encoders: dict[str, Weights]
 
+    def uses(self, encoder: str) -> list[Use]:
+        methods = [arm.method for arm in self.arms if arm.encoder == encoder]
+        return [Use(method.encode, method.finetune.blocks, method.images.channels) for method in methods]
+
     def base_method(self) -> Method:
         return _method(self.study, Variant(), self.base_variant)
 
@@ -50,6 +56,8 @@ def load_study(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping
     elif isinstance(content.get("datasets"), dict):
         content = merged(content, {"datasets": dict.fromkeys(content["datasets"], dataset)})
     content = _with_absolute_paths(merged(content, nested(overrides)), Path.cwd())
+    if isinstance(own := content.get("encoders"), dict) and own and isinstance(content.get("sweep", {}), dict):
+        content = merged({"sweep": {"encoders": list(own)}}, content)  # those described, unless others are listed
     study = validated(Study, content, str(path) if path else "Settings")
     if not study.datasets:
         raise InputError(f"{path} names no data; add a [datasets.NAME] table with a source, or give --data.")
@@ -82,16 +90,14 @@ def define(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping[str
     arms = list(_arms(study, base_variant, overrides))
     if not arms:
         raise InputError("The study has no runs; give its data sets some encoders.")
-    # Folders typed on the command line are relative to where it was typed.
-    folder = Path.cwd() if "sweep.encoders" in overrides else base
-    encoders = {name: parse_encoder(name, folder) for name in dict.fromkeys(arm.encoder for arm in arms)}
+    encoders = {name: _weights(name, study, base, overrides) for name in dict.fromkeys(arm.encoder for arm in arms)}
     for name, file in study.sweep.weights.items():
         if name in encoders:
             encoders[name] = encoders[name].model_copy(update={"path": file})
         elif "sweep.encoders" not in overrides or name in overrides.get("sweep.weights", {}):
             raise InputError(f"Weights are given for {name}, which the study does not use; {choices(name, encoders)}.")
-    for arm in arms:
-        _require_feasible(arm, encoders[arm.encoder])
+    if unused := [name for name in study.encoders if name not in encoders and "sweep.encoders" not in overrides]:
+        say(f"The study describes {listed(unused)} and does not use it; list it in sweep.encoders.")
     return Definition(study, base_variant, arms, encoders)
 
 
@@ -140,11 +146,9 @@ def _method(study: Study, variant: Variant, name: str) -> Method:
     return method if method.finetune.blocks else method.model_copy(update={"finetune": Finetune()})
 
 
-def _require_feasible(arm: Arm, weights: Weights) -> None:
-    """What can be told from an encoder's name, so that no job is queued only to fail."""
-    limit = "change the setting, or limit the variant's encoders"
-    source, method = source_of(weights), arm.method
-    if method.images.channels > 1 and not source.takes_colour:
-        raise InputError(f"{arm.encoder} takes one channel, and cannot use {arm.method.images.colour}; {limit}.")
-    if (method.finetune.blocks or method.encode.pooling == "cls") and not source.may_have_tokens(weights):
-        raise InputError(f"{arm.encoder} is not a ViT, so it has no CLS token or blocks to fine-tune; {limit}.")
+def _weights(name: str, study: Study, base: Path, overrides: Mapping[str, Any]) -> Weights:
+    """Paths that were typed on the command line are relative to where it was typed."""
+    if name in study.encoders:
+        is_typed = "weights" in nested(overrides).get("encoders", {}).get(name, {})
+        return study.encoders[name].named(name, Path.cwd() if is_typed else base)
+    return parse_encoder(name, Path.cwd() if "sweep.encoders" in overrides else base)

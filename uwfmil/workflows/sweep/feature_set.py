@@ -50,8 +50,8 @@ class Resolved(NamedTuple):
     features: Shelf
 
     def encoder(self) -> "Encoder":
-        how = self.method
-        return _encoder(self.weights, self.device, self.precision, how.encode.normalise, how.finetune.blocks)
+        how, blocks = self.method.encode, self.method.finetune.blocks
+        return _encoder(self.weights, self.device, self.precision, how.normalise, blocks, how.depths)
 
     def encode(self, hashes: Sequence[str], stop: Stop) -> None:
         from uwfmil.features.encode import encode_to_shelf

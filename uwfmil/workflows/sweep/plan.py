@@ -39,7 +39,9 @@ class SweepPlanner:
         self, definition: Definition, cohorts: dict[str, Cohort], stamps: Stamps, out: Path, cache: Path, device: str
     ) -> None:
         self.definition, self.cohorts, self.cache, self.device = definition, cohorts, cache, device
-        self.pins = {name: pin_encoder(wanted, cache) for name, wanted in definition.encoders.items()}
+        self.pins = {
+            name: pin_encoder(each, definition.uses(name), cache) for name, each in definition.encoders.items()
+        }
         self.cache_name = str(cache.relative_to(out) if cache.is_relative_to(out) else cache)
         self.tokens = {name: stamps.tokens(s.path for s in cohort.samples) for name, cohort in cohorts.items()}
         self.cohort_keys = {name: key_of(cohort.to_json()) for name, cohort in cohorts.items()}

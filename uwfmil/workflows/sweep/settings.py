@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import Settings
+from uwfmil.encoders.settings import OwnEncoder
 from uwfmil.method import Method, Recipe
 from uwfmil.report.settings import Report
 
@@ -33,6 +34,7 @@ class Sweep(Settings):
 
 class Study(Method):
     datasets: dict[str, Dataset] = {}
+    encoders: dict[str, OwnEncoder] = {}
     sweep: Sweep = Sweep()
     variants: dict[str, Variant] = {}
     report: Report = Report()

@@ -1,0 +1,1 @@
+"""Other people's checkpoints: reading them safely, finding the encoder in them, and building it."""
