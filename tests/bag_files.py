@@ -34,7 +34,7 @@ def write_bags(task, ragged=False):
 def trainer(files, problem, stop=None, hold=True, device="cpu", **changes):
     how = HeadSettings(**{"epochs": 3, **changes})
     torch.manual_seed(0)
-    head = Head(how, WIDTH, problem.target.outputs(how.objective)).to(device)
+    head = Head(how, WIDTH, problem.target.goal(how.objective).outputs).to(device)
     bags = Bags(files, "mean", head)
     if hold:
         bags.hold(np.arange(len(files)))

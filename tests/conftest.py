@@ -21,6 +21,16 @@ def pytest_runtest_makereport():
     return report
 
 
+SLOW_FIXTURES = {"cluster", "plain_cluster", "hub", "real_data", "shards", "swept", "cohort"}
+
+
+def pytest_collection_modifyitems(items):
+    """Whatever needs a cohort on disk goes on to start workers."""
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

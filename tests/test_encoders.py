@@ -64,6 +64,7 @@ def generated(preset):
     return path, model(INPUT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PAPER)
 @torch.no_grad()
 def test_presets(preset):

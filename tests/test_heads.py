@@ -25,8 +25,9 @@ from uwfmil.mil import bags as holding
 from uwfmil.mil import replay
 from uwfmil.mil.fit import solve_ridge
 from uwfmil.mil.learners import TuningLearner, apply_head, drop_tiles
-from uwfmil.mil.objective import Objective, class_weights
+from uwfmil.mil.objective import Objective
 from uwfmil.mil.updates import autograd_step
+from uwfmil.targets.one_class import class_weights
 
 CPU = torch.device("cpu")
 

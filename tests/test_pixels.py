@@ -5,6 +5,7 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
+import pydicom
 import pytest
 import tifffile
 from dicoms import write_dicom
@@ -14,7 +15,11 @@ from pydicom.pixels import convert_color_space, get_decoder
 from torchvision import transforms
 
 from uwfmil.cohort.synthetic import draw_eye
+from uwfmil.core.arrays import write_arrays
 from uwfmil.core.errors import InputError
+from uwfmil.core.keys import hash_file
+from uwfmil.features.cache import Shelf
+from uwfmil.features.prepare import inspect_image
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.resize import resize_grey
@@ -27,6 +32,12 @@ GREY = np.asarray(Image.fromarray(RGB).convert("L"))
 
 def deep(values, bits=16):
     return np.rint(values / 255 * (2**bits - 1)).astype(np.uint16)
+
+
+def coded(meaning):
+    item = pydicom.Dataset()
+    item.CodeMeaning = meaning
+    return item
 
 
 def canvas(path, **settings):
@@ -44,7 +55,18 @@ def jpeg_bytes():
     return buffer.getvalue()
 
 
+def pages(path, *each):
+    with tifffile.TiffWriter(path) as tiff:
+        for values, options in each:
+            tiff.write(values, metadata=None, **options)
+
+
+VARYING = np.dstack([GREY, np.where(GREY > 0, 255, 0).astype(np.uint8)])
 EXACT = {
+    "tiff with a thumbnail first": lambda p: pages(p, (GREY[::8, ::8], {"subfiletype": 1}), (GREY, {})),
+    "tiff with an unmarked thumbnail": lambda p: pages(p, (RGB[::5, ::5], {}), (RGB, {})),
+    "tiff pyramid": lambda p: pages(p, (GREY, {"subifds": 1}), (GREY[::2, ::2], {"subfiletype": 1})),
+    "tiff whose alpha varies": lambda p: Image.fromarray(VARYING).save(p, "TIFF"),
     "grey png": lambda p: Image.fromarray(GREY).save(p, "PNG"),
     "png with alpha": lambda p: Image.fromarray(RGB).convert("RGBA").save(p, "PNG"),
     "16-bit grey png": lambda p: Image.fromarray(deep(GREY)).save(p, "PNG"),
@@ -127,7 +149,15 @@ def test_blank_and_oversized_images(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "tags", [{"SeriesDescription": "FA OPTOMAP"}, {"ImageType": ["ORIGINAL", "PRIMARY", "", "OPTOMAPPLUS AF"]}]
+    "tags",
+    [
+        *({"SeriesDescription": text} for text in ("FA OPTOMAP", "FAFGreen", "FAG", "BAF", "Red-free", "ICGA", "OCT")),
+        *({"ImageType": ["ORIGINAL", "PRIMARY", "", text]} for text in ("OPTOMAPPLUS AF", "REDFREE", "BLUE", "ICG")),
+        *({"Modality": "OPT"}, {"Modality": "CT"}, {"SOPClassUID": "1.2.840.10008.5.1.4.1.1.77.1.5.4"}),
+        *({"ContrastBolusAgent": "Fluorescein"}, {"ContrastBolusAgentSequence": [coded("Indocyanine green")]}),
+        {"ChannelDescriptionCodeSequence": [coded("Red free")]},
+    ],
+    ids=lambda tags: str(next(iter(tags.values())))[:30],
 )
 def test_other_modalities_are_set_aside_unless_asked_for(tags):
     write_dicom("a.dcm", GREY, "MONOCHROME2", **tags)
@@ -180,3 +210,28 @@ def test_geometry_and_colour_settings():
     ).all()
     assert (canvas("a.png", size="native", colour="green")[0] == framed[..., 1]).all()
     assert canvas("a.png", colour="red-green").any(axis=(1, 2)).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("words", ["RG OPTOMAP", "Color + OCT", "After dilation, far periphery", "RGB fundus"])
+def test_colour_photographs_are_kept(words):
+    lasers = [coded("Red"), coded("Green")]
+    write_dicom("a.dcm", RGB, SeriesDescription=words, ChannelDescriptionCodeSequence=lasers, ContrastBolusAgent="NONE")
+    assert canvas("a.dcm").shape == (1, 224, 224)
+
+
+@pytest.mark.parametrize("second", [GREY[::-1], GREY[:200], RGB], ids=["alike", "smaller", "colour"])
+def test_a_tiff_of_two_pictures_is_rejected_by_name(second):
+    with tifffile.TiffWriter("a.tif") as tiff:
+        tiff.write(GREY), tiff.write(second)
+    with pytest.raises(Rejected, match="several images"):
+        canvas("a.tif")
+
+
+def test_what_an_older_decoder_cached_is_not_trusted():
+    shelf = Shelf(Path("cache"))
+    EXACT["tiff with a thumbnail first"](Path("a.tif"))
+    write_dicom("a.dcm", GREY, "MONOCHROME2", SeriesDescription="FAG")
+    for name in ("a.tif", "a.dcm"):
+        write_arrays(shelf.path(hash_file(name)), {"signature": np.zeros(1)}, {"facts": {"width": 40}})
+    assert inspect_image("a.tif", Images(), shelf).facts["width"] == 320
+    assert "angiography" in inspect_image("a.dcm", Images(), shelf).facts["rejected"]

@@ -10,7 +10,7 @@ import tifffile
 import torch
 from dicoms import NAME, write_dicom
 from PIL import Image
-from support import CLASSES, SMALL, uwfmil, write_encoder
+from support import CLASSES, SMALL, predictions, uwfmil, write_encoder
 from torchmil.datasets import ProcessedMILDataset
 
 import uwfmil as api
@@ -18,6 +18,9 @@ from uwfmil.cohort.synthetic import GRADES
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.core.version import FORMATS
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.settings import Images
+from uwfmil.report.heatmaps import backdrop
 
 pytestmark = pytest.mark.xdist_group("predict")
 COLUMNS = [f"p_{grade}" for grade in GRADES]
@@ -151,3 +154,21 @@ def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, without_u
         for text in (b"Zzyzx", b"ZZ-4711")
         for content in [*written, str([ran, capfd.readouterr(), *map(str, recwarn)]).encode()]
     )
+
+
+def test_an_image_with_burned_in_text_is_used_but_never_shown(cohort, encoder, without_umap, monkeypatch):
+    for number, path in enumerate(sorted(cohort.parent.glob("images/*"))[:20]):
+        (folder := Path("in", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        write_dicom(
+            folder / f"{number}.dcm", np.asarray(Image.open(path)), BurnedInAnnotation="YES" if number < 14 else "NO"
+        )
+    shown, load = [], load_canvas
+    for module in ("heatmaps", "contact"):
+        monkeypatch.setattr(
+            f"uwfmil.report.{module}.load_canvas", lambda path, how: shown.append(path) or load(path, how)
+        )
+    uwfmil("check", "in", "--folds=2")
+    uwfmil("sweep", "--data", "in", *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2")
+    assert len(predictions("runs/sweep")) == 20
+    assert len(shown) > 6 and min(int(path.stem) for path in shown) >= 14
+    assert [backdrop(f"in/a/{number}.dcm", Images()).any() for number in (0, 18)] == [False, True]

@@ -226,3 +226,19 @@ def test_the_papers_study_and_its_figures(encoder):
         if (dataset, name) == ("mmrdr", "vit-b-dinov3")
     }
     assert list(dinov3.values()) == ["0.8629", "0.7999", "0.8358", "0.7895", "0.8621", "0.8633", "0.8729", "0.8947"]
+
+
+def test_a_test_cohorts_patients_in_the_pretraining_shards_are_reported(cohort, shards):
+    uwfmil("pretrain", "--shards", shards, "--model=tiny", "--epochs=1", "--set=crops=1", "--device=cpu", "--out=mae")
+    here, there = (
+        planted(name, 10, lambda n, _, s=seed: draw_eye(s + n, size=(420, 336)))
+        for name, seed in (("a", 500), ("b", 600))
+    )
+    rows = [row | {"patient": f"synthetic-{5 * number:03}"} for number, row in enumerate(read_csv(Path(there)))]
+    write_csv(Path(there), list(rows[0]), rows)
+    Path("s.toml").write_text(
+        f'[datasets.a]\nsource = "{here}"\nencoders = []\n[datasets.b]\nsource = "{there}"\nencoders = []\n'
+        '[datasets.across]\ntrain_on = "a"\ntest_on = "b"'
+    )
+    said = uwfmil("sweep", "s.toml", "--encoder=mae", *SMALL, "--seeds=1", "--no-report").err
+    assert "patient or eye of 4 of these images" in said and "Test images among them: 4." in said

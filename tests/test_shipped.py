@@ -14,9 +14,9 @@ from support import ROOT, noise, parsed, pinned, uwfmil, write_encoder
 
 import uwfmil as api
 from uwfmil.cluster.profile import Profile, Resources
-from uwfmil.cohort.settings import Dataset
+from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.encoders.encoder import Encoder
-from uwfmil.encoders.settings import Encoding, Finetune
+from uwfmil.encoders.settings import Encoding, Finetune, OwnEncoder
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.pretrain.settings import Pretraining
@@ -47,6 +47,7 @@ def test_each_study_file_loads(path):
     assert len(define(Path("launch/s.toml"), {}, {}).arms) > 1
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_outside_the_checkout():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
@@ -104,6 +105,7 @@ def test_the_docs_commands_parse_and_their_links_resolve(page):
 
 def test_every_setting_is_documented():
     sections = (Images, Tiles, Encoding, HeadSettings, Finetune, Dataset, Sweep, Report, Sharding, Pretraining)
+    sections += (OwnEncoder, TargetSettings)
     text = "".join(page.read_text() for page in PAGES)
     names = {name for model in (*sections, Profile, Resources) for name in model.model_fields}
     assert sorted(name for name in names if not re.search(rf"`([\w.]+\.)?{name}`", text)) == []

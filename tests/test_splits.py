@@ -52,7 +52,7 @@ def test_the_smallest_cohort_that_can_be_split_is():
 
 def test_a_class_with_too_few_patients_is_refused():
     rows = [(0, f"p{i}", "") for i in range(20)] + [(1, f"q{i % 3}", "") for i in range(30)]
-    assert "The class b is too rare" in audit_table(cohort_of(rows)).problems[0]
+    assert "no image of b: the class is too rare" in audit_table(cohort_of(rows)).problems[0]
 
 
 def test_a_patient_in_two_given_splits_is_refused_unless_allowed():

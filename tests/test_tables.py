@@ -108,7 +108,6 @@ def test_a_workbook_with_a_title_and_numbers():
         ('image,label,note\na.jpg,0,"\nb.jpg,1,"\np1/left.jpg,1,fine', "row 2: a quote is never closed"),
         ("image,label,patient\na.jpg,0,7\nb.jpg,1,7.0", "row 3: this patient is also written"),
         ("image,label\na.jpg,0\nb.jpg,0.0", "only the class 0"),
-        ("image,label\na.jpg,sévère".encode("cp1252"), "not UTF-8"),
         ("", "is empty"),
     ],
 )

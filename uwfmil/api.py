@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 StrPath = str | PathLike[str]
 TEXT = {"dataset", "encoder", "variant", "model", "note", "image", "label", "predicted", "patient", "split", "metric"}
-TEXT |= {"encoder_a", "variant_a", "encoder_b", "variant_b", "distinguishable"}
+TEXT |= {"encoder_a", "variant_a", "encoder_b", "variant_b", "distinguishable", "target"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,11 @@ def load_results(folder: StrPath) -> Results:
     if not (place / "results.csv").is_file():
         raise InputError(f"There is no {place / 'results.csv'}; give the folder of a sweep that has been merged.")
     names = ("results", "summary", "predictions", "splits", "comparisons")
-    return Results(place, *(_frame(place / f"{name}.csv") for name in names))
+    results = Results(place, *(_frame(place / f"{name}.csv") for name in names))
+    if not results.predictions.columns.str.startswith("p_").any():  # every target is a number
+        for column in ("label", "predicted"):
+            results.predictions[column] = [float(text) for text in results.predictions[column]]
+    return results
 
 
 def _frame(path: Path) -> pd.DataFrame:
@@ -61,13 +65,19 @@ def run_study(
     slurm: bool = False,
     profile: StrPath | None = None,
     report: bool = True,
+    targets: Sequence[str] | None = None,
+    task: str | None = None,
 ) -> Results:
     """Does what `uwfmil sweep --wait` does. `settings` takes dotted keys, as --set does."""
     from uwfmil.workflows.launch import Launch, conclude
     from uwfmil.workflows.sweep.definition import define
     from uwfmil.workflows.sweep.start import run_sweep
 
-    definition = define(Path(study) if study else None, {"source": str(data)} if data else {}, settings or {})
+    columns = [targets] if isinstance(targets, str) else list(targets or ())
+    flags = {
+        name: value for name, value in {"source": str(data or ""), "targets": columns, "task": task}.items() if value
+    }
+    definition = define(Path(study) if study else None, flags, settings or {})
     launch = Launch(slurm=slurm, wait=True, profile=Path(profile) if profile else None, device=device)
     run_sweep(definition, Path(out), Path(cache) if cache else None, launch, report)
     conclude(Path(out))
@@ -91,9 +101,12 @@ class Model:
         sources = [Path(images)] if isinstance(images, str | PathLike) else [Path(image) for image in images]
         if not sources:
             raise InputError("There are no images to predict; give at least one.")
-        spec, decoding = Dataset(source=""), self._ensemble.card.method.images
-        result = predict_listed(self._ensemble, list_inputs(sources, spec), spec, decoding, None)
-        blank = {column: "" for column in result.columns if not column.startswith("p_")}
+        spec, card = Dataset(source=""), self._ensemble.card
+        result = predict_listed(
+            self._ensemble, list_inputs(sources, spec, card.columns), spec, card.method.images, None
+        )
+        numbers = () if card.classes else ("predicted", "label")
+        blank = {column: "" for column in result.columns if not column.startswith("p_") and column not in numbers}
         return pd.DataFrame([blank | row for row in result.rows], columns=result.columns)
 
 
@@ -105,9 +118,10 @@ def load_model(
     variant: str | None = None,
     device: str = "auto",
     weights: StrPath | None = None,
+    target: str | None = None,
 ) -> Model:
     """A model's file, or the ensemble of a sweep's seeds and folds."""
     from uwfmil.commands.choose import open_models
 
-    choice = {"dataset": dataset, "encoder": encoder, "variant": variant}
+    choice = {"dataset": dataset, "encoder": encoder, "variant": variant, "target": target}
     return Model(open_models(Path(path), choice, device, str(weights) if weights else None))

@@ -41,7 +41,7 @@ def check(
         raise InputError(f"The study has the data sets {listed(real)}; choose one with --dataset.")
     if (sheet := contact_sheet or (None if as_json else SHEET)) == SHEET:
         make_picture_folder(SHEET.parent)
-    found = check_data(study.datasets[name], study.images, shards or (), sheet)
+    found = check_data(name, study.datasets[name], study.images, shards or (), sheet)
     print(json.dumps(found, indent=2) if as_json else _describe(found))
     if sheet:
         say(f"Examples of each class are in {sheet}.")
@@ -52,19 +52,27 @@ def check(
 
 def _describe(found: dict[str, Any]) -> str:
     patients = f" of {counted(found['patients'], 'patient')}" if found["patients"] else ", with no patient ids"
-    lines = [f"{counted(found['images'], 'usable image')}{patients}. The task is {found['task']}."]
-    parts = found["folds"][0] if found["folds"] else {}
-    header = ["Class", "Images", *(f"{part} (fold 0)" if len(found["folds"]) > 1 else part for part in parts)]
-    rows = [[name, *(tally["classes"][name] for tally in (found, *parts.values()))] for name in found["classes"]]
-    if found["patients"]:
-        rows.append(["(patients)", *(tally["patients"] for tally in (found, *parts.values()))])
-    lines += [f"Split: {found['split']}.\n", text_table(header, rows)]
+    lines = [f"{counted(found['images'], 'usable image')}{patients}.", f"Split: {found['split']}."]
+    for name, target in (found["targets"] or {"The task": found}).items():
+        lines += [f"\n{name} is {target['summary']}. {target['advice']}".rstrip() + "\n", _counts(target)]
     lines += _section("Left out", [f"{row['image']}: {row['reason']}" for row in found["rejected"]])
     lines += _section("Files with no row", found["unlisted"])
     lines += _section("One image under two labels", [", ".join(group) for group in found["conflicts"]])
     lines += _section("Copies and repeats of one eye", [", ".join(group) for group in found["duplicates"]])
     lines += _section("Also in the pretraining set", found["in_pretraining"])
     return "\n".join(lines + [f"\n{note}" for note in found["notes"]])
+
+
+def _counts(target: dict[str, Any]) -> str:
+    parts = target["folds"][0] if target["folds"] else {}
+    header = ["Class", "Images", *(f"{part} (fold 0)" if len(target["folds"]) > 1 else part for part in parts)]
+    tallies = target, *parts.values()
+    rows = [[name, *(tally["classes"][name] for tally in tallies)] for name in target["classes"]]
+    if not rows:
+        rows.append(["(images)", target["images"], *(target["sizes"][0][part] for part in parts)])
+    if target["patients"]:
+        rows.append(["(patients)", *(tally["patients"] for tally in tallies)])
+    return text_table(header, rows)
 
 
 def _section(title: str, items: Sequence[str]) -> list[str]:

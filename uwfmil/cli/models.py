@@ -38,14 +38,13 @@ def predict(
     from uwfmil.imaging.reasons import by_reason
 
     spec = validated(Dataset, flags.settings(""), "Settings")
-    listing = list_inputs(images, spec)
     if out.is_dir() or out.suffix.lower() != ".csv":
         raise InputError(f"{out} is not a CSV file's name; give --out one like predictions.csv.")
-    if out.exists() and any(out.samefile(source) for source in images):
+    if out.exists() and any(source.exists() and out.samefile(source) for source in images):
         raise InputError(f"{out} is the table of images itself; give --out another name.")
     ensemble = open_models(model, vars(choice), device, weights)
     decoding = decoding_changed(ensemble.card.method.images, parse_assignments(changes or ()))
-    table = predict_listed(ensemble, listing, spec, decoding, heatmaps)
+    table = predict_listed(ensemble, list_inputs(images, spec, ensemble.card.columns), spec, decoding, heatmaps)
     write_csv(out, table.columns, table.rows)
     graded, models = counted(table.count("predicted"), "image"), counted(len(ensemble.members), "model")
     say(f"Wrote {out}: {graded} graded by {models} on {ensemble.card.encoder.name}.")

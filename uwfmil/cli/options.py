@@ -66,15 +66,17 @@ class ChoiceFlags:
     dataset: Annotated[str | None, name_option("Which data set of the sweep.")] = None
     encoder: Annotated[str | None, name_option("Which encoder of the sweep.")] = None
     variant: Annotated[str | None, name_option("Which variant of the sweep.")] = None
+    target: Annotated[str | None, name_option("Which target of the sweep.")] = None
 
 
 @dataclass
 class ImageFlags:
-    image_column: Annotated[str | None, name_option("The table's image column.")] = None
+    image_column: Annotated[str | None, name_option("The table's image column; {eye} in it reads both eyes.")] = None
     patient_column: Annotated[str | None, name_option("The table's patient column.")] = None
     patient_pattern: Annotated[str | None, Option(metavar="REGEX", help="The patient in a path: '^([^/]+)/'.")] = None
     image_root: Annotated[str | None, Option(metavar="DIR", help="Where the images are, if not by the table.")] = None
     sheet: Annotated[str | None, name_option("The workbook's sheet.")] = None
+    any_extension: Annotated[bool | None, Option("--any-extension", help="Take a.png where a row says a.jpg.")] = None
 
     def settings(self, source: str | None) -> dict[str, Any]:
         """As a study's [datasets.NAME] would have them."""
@@ -95,10 +97,14 @@ class LabelFlags(ImageFlags):
 
 @dataclass
 class CohortFlags(LabelFlags):
+    targets: Annotated[list[str] | None, Option("--target", metavar="COLUMN", help="To predict. Repeatable.")] = None
+    fold_column: Annotated[str | None, name_option("The table's column of given folds.")] = None
     split_column: Annotated[str | None, name_option("The table's column of train, val and test.")] = None
     eye_column: Annotated[str | None, name_option("The table's eye column.")] = None
     classes: Annotated[str | None, Option(metavar="A,B", help="In order, lowest or negative first.")] = None
-    task: Annotated[str | None, Option(metavar="KIND", help="The kind of target, like graded or multiclass.")] = None
+    task: Annotated[str | None, Option(metavar="KIND", help="The kind of target, like regression or multilabel.")] = (
+        None
+    )
     preset: Annotated[Literal["mmrdr", "deepdrid", "tumour"] | None, Option(help="A public data set's layout.")] = None
     folds: Annotated[int | None, count_option("Where the data has no split of its own (default: 5).")] = None
     group_repeats: Annotated[bool | None, Option("--group-repeats", help="Keep an eye's repeats in one fold.")] = None

@@ -31,7 +31,8 @@ def summary_tables(path: Path) -> str:
     for row in summary:
         mean, std = (float(row[name] or "nan") for name in ("mean", "std"))
         text = mean_text(mean, std, int(row["n"]), int(row["planned"]), count=count)
-        datasets.setdefault(row["dataset"], {}).setdefault((row["encoder"], row["variant"]), {})[row["metric"]] = text
+        title = f"{row['dataset']}, {row['target']}" if row.get("target") else row["dataset"]
+        datasets.setdefault(title, {}).setdefault((row["encoder"], row["variant"]), {})[row["metric"]] = text
     tables = []
     for name, arms in datasets.items():
         metrics = list(next(iter(arms.values())))[:SHOWN_METRICS]

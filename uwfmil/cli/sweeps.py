@@ -42,13 +42,14 @@ def sweep(
 
     uwfmil sweep --data labels.csv --encoder vit-b-dinov3 --encoder resnet50
     """
-    from uwfmil.core.config import parse_assignments
+    from uwfmil.core.config import merged, parse_assignments
     from uwfmil.workflows.launch import conclude
     from uwfmil.workflows.sweep.definition import define
     from uwfmil.workflows.sweep.start import run_sweep
 
     own = {"encoders": encoder, "recipe": recipe, "weights": pairs(weights, "--weights"), "seeds": [*range(seeds or 0)]}
-    overrides = parse_assignments(changes or ()) | {f"sweep.{name}": value for name, value in own.items() if value}
+    flagged = {f"sweep.{name}": value for name, value in own.items() if value}
+    overrides = merged(parse_assignments(changes or ()), flagged)
     if run_sweep(
         define(study, flags.settings(data), overrides), out, cache, where.launch(device, workers), not no_report
     ):

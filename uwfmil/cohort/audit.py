@@ -1,7 +1,7 @@
 """What is wrong with a data set. Messages give row numbers, never names: they can end up in a job's log."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.splits import Fold, check_folds, make_folds
@@ -22,6 +22,11 @@ class Audit:
     folds: list[Fold] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+
+    def of(self, cohort: Cohort) -> "Audit":
+        """As one of the targets sees it: without the images that have no label for it."""
+        folds = [{part: cohort.labelled(rows) for part, rows in fold.items()} for fold in self.folds]
+        return replace(self, usable=cohort.labelled(self.usable), folds=folds)
 
     def require_sound(self, name: str) -> None:
         if self.problems:
@@ -54,8 +59,13 @@ def _audit(cohort: Cohort, result: Audit, contents: Sequence[str], near: list[tu
     def differing(pairs: list[tuple[int, int]], value: Callable[[int], object]) -> list[list[int]]:
         return [group for group in _groups(count, pairs) if len({value(item) for item in group}) > 1]
 
-    result.conflicts = differing(copies, lambda i: samples[i].label)
+    result.conflicts = differing(copies, lambda i: repr(samples[i].label))
     _flag(cohort, result, result.conflicts, "conflicts", "One image has two labels")
+    files = differing(equal_pairs([sample.path for sample in samples]), lambda i: samples[i].patient.casefold())
+    _flag(cohort, result, files, "conflicts", "One file is listed under two patients")
+    twins = differing(copies, lambda i: samples[i].patient.casefold())
+    if twins := [group for group in twins if group not in files and group not in result.conflicts]:
+        result.notes.append(f"{_told(cohort, twins, 'Two patients have copies of one image')}; each copy counts.")
     _flag(cohort, result, differing(patients, lambda i: samples[i].split), "overlap", "A patient is in two splits")
     _flag(cohort, result, differing(copies, lambda i: samples[i].split), "overlap", "One image is in two splits")
     try:
@@ -71,11 +81,15 @@ def _groups(count: int, pairs: list[tuple[int, int]]) -> list[list[int]]:
     return [group for group in members(components(count, pairs)) if len(group) > 1]
 
 
+def _told(cohort: Cohort, groups: list[list[int]], fault: str) -> str:
+    rows = sorted(cohort.samples[item].row for item in groups[0] if cohort.samples[item].row)
+    return f"{fault} ({len(groups):,} in all" + (f", first in rows {listed(rows, 6)})" if rows else ")")
+
+
 def _flag(cohort: Cohort, result: Audit, groups: list[list[int]], allowance: str, fault: str) -> None:
     if not groups:
         return
-    rows = sorted(cohort.samples[item].row for item in groups[0] if cohort.samples[item].row)
-    text = f"{fault} ({len(groups):,} in all" + (f", first in rows {listed(rows, 6)})" if rows else ")")
+    text = _told(cohort, groups, fault)
     if allowance in cohort.spec.allow:
         result.notes.append(f"{text}; this was allowed.")
     else:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from uwfmil.core.errors import InputError, listed
+from uwfmil.imaging.pixels import is_dicom
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".dcm", ".dicom")
 LITTER = ("thumbs.db", "desktop.ini", "dicomdir", "__macosx", "@eadir")
@@ -32,8 +33,7 @@ def _is_image(folder: str, name: str) -> bool:
     if suffix[1:].isalpha():
         return False
     # DICOM exports are often named by their UID, or IM000001.
-    with Path(folder, name).open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
+    return is_dicom(Path(folder, name))
 
 
 def list_images(root: Path, *, deep: bool = True) -> list[str]:
@@ -69,8 +69,8 @@ def _comparable(name: str) -> str:
 class Finder:
     """Resolves names written on another machine, or with no folder or extension."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, *, any_extension: bool = False) -> None:
+        self.root, self.any_extension = root, any_extension
 
     @cached_property
     def files(self) -> list[str]:
@@ -92,9 +92,16 @@ class Finder:
             return name.removeprefix(f"{self.root}/")
         *folders, base = _comparable(name).split("/")
         matches = [file for file in self._by_name.get(base, []) if _folders_agree(folders, file)]
+        if not matches and self.any_extension:
+            matches = self.namesakes(written)
         if len(matches) > 1:
             raise InputError(f"{where}: {written} could be {listed(matches, 3)}; give its folder and extension.")
         return matches[0] if matches else None
+
+    def namesakes(self, written: str) -> list[str]:
+        """The files that differ from it in their extension alone."""
+        *folders, base = _comparable(os.path.normpath(written.replace("\\", "/"))).split("/")
+        return [file for file in self._by_name.get(without_suffix(base), []) if _folders_agree(folders, file)]
 
 
 def _folders_agree(written: list[str], file: str) -> bool:

@@ -1,153 +1,93 @@
-"""A table or a folder as a list of images, with whatever the user says about each."""
+"""A table or a folder as a listing."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from uwfmil.cohort.folders import Finder, list_images
+from uwfmil.cohort import patients
+from uwfmil.cohort.entries import Entry, Listing
+from uwfmil.cohort.folders import list_images
+from uwfmil.cohort.given_splits import part_in, settled, split_depth
+from uwfmil.cohort.rows import read_rows
 from uwfmil.cohort.settings import Dataset
-from uwfmil.cohort.tables import Table, read_table
-from uwfmil.core.errors import InputError
-
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+from uwfmil.cohort.tables import TABLE_SUFFIXES
+from uwfmil.core.errors import InputError, listed
 
 
-class Entry(NamedTuple):
-    name: str  # as the table gives it, or relative to the folder
-    file: str  # relative to the root; empty if there is no such file
-    row: int  # 0 in a folder
-    label: str = ""
-    patient: str = ""
-    split: str = ""
-    columns: dict[str, str] = {}
-
-
-@dataclass
-class Listing:
-    source: Path
-    root: Path
-    entries: list[Entry]
-    notes: list[str] = field(default_factory=list)
-
-    def path(self, entry: Entry) -> str:
-        return entry.file if entry.file.startswith("/") else f"{self.root}/{entry.file}"
-
-    def where(self, entry: Entry) -> str:
-        return f"{self.source}, row {entry.row}" if entry.row else str(self.source / entry.name)
-
-
-def read_listing(spec: Dataset, *, labelled: bool) -> Listing:
+def read_listing(spec: Dataset, *, labelled: bool, optional: Sequence[str] = ()) -> Listing:
+    """`optional` are columns of labels to read if they are there."""
     source = Path(spec.source or "").absolute()
     if not source.exists():
         raise InputError(f"There is no file or folder {spec.source}; check the path.")
-    listing = _from_folder(source, labelled) if source.is_dir() else _from_table(source, spec, labelled)
+    listing = _from_folder(source, spec, labelled) if source.is_dir() else read_rows(source, spec, labelled, optional)
     if not listing.entries:
         raise InputError(f"{spec.source} holds no images; give a table or a folder of JPEG, PNG, TIFF or DICOM files.")
+    if labelled and spec.split_column is None and not listing.entries[0].split:
+        _split_by_folders(listing)
     if spec.patient_pattern:
         listing.entries = _with_patients(listing, spec.patient_pattern)
+    elif spec.patient_column != "" and not listing.entries[0].patient:
+        listing.notes += patients.path_hints([entry.file or entry.name for entry in listing.entries])
     return listing
 
 
-def _from_folder(root: Path, labelled: bool) -> Listing:
+def _from_folder(root: Path, spec: Dataset, labelled: bool) -> Listing:
     files = list_images(root)
     if not labelled:
         return Listing(root, root, [Entry(file, file, 0) for file in files])
-    # Either CLASS/image or SPLIT/CLASS/image.
-    tops = {file.partition("/")[0] for file in files}
-    others = sorted(top for top in tops if top.lower() not in SPLIT_NAMES)
-    if others and len(tops) - len(others) > 1:
-        raise InputError(f"{root / others[0]} lies beside the folders of a split; move it into one, or elsewhere.")
-    by_split = not others
+    tables = [path for path in sorted(root.iterdir()) if path.suffix.lower() in TABLE_SUFFIXES and part_in(path.stem)]
+    try:
+        if spec.targets:
+            raise InputError(f"{root} is a folder, and has no columns; give a table, or leave --target out.")
+        return Listing(root, root, _in_class_folders(root, files))
+    except InputError:
+        if len(tables) < 2:
+            raise
+    return _from_split_tables(root, tables, spec)
+
+
+def _in_class_folders(root: Path, files: list[str]) -> list[Entry]:
+    """CLASS/image, with the folders of a split above or below the classes'."""
+    tops, depth = sorted({file.partition("/")[0] for file in files}), split_depth(files)
+    if depth is None and sum(bool(part_in(top)) for top in tops if (root / top).is_dir()) > 1:
+        stray = next((top for top in tops if not part_in(top)), tops[0])
+        raise InputError(f"{root / stray} lies beside the folders of a split; move it into one, or elsewhere.")
+    level = 0 if depth is None or (depth > 0 and len(tops) > 1) else depth + 1
     entries = []
     for file in files:
-        folders = file.split("/")[:-1]
-        split = SPLIT_NAMES[folders.pop(0).lower()] if by_split and folders else ""
-        if not folders:
+        if len(folders := file.split("/")[:-1]) <= level:
             raise InputError(f"{root / file} is in no class folder; move it into one, or give a table of labels.")
-        entries.append(Entry(file, file, 0, label=folders[0], split=split))
-    return Listing(root, root, entries)
+        entries.append(Entry(file, file, 0, label=folders[level]))
+    if depth is not None:
+        splits = settled([part_in(file.split("/")[depth]) for file in files])
+        entries = [entry._replace(split=split) for entry, split in zip(entries, splits, strict=True)]
+    return entries
 
 
-def _from_table(path: Path, spec: Dataset, labelled: bool) -> Listing:
-    image, label = spec.image_column or "image", spec.label_column or "label"
-    needed = {image: "--image-column", **({label: "--label-column"} if labelled else {})}
-    table = read_table(path, needed, spec.sheet)
-    root = Path(spec.image_root).absolute() if spec.image_root else path.parent
-    if not root.is_dir():
-        raise InputError(f"There is no folder {root}; check --image-root.")
-    finder, blank = Finder(root), [""] * len(table.rows)
-    names = _filled(table, image, "name its image")
-    labels = _optional(table, spec.label_column, "label") or blank
-    patients = _patients(table, spec) or blank
-    splits = (_splits(table, spec) if labelled else None) or blank
-    others = {name: table.column(name) for name in spec.by}
-    if eyes := _optional(table, spec.eye_column, "eye"):
-        others["eye"] = eyes
-    entries = [
-        Entry(
-            names[i],
-            finder.find(names[i], f"{path}, row {row}") or "",
-            row,
-            labels[i],
-            patients[i],
-            splits[i],
-            {name: cells[i] for name, cells in others.items()},
+def _from_split_tables(root: Path, tables: list[Path], spec: Dataset) -> Listing:
+    """A table for each split, as DDR and RFMiD are published. Their images' names can repeat between splits."""
+    listing, folders = Listing(root, root, []), [path for path in sorted(root.iterdir()) if path.is_dir()]
+    for table, split in zip(tables, settled([part_in(table.stem) for table in tables]), strict=True):
+        own = [folder for folder in folders if part_in(folder.name) == part_in(table.stem)]
+        images = spec.image_root or str(own[0] if len(own) == 1 else root)
+        part = read_rows(
+            table, spec.model_copy(update={"image_root": images, "split_column": "", "fold_column": ""}), True
         )
-        for i, (row, _) in enumerate(table.rows)
-    ]
-    return Listing(path, root, entries, _unused_columns(table, spec))
+        for entry in part.entries:
+            file = part.path(entry).removeprefix(f"{root}/") if entry.file else ""
+            listing.entries.append(entry._replace(name=file or entry.name, file=file, split=split))
+        listing.notes += [note for note in part.notes if note not in listing.notes]
+    listing.notes.append(f"The split is that of the tables {listed(table.name for table in tables)}.")
+    return listing
 
 
-def _optional(table: Table, named: str | None, usual: str) -> list[str] | None:
-    return table.column(named or usual) if named or table.has(usual) else None
-
-
-def _filled(table: Table, column: str, remedy: str) -> list[str]:
-    cells = table.column(column)
-    if "" in cells:
-        raise InputError(f"{table.path}, row {table.rows[cells.index('')][0]}: {column} is empty; {remedy}.")
-    return cells
-
-
-def _patients(table: Table, spec: Dataset) -> list[str] | None:
-    column = spec.patient_column or next((name for name in ("patient", "patient id") if table.has(name)), None)
-    if column is None or (not spec.patient_column and not any(table.column(column))):
-        return None
-    cells = _filled(table, column, "fill it in, since a guess could put one patient on both sides of a split")
-    known = set(cells)
-    for (row, _), cell in zip(table.rows, cells, strict=True):
-        if cell.endswith((".0", ",0")) and cell[:-2] in known:
-            raise InputError(f"{table.path}, row {row}: this patient is also written without its .0; spell them alike.")
-    return cells
-
-
-def _splits(table: Table, spec: Dataset) -> list[str] | None:
-    cells = _optional(table, spec.split_column, "split")
-    if not cells or not any(cells):
-        return None
-    for (row, _), cell in zip(table.rows, cells, strict=True):
-        if cell.lower() not in SPLIT_NAMES:
-            raise InputError(f"{table.path}, row {row}: the split is {cell!r}; write train, val or test.")
-    return [SPLIT_NAMES[cell.lower()] for cell in cells]
-
-
-def _unused_columns(table: Table, spec: Dataset) -> list[str]:
-    if spec.patient_pattern or _patients(table, spec):
-        return []
-    likely = [name for name in table.header if re.search(r"patient|subject|^pid$|^mrn$", name)]
-    return [
-        f"The column {name} is not used; if it identifies patients, name it with --patient-column." for name in likely
-    ]
-
-
-def patient_in(entry: Entry, pattern: re.Pattern[str]) -> str:
-    match = pattern.search(entry.file or entry.name.replace("\\", "/"))
-    return (match and match.group(1 if pattern.groups else 0)) or ""
+def _split_by_folders(listing: Listing) -> None:
+    """For a table that has no split, and whose images lie in the folders of one."""
+    files = [entry.file for entry in listing.entries]
+    if (depth := split_depth(list(filter(None, files)))) is not None:
+        splits = settled([part_in(file.split("/")[depth]) if file else "train" for file in files])
+        listing.entries = [entry._replace(split=split) for entry, split in zip(listing.entries, splits, strict=True)]
+        listing.notes.append("The images' folders are taken as the split; to ignore them, pass --split-column=''")
 
 
 def _with_patients(listing: Listing, pattern: str) -> list[Entry]:
@@ -161,3 +101,7 @@ def _with_patients(listing: Listing, pattern: str) -> list[Entry]:
             raise InputError(f"{listing.where(entry)}: the patient pattern does not match the path; widen it.")
         entries.append(entry._replace(patient=patient))
     return entries
+
+
+def patient_in(entry: Entry, pattern: re.Pattern[str]) -> str:
+    return patients.matched(entry.file or entry.name, pattern)

@@ -1,16 +1,22 @@
 """Stratified, grouped splits that depend on names, labels and one seed: not on row order or a library's version."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.given_splits import PARTS
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import key_of
 from uwfmil.imaging.repeats import members
 
 Fold = dict[str, list[int]]  # train, val and test, as indices of samples
 Group = tuple[str, Sequence[int]]  # a name, and the label of each of its images
-PARTS = ("train", "val", "test")
+
+
+EVERY_STRATUM = 10_000  # more than any target has
+MOST_NOTES = 8
 
 
 def deal(groups: Sequence[Group], shares: Sequence[float], seed: object, least_classes: int) -> list[int]:
@@ -46,29 +52,53 @@ def deal(groups: Sequence[Group], shares: Sequence[float], seed: object, least_c
 
 
 def make_folds(cohort: Cohort, usable: Sequence[int], roots: Sequence[int]) -> list[Fold]:
-    """`roots` gives each sample's group, which is never cut."""
-    spec = cohort.spec
-    given = {part: [i for i in usable if cohort.samples[i].split == part] for part in PARTS}
-    if any(given.values()):
-        if not given["train"] or not given["test"]:
-            raise InputError("The given split needs train and test images; add them, or remove the split column.")
-        folds = [given]
+    """`roots` gives each sample's group, which is never cut. All of a cohort's targets share these folds."""
+    spec, given = cohort.spec, members_by({row: cohort.samples[row].split for row in usable})
+    if given.keys() & set(PARTS):
+        if not {"train", "test"} <= given.keys():
+            raise InputError("The given split needs train and test images; add them, or pass --split-column=''")
+        folds = [{part: given.get(part, []) for part in PARTS}]
     else:
-        tests = _cut(cohort, usable, roots, [1 / spec.folds] * spec.folds, "folds", len(cohort.classes))
+        if has_given_folds(cohort):
+            names = sorted({sample.split for sample in cohort.samples}, key=lambda name: (len(name), name))
+            tests = [given.get(name, []) for name in names]
+        else:
+            tests = _cut(cohort, usable, roots, [1 / spec.folds] * spec.folds, "folds", EVERY_STRATUM)
         folds = [{"train": sorted(set(usable) - set(test)), "val": [], "test": test} for test in tests]
     for number, fold in enumerate(folds):
         if not fold["val"]:
-            shares = [1 - spec.validation, spec.validation]
-            fold["train"], fold["val"] = _cut(cohort, fold["train"], roots, shares, number, 2)
+            shares, least = [1 - spec.validation, spec.validation], EVERY_STRATUM if cohort.several else 2
+            fold["train"], fold["val"] = _cut(cohort, fold["train"], roots, shares, number, least)
     return folds
+
+
+def members_by(names: Mapping[int, str]) -> dict[str, list[int]]:
+    rows: dict[str, list[int]] = {}
+    for row, name in names.items():
+        rows.setdefault(name, []).append(row)
+    return rows
+
+
+def has_given_folds(cohort: Cohort) -> bool:
+    return cohort.samples[0].split not in ("", *PARTS)
+
+
+def _strata(cohort: Cohort, items: Sequence[int]) -> dict[int, list[int]]:
+    """Those of every target, numbered apart."""
+    strata: dict[int, list[int]] = {item: [] for item in items}
+    for number, each in enumerate(cohort.by_target.values()):
+        if rows := each.labelled(items):
+            for row, own in zip(rows, each.target.strata(each.labels(rows)), strict=True):
+                strata[row] += [number * EVERY_STRATUM + stratum for stratum in own]
+    return strata
 
 
 def _cut(
     cohort: Cohort, items: Sequence[int], roots: Sequence[int], shares: list[float], salt: object, least_classes: int
 ) -> list[list[int]]:
     groups = [[items[i] for i in group] for group in members([roots[item] for item in items])]
-    strata = dict(zip(items, cohort.target.strata(cohort.labels(items)), strict=True))
-    named = [(min(cohort.samples[i].order for i in group), [strata[i] for i in group]) for group in groups]
+    strata = _strata(cohort, items)
+    named = [(min(cohort.samples[i].order for i in group), [s for i in group for s in strata[i]]) for group in groups]
     parts: list[list[int]] = [[] for _ in shares]
     for group, part in zip(groups, deal(named, shares, (cohort.spec.split_seed, salt), least_classes), strict=True):
         parts[part] += group
@@ -77,25 +107,31 @@ def _cut(
 
 def check_folds(cohort: Cohort, folds: list[Fold]) -> list[str]:
     """Refuses a split that cannot be trained on, and returns notes on one that leaves a metric undefined."""
-    present = {cohort.samples[i].label for part in PARTS for i in folds[0][part]}
-    given = bool(cohort.samples[0].split)
-    remedy = "add images of it, merge it with --map, or --drop it"
-    lacking: dict[tuple[int, str], int] = Counter()
-    for number, fold in enumerate(folds):
-        for part in PARTS:
-            found = {cohort.samples[i].label for i in fold[part]}
-            for label in sorted(present - found):
-                if part == "train" or (part == "val" and len(found) < 2) or (part == "test" and not given):
-                    use = "validate" if part == "val" else part
-                    raise InputError(
-                        f"The class {cohort.classes[label]} is too rare: fold {number} has none to {use} on; "
-                        + (f"use fewer --folds, {remedy}." if part == "test" else f"{remedy}.")
-                    )
-                lacking[label, part] += 1
-    return [
-        f"The {part} split has no image of {cohort.classes[label]} in {count} of {len(folds)} folds."
-        for (label, part), count in lacking.items()
-    ]
+    notes = []
+    for name, each in cohort.by_target.items():
+        about = f"{name}: " if name else ""
+        whole = each.labels(row for part in PARTS for row in folds[0][part])
+        present = [label for label, count in each.target.tally(whole).items() if count]
+        lacking: Counter[tuple[str, str]] = Counter()
+        for (number, fold), part in itertools.product(enumerate(folds), PARTS):
+            labels = each.labels(fold[part])
+            # A given test set is what it is, as long as there is one.
+            is_fixed = part == "test" and cohort.samples[0].split and labels
+            if not is_fixed and (fault := each.target.split_fault(part, labels, whole)):
+                raise InputError(f"{about}The {part} part of fold {number} {fault}; {_remedy(each, part)}.")
+            tally = each.target.tally(labels)
+            lacking.update((label, part) for label in present if not tally[label])
+        for (label, part), count in islice(lacking.items(), MOST_NOTES):
+            notes.append(f"{about}The {part} split has no image of {label} in {count} of {len(folds)} folds.")
+        if len(lacking) > MOST_NOTES:
+            notes.append(f"{about}There are {len(lacking) - MOST_NOTES} more such gaps.")
+    return notes
+
+
+def _remedy(cohort: Cohort, part: str) -> str:
+    fewer = "use fewer --folds, " if part == "test" and not cohort.samples[0].split else ""
+    measured = ", or if the labels are measurements, pass --task regression" if len(cohort.classes) > 12 else ""
+    return f"{fewer}add images, merge classes with --map, or --drop one{measured}"
 
 
 def describe_split(cohort: Cohort) -> str:
@@ -103,10 +139,11 @@ def describe_split(cohort: Cohort) -> str:
     kept = "repeat images of one eye" if spec.group_repeats else "exact copies"
     if any(sample.patient for sample in cohort.samples):
         kept = f"each patient's images and {kept}"
-    together = f"keeping {kept} together"
+    by = " and ".join(dict.fromkeys(each.target.stratified_by() for each in cohort.by_target.values()))
+    together, held = f"keeping {kept} together", f"{spec.validation:.0%} of the training images held out for validation"
     if "val" in splits:
         return "the given training, validation and test split"
-    held = f"{spec.validation:.0%} of the training images held out for validation"
-    if "test" in splits:
-        return f"the given test split, with {held}, stratified by class and {together}"
+    if "test" in splits or has_given_folds(cohort):
+        given = f"{len(splits)} given folds" if has_given_folds(cohort) else "given test split"
+        return f"the {given}, with {held}, stratified by {by} and {together}"
     return f"{spec.folds} stratified folds {together}, with {held}"

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from uwfmil.cohort.audit import audit_pixels
+from uwfmil.cohort.audit import Audit, audit_pixels
 from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.given_splits import PARTS
+from uwfmil.cohort.outcomes import flagger
 from uwfmil.cohort.settings import Dataset
-from uwfmil.cohort.splits import PARTS, describe_split
+from uwfmil.cohort.splits import describe_split
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.files import Json
 from uwfmil.core.machine import cores
@@ -16,6 +18,7 @@ from uwfmil.imaging.reasons import Reason, Why
 from uwfmil.imaging.settings import Images
 from uwfmil.report.contact import draw_contact_sheet
 from uwfmil.shards.sources import in_shards, overlap_note
+from uwfmil.targets.labels import Flagger
 
 
 def _inspect(paths: list[str], images: Images) -> Manifest:
@@ -27,9 +30,9 @@ def _inspect(paths: list[str], images: Images) -> Manifest:
     return Manifest.of(found)
 
 
-def check_data(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | None) -> Json:
+def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | None) -> Json:
     # Rows without files are listed with everything else, and do not end the check.
-    cohort = read_cohort(spec, strict=False)
+    cohort = read_cohort(spec, strict=False, name=name)
     samples = cohort.samples
     facts, signatures = _inspect([sample.path for sample in samples], images)
     audit = audit_pixels(cohort, facts, signatures)
@@ -37,19 +40,18 @@ def check_data(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Pat
     if missing and "missing" not in spec.allow:
         audit.problems.insert(0, f"{counted(missing, 'row')} with no file; mend them, or pass --allow missing.")
     hashes, patients = [fact["sha256"] for fact in facts], [sample.patient for sample in samples]
-    overlap = {
-        samples[row].name for folder in shards for row in in_shards(folder, hashes, patients, signatures).nonzero()[0]
-    }
-    if overlap:
+    seen = (row for folder in shards for row in in_shards(folder, hashes, patients, signatures).nonzero()[0])
+    if overlap := {samples[row].name for row in seen}:
         audit.notes.append(overlap_note("The pretraining set", len(overlap)))
+    targets = {key: _of_target(each, audit.of(each), flagger(name, key)) for key, each in cohort.by_target.items()}
     if sheet:
-        draw_contact_sheet(cohort, audit.usable, images, sheet)
+        shareable = [row for row in audit.usable if not facts[row].get("burned_in")]
+        draw_contact_sheet(next(iter(cohort.by_target.values())), shareable, images, sheet)
     return {
+        **next(iter(targets.values())),
         "images": len(audit.usable),
-        "task": cohort.task,
-        **_tally(cohort, audit.usable),
+        "patients": _patients(cohort, audit.usable),
         "split": describe_split(cohort),
-        "folds": [{part: _tally(cohort, fold[part]) for part in PARTS} for fold in audit.folds],
         "rejected": [{"image": image, "reason": reason} for image, reason in [*cohort.left_out, *audit.rejected]],
         "unlisted": cohort.unlisted,
         "duplicates": [[samples[row].name for row in group] for group in audit.duplicates],
@@ -57,9 +59,24 @@ def check_data(spec: Dataset, images: Images, shards: Sequence[Path], sheet: Pat
         "in_pretraining": sorted(overlap),
         "notes": [*cohort.notes, *audit.notes],
         "problems": audit.problems,
+        "targets": targets if cohort.several else {},
     }
 
 
-def _tally(cohort: Cohort, rows: list[int]) -> Json:
-    patients = {cohort.samples[row].patient.casefold() for row in rows} - {""}
-    return {"classes": cohort.target.tally(cohort.labels(rows)), "patients": len(patients)}
+def _of_target(cohort: Cohort, audit: Audit, flag: Flagger) -> Json:
+    def tally(rows: list[int]) -> Json:
+        return {"patients": _patients(cohort, rows), "classes": cohort.target.tally(cohort.labels(rows))}
+
+    return {
+        "images": len(audit.usable),
+        "task": cohort.task,
+        **tally(audit.usable),
+        "folds": [{part: tally(fold[part]) for part in PARTS} for fold in audit.folds],
+        "sizes": [{part: len(fold[part]) for part in PARTS} for fold in audit.folds],
+        "summary": cohort.target.describe(cohort.labels(audit.usable) or cohort.labels()),
+        "advice": cohort.target.advice(flag),
+    }
+
+
+def _patients(cohort: Cohort, rows: list[int]) -> int:
+    return len({cohort.samples[row].patient.casefold() for row in rows} - {""})

@@ -14,20 +14,22 @@ from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
 
 Row = TypeVar("Row", bound=Mapping[str, Any])
-Choice = Mapping[str, str | None]  # dataset, encoder and variant; None where there is no need to say
+Choice = Mapping[str, str | None]  # dataset, encoder, variant and target; None where there is no need to say
 
 
 def narrowed(rows: Sequence[Row], choice: Choice) -> list[Row]:
     chosen = list(rows)
     for column, wanted in choice.items():
-        found = list(dict.fromkeys(row[column] for row in chosen))
+        found = list(dict.fromkeys(row.get(column, "") for row in chosen))
         if wanted is None and column == "variant":
             wanted = found[0]  # the study's own settings come first
         if wanted is None and len(found) > 1:
             raise InputError(f"This sweep has more than one {column} ({listed(found)}); choose with --{column}.")
+        if column == "target" and found == [""]:
+            continue  # the one target has no name to choose it by
         if wanted is not None and wanted not in found:
             raise InputError(f"This sweep has no {column} {wanted}; {choices(wanted, found)}.")
-        chosen = [row for row in chosen if wanted in (None, row[column])]
+        chosen = [row for row in chosen if wanted in (None, row.get(column))]
     return chosen
 
 
@@ -56,7 +58,7 @@ def _current_models(sweep: Path, inside: Path, choice: Choice) -> list[Path]:
     rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(inside)]
     if inside == sweep:  # the summary has unfinished arms too, so another never stands in for the one meant
         arm = narrowed(read_csv(sweep / "summary.csv"), choice)[0]
-        rows = [row for row in rows if all(row[column] == arm[column] for column in choice)]
+        rows = [row for row in rows if all(row.get(column) == arm.get(column) for column in choice)]
     return [sweep / row["model"] for row in narrowed(rows, choice)] if rows else []
 
 

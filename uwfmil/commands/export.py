@@ -45,13 +45,14 @@ def _export_arm(folder: SweepFolder, head: HeadStep, out: Path, kind: str, devic
     cohort, (audit, facts) = folder.cohort(head.cohort), folder.split(head.split)
     samples, hashes = [cohort.samples[row] for row in audit.usable], [facts[row]["sha256"] for row in audit.usable]
     _restore(here, {sha256: sample.path for sha256, sample in zip(hashes, samples, strict=True)})
-    rows = []
+    rows, targets = [], {name or "label": each for name, each in cohort.by_target.items()}
     with progress("Exporting", len(samples)) as show:
-        for sample, sha256, name in zip(samples, hashes, _file_names([s.order for s in samples]), strict=True):
+        for row, sha256, name in zip(audit.usable, hashes, _file_names([s.order for s in samples]), strict=True):
             _write(out / f"{name}.{kind}", *_bag(here, sha256))
-            rows.append({"file": f"{name}.{kind}", "image": sample.name, "label": cohort.classes[sample.label]})
+            labels = {key: each.target.cell(label) for key, each in targets.items() for label in each.labels([row])}
+            rows.append({**labels, "file": f"{name}.{kind}", "image": cohort.samples[row].name})
             show(len(rows), "")
-    write_csv(out / "bags.csv", ("file", "image", "label"), rows)
+    write_csv(out / "bags.csv", ("file", "image", *targets), rows)
     return len(rows)
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from uwfmil.cohort.cohort import parsed_labels
+from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.folders import make_picture_folder, without_suffix
-from uwfmil.cohort.listing import Entry, Listing, read_listing
-from uwfmil.cohort.settings import Dataset
+from uwfmil.cohort.listing import read_listing
+from uwfmil.cohort.outcomes import parsed_labels, written_labels
+from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.cohort.tables import TABLE_SUFFIXES
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
@@ -25,9 +26,10 @@ from uwfmil.imaging.reasons import NO_FILE, Reason, Rejected
 from uwfmil.imaging.repeats import components, equal_pairs
 from uwfmil.imaging.settings import Decoding, Images
 from uwfmil.mil.ensemble import Ensemble, Prediction
+from uwfmil.mil.stored import ModelCard
 from uwfmil.stats.bootstrap import Estimate, Resampler, Tested
 from uwfmil.stats.metrics import Scored
-from uwfmil.targets.base import Target
+from uwfmil.targets.base import Label, Target
 
 RESAMPLES = 1000
 
@@ -41,16 +43,16 @@ class PredictionTable:
     scored: int = 0
 
     def count(self, column: str) -> int:
-        return sum(bool(row.get(column)) for row in self.rows)
+        return sum(row.get(column, "") != "" for row in self.rows)
 
 
-def list_inputs(sources: Sequence[Path], spec: Dataset) -> Listing:
-    """One table, one folder, or any number of files."""
+def list_inputs(sources: Sequence[Path], spec: Dataset, columns: Sequence[str]) -> Listing:
+    """One table, one folder, or any number of files. `columns` are those that held the model's labels."""
     for source in sources:
         if not source.exists():
             raise InputError(f"There is no file or folder {source}; check the path.")
     if len(sources) == 1 and (sources[0].is_dir() or sources[0].suffix.lower() in TABLE_SUFFIXES):
-        return read_listing(spec.model_copy(update={"source": str(sources[0])}), labelled=False)
+        return read_listing(spec.model_copy(update={"source": str(sources[0])}), labelled=False, optional=columns)
     if any(source.is_dir() or source.suffix.lower() in TABLE_SUFFIXES for source in sources):
         raise InputError("Give one table, one folder, or image files, and not a mixture.")
     return Listing(Path.cwd(), Path.cwd(), [Entry(str(source), str(source.absolute()), 0) for source in sources])
@@ -69,39 +71,40 @@ def predict_listed(
     card, head = ensemble.card, ensemble.card.method.head
     if heatmaps and not head.pool.has_attention:
         raise InputError(f"This model pools by {head.pooling}, and has no attention to draw; leave --heatmaps out.")
-    truth, shares = _true_labels(listing, spec, card.target), [f"p_{name}" for name in card.classes]
+    truth, shares = _true_labels(listing, spec, card), [f"p_{name}" for name in card.classes]
     columns = ["image", "predicted", *shares, *(["label"] if truth else []), "seen_in_training", "rejected"]
     table = PredictionTable(columns, [{"image": entry.name} for entry in listing.entries])
     done: dict[int, Prediction] = {}
     with progress("Predicting", len(table.rows)) as show:
         for (index, facts), prediction in ensemble.predict(_canvases(listing, images, table)):
             done[index], row = prediction, table.rows[index]
-            row["predicted"] = card.classes[prediction.predicted]
+            row["predicted"] = card.target.cell(prediction.predicted)
             row["seen_in_training"] = "yes" if ensemble.trained_on(facts) else ""
             row.update(zip(shares, prediction.probabilities.tolist(), strict=True))
             if heatmaps:
                 _draw(listing, listing.entries[index], prediction, images, card.method.tiles.size, heatmaps)
             show(index + 1, "")
     for index, label in truth.items():
-        table.rows[index]["label"] = card.classes[label]
+        table.rows[index]["label"] = card.target.cell(label)
     if scorable := {index: prediction for index, prediction in done.items() if index in truth}:
         table.scores, table.scored = _score(card.target, listing, truth, scorable), len(scorable)
     return table
 
 
-def _true_labels(listing: Listing, spec: Dataset, target: Target) -> dict[int, int]:
-    """From a label column, or from folders if every one of them is named for a class."""
-    entries = listing.entries
-    if from_folders := not entries[0].row:
-        entries = [entry._replace(label=entry.name.partition("/")[0]) for entry in entries]
-    texts = spec.relabelled([entry.label for entry in entries])
-    given = {index: entries[index]._replace(label=text) for index, text in enumerate(texts) if text}
-    found = {entry.label for entry in given.values()}
-    if from_folders and (others := sorted(text for text in found if target.parse(text) is None)):
-        if len(others) < len(found):
-            say(f"Nothing is scored, because {listed(others, 3)} is not a class's folder; see --map and --drop.")
-        return {}
-    return dict(zip(given, parsed_labels(listing, list(given.values()), target), strict=True))
+def _true_labels(listing: Listing, spec: Dataset, card: ModelCard) -> dict[int, Label]:
+    """From the model's own columns, a label column, or folders if every one of them is named for a class."""
+    first, target = listing.entries[0], card.target
+    has_own = not spec.label_column and first.cells.keys() == set(card.columns)
+    if first.row:
+        texts = written_labels(listing, TargetSettings(columns=card.columns if has_own else []).over(spec))[1]
+    else:
+        texts = spec.relabelled([entry.name.partition("/")[0] for entry in listing.entries])
+        found = set(filter(None, texts))
+        if not card.classes or (others := sorted(text for text in found if target.parse(text) is None)):
+            if card.classes and len(others) < len(found):
+                say(f"Nothing is scored, because {listed(others, 3)} is not a class's folder; see --map and --drop.")
+            return {}
+    return {index: label for index, label in enumerate(parsed_labels(listing, texts, target)) if label is not None}
 
 
 def _canvases(listing: Listing, images: Images, table: PredictionTable) -> Iterator[tuple[tuple[int, Json], Array]]:
@@ -122,7 +125,9 @@ def _canvases(listing: Listing, images: Images, table: PredictionTable) -> Itera
             yield (index, loaded.facts), loaded.pixels
 
 
-def _score(target: Target, listing: Listing, truth: dict[int, int], done: dict[int, Prediction]) -> dict[str, Estimate]:
+def _score(
+    target: Target, listing: Listing, truth: dict[int, Label], done: dict[int, Prediction]
+) -> dict[str, Estimate]:
     groups = components(len(done), equal_pairs([listing.entries[row].patient.casefold() for row in done]))
     predicted, shares = [each.predicted for each in done.values()], [each.probabilities for each in done.values()]
     scored = Scored(np.array([truth[row] for row in done]), np.array(predicted), np.array(shares))

@@ -1,5 +1,6 @@
 """Reads TOML and --set into strict settings, and words their errors."""
 
+import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from uwfmil.core.errors import InputError, choices
 from uwfmil.core.files import Json, check_version
+from uwfmil.core.text import read_text
 
 
 class Settings(BaseModel):
@@ -40,10 +42,11 @@ def one_of(names: Collection[str]) -> AfterValidator:
 def read_toml(path: Path, kind: str) -> Json:
     if not path.is_file():
         raise InputError(f"There is no file {path}; check the path, or run `uwfmil init` to write one.")
+    # Copying from a page leaves its code fence, and no-break spaces around the keys.
+    text = re.sub(r"(?m)^```\w*\s*?$", "", read_text(path))
+    text = re.sub(r"(?m)^[^\"'\n]+", lambda outside: outside[0].replace("\xa0", " "), text)
     try:
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+        content = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}; put text in straight quotes, and write paths with /."
@@ -64,22 +67,23 @@ def nested(dotted: Mapping[str, Any]) -> Json:
     """{"head.epochs": 3} as {"head": {"epochs": 3}}."""
     result: Json = {}
     for key, value in dotted.items():
-        for name in reversed(key.split(".")):
-            value = {name.strip(): value}
+        for quoted, bare in reversed(re.findall(r'"([^"]*)"|([^."]+)', key)):  # a name with a dot in it is quoted
+            value = {quoted or bare.strip(): value}
         result = merged(result, value)
     return result
 
 
 def parse_assignments(assignments: Iterable[str]) -> Json:
-    dotted = {}
+    dotted: Json = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise InputError(f"--set {assignment} has no value; write it like --set head.epochs=50.")
         try:
-            dotted[key] = tomllib.loads(f"value = {text}")["value"]
+            value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
-            dotted[key] = text.strip()  # the shell has already taken the quotes off a word
+            value = text.strip()  # the shell has already taken the quotes off a word
+        dotted = merged(dotted, {key: value})
     return dotted
 
 
@@ -106,5 +110,5 @@ def _explain(model: type[BaseModel], error: ValidationError) -> str:
 def _fields_at(model: Any, place: list[str]) -> list[str]:
     for name in place:
         fields = getattr(model, "model_fields", None)
-        model = fields[name].annotation if fields else get_args(model)[-1]
+        model = fields[name].annotation if fields else get_args(model)[1]
     return list(model.model_fields)

@@ -51,7 +51,8 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-METRIC_TITLES = {"qwk": "QWK", "auroc": "AUROC", "aupr": "AUPR", "f1": "F1"}
+METRIC_TITLES = {"qwk": "QWK", "auroc": "AUROC", "aupr": "AUPR", "f1": "F1", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
+METRIC_TITLES |= {"pearson": "Pearson's r"}
 
 
 def metric_title(metric: str) -> str:

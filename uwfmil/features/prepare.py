@@ -9,10 +9,10 @@ import numpy as np
 from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json
-from uwfmil.core.keys import hash_file, stamp_of
+from uwfmil.core.keys import stamp_of
 from uwfmil.features.cache import Shelf
 from uwfmil.imaging.canvas import load_canvas
-from uwfmil.imaging.pixels import unreadable_source
+from uwfmil.imaging.pixels import content_hash, is_dicom, unreadable_source
 from uwfmil.imaging.reasons import Rejected
 from uwfmil.imaging.repeats import SIGNATURE
 from uwfmil.imaging.settings import Images
@@ -51,11 +51,13 @@ def inspect_image(source: str, how: Images, shelf: Shelf | None = None) -> Inspe
     """With a shelf, the canvas is kept there, or found there."""
     try:
         stamp = stamp_of(source)
-        known = {"path": source, "stamp": stamp, "sha256": hash_file(source)}
+        known = {"path": source, "stamp": stamp, "sha256": content_hash(Path(source))}
         path = shelf.path(known["sha256"]) if shelf else None
         if path and is_whole(path):
             arrays, about = read_arrays(path, ("signature",))
-            return Inspected({**about["facts"], **known}, arrays["signature"])
+            # The first release kept DICOM files of other modalities, and did not note burned-in text.
+            if "burned_in" in about["facts"] or not is_dicom(Path(source)):
+                return Inspected({**about["facts"], **known}, arrays["signature"])
         try:
             canvas = load_canvas(Path(source), how)
         except Rejected as reason:

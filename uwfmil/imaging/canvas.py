@@ -23,11 +23,16 @@ class Canvas(NamedTuple):
     signature: Array
     facts: Json  # width and height of the original; box, the part of it on the canvas; black; digest
 
+    @property
+    def is_shareable(self) -> bool:
+        """False where a DICOM file says that details of the patient are burned into its pixels."""
+        return not self.facts.get("burned_in")
+
 
 def load_canvas(path: Path, how: Images) -> Canvas:
     # A crop is enlarged afterwards, so it needs every pixel of the original.
     reducible = how.colour == "grey" and how.size != "native" and not how.crop_to_retina
-    image, size = open_picture(path, how, int(how.size) if reducible else None)
+    image, size, burned_in = open_picture(path, how, int(how.size) if reducible else None)
     box = _retina_box(image) if how.crop_to_retina else (0, 0, *size)
     if how.crop_to_retina:
         image = image.crop(box)
@@ -49,7 +54,8 @@ def load_canvas(path: Path, how: Images) -> Canvas:
         "black": float((thumbnail <= BLACK).mean()),
         "digest": hashlib.sha256(pixels.data).hexdigest()[:24],
     }
-    return Canvas(pixels, signature_of(thumbnail, BLACK), facts)
+    marked = {} if burned_in is None else {"burned_in": burned_in}
+    return Canvas(pixels, signature_of(thumbnail, BLACK), facts | marked)
 
 
 def _canvas_size(width: int, height: int, how: Images) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """DICOM pixels. Nothing else leaves a header: it holds patient details."""
 
 import logging
-import re
 import warnings
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from PIL import Image
 from pydicom.pixels import apply_color_lut, get_decoder
 
 from uwfmil.core.errors import InputError
+from uwfmil.imaging.modalities import other_modality
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.samples import check_size, depth_in_use, from_samples
 from uwfmil.imaging.settings import Decoding
@@ -20,18 +20,18 @@ pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
 warnings.filterwarnings("ignore", module=r"pydicom(\..*)?")
 logging.getLogger("pydicom").disabled = True
 
-OTHER_MODALITIES = {
-    "angiography": re.compile(r"\b(FA|FFA|ICG|ICGA|FLUORESCEIN|INDOCYANINE|ANGIO\w*)\b"),
-    "autofluorescence": re.compile(r"\b(AF|FAF|AUTO ?FLUO\w*)\b"),
-}
 
-
-def read_dicom(path: Path, how: Decoding) -> Image.Image:
+def read_dicom(path: Path, how: Decoding) -> tuple[Image.Image, bool]:
+    """Also whether it says that details of the patient are burned into it."""
     dataset = pydicom.dcmread(path, defer_size="1 MB")
+    return _picture(dataset, how), str(dataset.get("BurnedInAnnotation") or "").strip().upper() == "YES"
+
+
+def _picture(dataset: pydicom.Dataset, how: Decoding) -> Image.Image:
     if "PixelData" not in dataset:
         raise Rejected(Why.UNREADABLE, "a DICOM file with no image, or a truncated one")
-    if not how.all_modalities:
-        _set_aside_other_modalities(dataset)
+    if not how.all_modalities and (modality := other_modality(dataset)):
+        raise Rejected(Why.SET_ASIDE, modality, "set all_modalities to keep it")
     check_size(dataset.Columns, dataset.Rows)
     if int(dataset.get("NumberOfFrames") or 1) > 1:
         raise Rejected(Why.UNSUPPORTED, "a DICOM file of several frames", "export one image a file")
@@ -43,13 +43,6 @@ def read_dicom(path: Path, how: Decoding) -> Image.Image:
         return from_samples(samples, np.iinfo(samples.dtype).bits)
     bits = depth_in_use(samples, how) if dataset.BitsStored == 16 else dataset.BitsStored
     return from_samples(samples, bits, invert=photometric == "MONOCHROME1")
-
-
-def _set_aside_other_modalities(dataset: pydicom.Dataset) -> None:
-    words = f"{dataset.get('SeriesDescription', '')} {dataset.get('ImageType', '')}".upper().replace("_", " ")
-    for modality, pattern in OTHER_MODALITIES.items():
-        if pattern.search(words):
-            raise Rejected(Why.SET_ASIDE, f"{modality}", "set all_modalities to keep it")
 
 
 def _require_decoder(syntax: pydicom.uid.UID) -> None:

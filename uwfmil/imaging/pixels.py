@@ -1,5 +1,6 @@
 """The one decoder: any supported file to an upright 8-bit picture, grey or RGB."""
 
+import hashlib
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,16 +10,19 @@ from typing import NamedTuple
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from uwfmil.core.errors import InputError, WorkError
+from uwfmil.core.keys import hash_file
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.samples import check_size, depth_in_use, from_samples, too_large
 from uwfmil.imaging.settings import Decoding
 
 ORIENTATION = 274
+PLAIN_SUFFIXES = (".jpg", ".jpeg", ".png")
 
 
 class Picture(NamedTuple):
     image: Image.Image
     size: tuple[int, int]  # of the upright original, which a fast decode does not produce
+    burned_in: bool | None = None  # None where the format cannot say
 
 
 def open_picture(path: Path, how: Decoding, grey_at: int | None = None) -> Picture:
@@ -49,7 +53,8 @@ def _decode(path: Path, start: bytes, how: Decoding, grey_at: int | None) -> Pic
     if start[128:] == b"DICM":
         from uwfmil.imaging.dicom import read_dicom
 
-        return _upright(read_dicom(path, how), 1)
+        picture, burned_in = read_dicom(path, how)
+        return Picture(picture, picture.size, burned_in)
     if start[:2] in (b"II", b"MM"):
         from uwfmil.imaging.tiff import read_tiff
 
@@ -98,6 +103,22 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 def try_decoders(paths: Iterable[str], how: Decoding) -> None:
     """Opens one DICOM file, so that a missing decoder is named now and not by every task."""
-    others = (path for path in paths if not path.lower().endswith((".jpg", ".jpeg", ".png", ".tif", ".tiff")))
+    others = (path for path in paths if not path.lower().endswith((*PLAIN_SUFFIXES, ".tif", ".tiff")))
     with suppress(Rejected, StopIteration):
         open_picture(Path(next(others)), how)
+
+
+def is_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def content_hash(path: Path) -> str:
+    """What the cache knows an image by. A TIFF that was once decoded otherwise must not find those pixels there."""
+    with path.open("rb") as file:
+        sha256, is_tiff = hash_file(path), file.read(2) in (b"II", b"MM")
+    if is_tiff:
+        from uwfmil.imaging.tiff import has_more_than_its_picture
+
+        return hashlib.sha256(sha256.encode()).hexdigest() if has_more_than_its_picture(path) else sha256
+    return sha256

@@ -24,14 +24,14 @@ from uwfmil.imaging.tiles import Layout, cut
 from uwfmil.mil.bags import padded
 from uwfmil.mil.learners import Applied, apply_head, through_tail
 from uwfmil.mil.stored import ModelCard, marks_of, read_card
-from uwfmil.stats.decision import Decision
+from uwfmil.targets.base import Label
 
 Tag = TypeVar("Tag")
 
 
 class Prediction(NamedTuple):
     probabilities: Array
-    predicted: int
+    predicted: Label
     attention: Array | None
     layout: Layout
 
@@ -40,8 +40,8 @@ class _Member:
     def __init__(self, path: Path, encoder: Encoder) -> None:
         arrays, card = read_arrays(path, kind="model")[0], read_card(path)
         how, pooling = card.method.head, card.method.encode.pooling
-        self.decision, self.seen = Decision(**card.decision), arrays["seen"]
-        self.head = Head(how, len(arrays["head.centre"]), card.target.outputs(how.objective))
+        self.decision, self.seen = card.target.decider(card.decision), arrays["seen"]
+        self.head = Head(how, len(arrays["head.centre"]), card.target.goal(how.objective).outputs)
         self.head.to(encoder.device).load_state_dict(to_tensors(arrays, "head."))
         self.kind = card.method.encode.kind(encoder.pooling)
         self.tail = encoder.tail(pooling) if encoder.blocks else None
@@ -59,11 +59,8 @@ class Ensemble:
 
     def __init__(self, paths: Sequence[Path], device: torch.device, weights: str | None) -> None:
         cards = [read_card(path) for path in paths]
-        if (
-            len({key_of(c.method, c.classes, identity_of(c.encoder), c.encoder.pooling, c.precision) for c in cards})
-            > 1
-        ):
-            raise InputError("These models differ in encoder, settings or classes; give those of one kind.")
+        if len({_kind(card) for card in cards}) > 1:
+            raise InputError("These models differ in encoder, settings or target; give those of one kind.")
         self.card = cards[0]
         self.encoder = _load_encoder(paths[0], self.card, device, weights)
         self.members = [_Member(path, self.encoder) for path in paths]
@@ -81,18 +78,13 @@ class Ensemble:
             outputs = [result.outputs for result in results]
             each = [member.decision.probabilities(out)[0] for member, out in zip(self.members, outputs, strict=True)]
             attention = np.mean([result.attention[0] for result in results], axis=0) if results[0].attention else None
-            probabilities = np.mean(each, axis=0)
-            yield tag, Prediction(probabilities, self._decide(probabilities, outputs), attention, layout)
+            predicted = self.card.target.agreed([member.decision for member in self.members], outputs)
+            yield tag, Prediction(np.mean(each, axis=0), predicted, attention, layout)
 
-    def _decide(self, probabilities: Array, outputs: list[Array]) -> int:
-        """The mean output against the members' mean threshold, or their median cut points."""
-        decisions = [member.decision for member in self.members]
-        if decisions[0].cuts:
-            cuts = np.median([decision.cuts for decision in decisions], axis=0)
-            return int(np.searchsorted(cuts, np.mean(outputs, dtype=np.float64)))
-        if thresholds := [decision.threshold for decision in decisions if decision.threshold is not None]:
-            return int(probabilities[1] >= np.mean(thresholds))
-        return int(probabilities.argmax())
+
+def _kind(card: ModelCard) -> str:
+    encoder = identity_of(card.encoder), card.encoder.pooling, card.precision
+    return key_of(card.method, card.classes, card.task, card.columns, encoder)
 
 
 def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:

@@ -19,7 +19,8 @@ from uwfmil.core.stop import Stop
 from uwfmil.heads.head import Head
 from uwfmil.mil.bags import Bags, windows_of
 from uwfmil.mil.learners import Learner, apply_head, state_of
-from uwfmil.stats.decision import Decision
+from uwfmil.stats.decision import Decider
+from uwfmil.stats.metrics import merit
 from uwfmil.stats.ridge import fit_ridge
 from uwfmil.targets.base import Target
 
@@ -51,7 +52,7 @@ class FitProgress:
 
 
 class Fitted(NamedTuple):
-    decision: Decision
+    decision: Decider
     about: dict[str, object]
 
 
@@ -95,11 +96,12 @@ class Trainer:
         progress.epoch, progress.window = progress.epoch + 1, 0
         progress.history.append({"epoch": progress.epoch, "train_loss": loss, "val_score": value})
         self.loss.zero_()
-        if not progress.best_epoch or value > progress.history[progress.best_epoch - 1]["val_score"]:
+        gain = value - progress.history[progress.best_epoch - 1]["val_score"]
+        if not progress.best_epoch or gain * merit(self.problem.target.primary) > 0:
             progress.best_epoch = progress.epoch
             torch._foreach_copy_(self.best, self.values)
 
-    def _validate(self, calibrate: bool) -> tuple[Decision, float]:
+    def _validate(self, calibrate: bool) -> tuple[Decider, float]:
         target, (rows, labels) = self.problem.target, self.problem.val
         outputs = apply_head(self.learner.head, self.learner.windows(rows), details=False).outputs
         decision = target.decide(outputs, labels, self.how.objective, calibrate)
@@ -123,8 +125,8 @@ class Trainer:
 def solve_ridge(head: Head, bags: Bags, problem: Problem, groups: Array) -> Fitted:
     """Nothing here needs an early stop, so the validation images train too; leaving patients out stands in for them."""
     rows, labels = (np.concatenate(both) for both in zip(problem.train, problem.val, strict=True))
-    ordinal = problem.target.is_ordinal("ridge")
-    targets = labels[:, None].astype(np.float64) if ordinal else problem.target.goal("ridge").wanted[labels]
+    goal = problem.target.goal("ridge")
+    ordinal, targets = goal.loss == "squared", goal.wanted(labels)
     ridge = fit_ridge(
         lambda some: apply_head(head, bags.windows(windows_of(rows[some]))).vectors, targets, groups[rows]
     )

@@ -35,6 +35,7 @@ MOST_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only cro
 class Run:
     method: Method
     problem: Problem
+    columns: list[str]  # of the table, where --target named them
     test_rows: Array  # with no labels: nothing here can learn from them
     groups: Array
     facts: Sequence[Json]  # of every image of the data set
@@ -68,11 +69,13 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
     applied, decision = apply_head(trained.head, trained.test, step=step), trained.fitted.decision
     if not np.isfinite(applied.outputs).all():
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")
+    stored = asdict(decision)  # type: ignore[call-overload]
     card = ModelCard(
         method=run.method,
         classes=run.problem.target.classes,
         task=run.problem.target.task,
-        decision=asdict(decision),
+        columns=run.columns,
+        decision=stored,
         encoder=run.weights,
         precision=run.precision,
     )
@@ -86,7 +89,7 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
     }
     if applied.attention:
         arrays |= _attention_arrays(applied.attention, _layouts(run))
-    about = {**trained.fitted.about, "decision": asdict(decision), "precision": run.precision}
+    about = {**trained.fitted.about, "decision": stored, "precision": run.precision}
     write_arrays(outputs_path, arrays, {**about, "weights": run.weights.sha256, "device": _device_name(run.device)})
     saving.path.unlink(missing_ok=True)
 
@@ -98,7 +101,7 @@ def _device_name(device: torch.device) -> str:
 def _new_head(run: Run, width: int) -> tuple[Head, Objective]:
     how, problem = run.method.head, run.problem
     torch.manual_seed(problem.seed)
-    head = Head(how, width, problem.target.outputs(how.objective)).to(run.device)
+    head = Head(how, width, problem.target.goal(how.objective).outputs).to(run.device)
     return head, Objective(how, problem.target, problem.train.labels, run.device)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from uwfmil.core.arrays import Array, read_arrays, write_arrays
-from uwfmil.core.config import Settings
+from uwfmil.core.config import Settings, added
 from uwfmil.core.files import Json
 from uwfmil.core.version import __version__
 from uwfmil.encoders.sources.registry import source_of
@@ -25,6 +25,7 @@ class ModelCard(Settings):
     encoder: Weights
     precision: str
     uwfmil: str = __version__
+    columns: list[str] = added([])  # that held its labels
 
     @property
     def target(self) -> Target:

@@ -9,7 +9,7 @@ from uwfmil.heads.head import Head
 from uwfmil.mil.adam import FlatAdam
 from uwfmil.mil.objective import Objective
 
-# (x [tiles, features], keep [tiles] or None for all, target [outputs], weight []) to the output before the step.
+# (x [tiles, features], keep [tiles] or None for all, target [outputs], weight) to the output before the step.
 Update = Callable[[Tensor, Tensor | None, Tensor, Tensor], Tensor]
 aten = torch.ops.aten
 

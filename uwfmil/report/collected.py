@@ -1,5 +1,6 @@
 """A sweep's results as the tables and figures see them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -53,16 +54,53 @@ class ArmResults:
 
 @dataclass
 class Data:
-    name: str
+    """One target of one data set."""
+
+    dataset: str
+    target_name: str  # empty where the data set has no other
     cohort: Cohort
-    audit: Audit
+    shared_audit: Audit  # of all the data set's targets
     facts: list[Json]
     arms: list[ArmResults]
     resamples: int
 
+    @property
+    def name(self) -> str:
+        return f"{self.dataset}, {self.target_name}" if self.target_name else self.dataset
+
+    @property
+    def keys(self) -> Json:
+        return {"dataset": self.dataset, "target": self.target_name}
+
     @cached_property
-    def labels(self) -> Array:
-        return np.array(self.cohort.labels())
+    def audit(self) -> Audit:
+        return self.shared_audit.of(self.cohort)
+
+    @property
+    def left_out(self) -> list[tuple[str, str]]:
+        """Each image once, though it can both lack a label and be unreadable."""
+        unlabelled = {sample.name for sample in self.cohort.samples if sample.label is None}
+        return [*self.cohort.left_out, *(pair for pair in self.audit.rejected if pair[0] not in unlabelled)]
+
+    def labels(self, rows: Iterable[int]) -> Array:
+        return np.array(self.cohort.labels(rows))
+
+    @cached_property
+    def groups(self) -> tuple[list[str], Array]:
+        """The names of the target's groups, and each image's; -1 where it has no label."""
+        names, found = self.cohort.target.groups(self.cohort.labels(self.audit.usable))
+        groups = np.full(len(self.cohort.samples), -1)
+        groups[self.audit.usable] = found
+        return names, groups
+
+    @cached_property
+    def baselines(self) -> list[Tested]:
+        """For each fold, what the target says of its test images without looking, where it has such a thing."""
+        found = []
+        for fold in self.audit.folds:
+            scored = self.cohort.target.baseline(self.labels(fold["train"] + fold["val"]), self.labels(fold["test"]))
+            found += [Tested(np.array(fold["test"]), scored)] if scored else []
+        return found
 
     @property
     def primary(self) -> str:
@@ -107,7 +145,7 @@ class Data:
     def read_run(self, seed: int, fold: int, model: str, outputs: Path) -> RunResult:
         arrays, about = read_arrays(outputs, ("predicted", "probabilities"))
         rows = np.array(self.audit.folds[fold]["test"])
-        scored = Scored(self.labels[rows], arrays["predicted"], arrays["probabilities"])
+        scored = Scored(self.labels(rows), arrays["predicted"], arrays["probabilities"])
         return RunResult(seed, fold, model, outputs, Tested(rows, scored), about)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from uwfmil.core.files import Json
 from uwfmil.report.collected import ArmResults, Data, RunResult
 from uwfmil.stats.bootstrap import holm, mean_of_runs
+from uwfmil.stats.metrics import merit
 
 LEVEL = 0.05
 
@@ -39,12 +40,13 @@ def _difference(data: Data, one: ArmResults, other: ArmResults) -> Json | None:
         )
         for runs in sides
     )
+    first, second = merit(data.primary) * first, merit(data.primary) * second  # so that a gap is always a gain
     if first[0] < second[0]:
         one, other, first, second = other, one, second, first
     value, low, high, p = data.resampler.difference(first - second, sum(_seed_variance(data, runs) for runs in sides))
     names = {"encoder_a": one.encoder, "variant_a": one.variant, "encoder_b": other.encoder, "variant_b": other.variant}
     figures = {"difference": value, "low": low, "high": high, "p": p}
-    return {"dataset": data.name, "metric": data.primary, **names, "a": one.label, "b": other.label, **figures}
+    return {**data.keys, "metric": data.primary, **names, "a": one.label, "b": other.label, **figures}
 
 
 def _seed_variance(data: Data, runs: list[RunResult]) -> float:

@@ -14,11 +14,14 @@ CELL, COLUMNS, CAPTION = 176, 8, 24
 
 
 def draw_contact_sheet(cohort: Cohort, usable: list[int], how: Images, path: Path) -> None:
-    small = how.model_copy(update={"size": CELL - 4, "keep_aspect": True, "colour": "rgb"})
-    sheet = Image.new("RGB", (CELL * COLUMNS, (CELL + CAPTION) * len(cohort.classes)), "white")
-    for label, name in enumerate(cohort.classes):
-        samples = [sample for row in usable if (sample := cohort.samples[row]).label == label]
-        top = label * (CELL + CAPTION)
+    small, rows = (
+        how.model_copy(update={"size": CELL - 4, "keep_aspect": True, "colour": "rgb"}),
+        cohort.labelled(usable),
+    )
+    names, groups = cohort.target.groups(cohort.labels(rows)) if rows else (["no image can be shown"], np.zeros(0))
+    sheet = Image.new("RGB", (CELL * COLUMNS, (CELL + CAPTION) * len(names)), "white")
+    for number, name in enumerate(names):
+        samples, top = [cohort.samples[rows[i]] for i in np.flatnonzero(groups == number)], number * (CELL + CAPTION)
         ImageDraw.Draw(sheet).text((2, top + 4), f"{name} ({len(samples):,})", "black", font_size=15)
         for column, index in enumerate(np.linspace(0, len(samples) - 1, min(COLUMNS, len(samples))).astype(int)):
             pixels = load_canvas(Path(samples[index].path), small).pixels

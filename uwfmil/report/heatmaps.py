@@ -10,6 +10,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from uwfmil.core.arrays import Array
+from uwfmil.core.errors import InputError
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
 from uwfmil.report.attention import attended
@@ -23,9 +24,13 @@ OPACITY = 0.5
 
 
 def backdrop(path: str, how: Images, size: int = 384) -> Array:
-    """The part of the image that the canvas shows, as grey, so that colour means attention alone."""
+    """The part of the image that the canvas shows, as grey, so that colour means attention alone.
+
+    It is black where the file says that details of the patient are burned into it.
+    """
     small = how.model_copy(update={"size": size, "keep_aspect": True, "colour": "grey"})
-    return load_canvas(Path(path), small).pixels[0]
+    canvas = load_canvas(Path(path), small)
+    return canvas.pixels[0] if canvas.is_shareable else np.zeros_like(canvas.pixels[0])
 
 
 def scaled(weights: Array, view: View) -> Array:
@@ -57,22 +62,24 @@ def heatmap_grid(data: Data, arms: list[ArmResults], view: View) -> Figure:
     """A row an encoder and a column a class. The examples are the first test images, not chosen ones."""
     fold = arms[0].runs[0].fold
     runs = [(arm, run) for arm in arms if (run := next((run for run in arm.runs if run.fold == fold), None))]
-    test = runs[0][1].tested
-    labels = np.unique(test.scored.truth)[:6]
-    examples = [
-        index for label in labels for index in np.flatnonzero(test.scored.truth == label)[: max(1, 4 // len(labels))]
-    ]
+    rows, (names, groups) = runs[0][1].tested.rows, data.groups
+    groups = np.where([data.facts[row].get("burned_in", False) for row in rows], -1, groups[rows])
+    if not len(shown := np.setdiff1d(groups, [-1])[:6]):
+        raise InputError("Every test image has text burned into it, so none is shown.")
+    examples = [index for group in shown for index in np.flatnonzero(groups == group)[: max(1, 4 // len(shown))]]
     side = min(3.0, 9.5 / len(examples))
     figure = Figure(figsize=(side * len(examples) + 1.4, side * len(runs) + 0.5), layout="constrained")
     panels = figure.subplots(len(runs), len(examples), squeeze=False)
     for axes_row, (arm, run) in zip(panels, runs, strict=True):
         bags = attended(run)
         for axes, index in zip(axes_row, examples, strict=True):
-            bag, names = bags[index], data.cohort.classes
+            bag, said = bags[index], data.cohort.target.cell(run.tested.scored.predicted[index])
             grey = backdrop(data.cohort.samples[bag.row].path, arm.method.images)
             axes.imshow(overlay(grey, bag.weights, bag.coords, arm.method.tiles.size, bag.canvas, view))
-            axes.set(xticks=[], yticks=[], xlabel=f"predicted {short(names[run.tested.scored.predicted[index]])}")
-            axes.set_title(short(names[test.scored.truth[index]]) if arm is runs[0][0] else "")
+            axes.set(
+                xticks=[], yticks=[], xlabel=f"predicted {short(said) if isinstance(said, str) else f'{said:.3g}'}"
+            )
+            axes.set_title(short(names[groups[index]]) if arm is runs[0][0] else "")
         axes_row[0].set_ylabel(wrapped(arm.label))
     bar = figure.colorbar(ScalarMappable(Normalize(), COLOURS[view]), ax=panels, shrink=0.7, aspect=25)
     bar.set_ticks([0, 0.5, 1], labels=["1/8", "uniform", "8×"] if view == "fixed" else ["least", "", "most"])

@@ -25,8 +25,9 @@ def methods_paragraph(data: Data, code: str) -> str:
     base = next((arm for arm in data.arms if arm.is_base), data.arms[0])
     encoders = listed(dict.fromkeys(_weights(arm) for arm in data.arms if arm.variant == base.variant), 50)
     unit = data.unit if data.has_patients else f"{data.unit}, as there were no patient ids"
+    classes = f" in {len(data.cohort.classes)} classes" if data.cohort.classes else ""
     sentences = [
-        f"We used {len(data.audit.usable):,} images in {len(data.cohort.classes)} classes ({data.cohort.task}), "
+        f"We used {len(data.audit.usable):,} images{classes} ({data.cohort.task}), "
         f"divided by {describe_split(data.cohort)}.",
         _bags(base.method),
         _encoding(base, encoders),
@@ -85,14 +86,16 @@ def _head(head: HeadSettings, target: Target) -> str:
             "with its penalty chosen by leaving out one patient at a time."
         )
     else:
-        loss = f"{'class-weighted ' if head.class_weights else ''}{target.goal(head.objective).phrase}"
+        loss = (
+            f"{'class-weighted ' if head.class_weights and target.classes else ''}{target.goal(head.objective).phrase}"
+        )
         text += (
             "The head, ending in layer normalisation and a linear layer, was trained with Adam (learning rate "
             f"{head.learning_rate:g}, one bag a step, instance dropout {head.dropout:g}) on {loss} for at most "
             f"{head.epochs} epochs, stopping after {head.patience} without a better validation "
             f"{metric_title(target.primary)}; only the best epoch was tested."
         )
-    if head.calibrate:
+    if head.calibrate and target.classes:
         text += f" Probabilities were temperature-scaled on {held_out}."
     return f"{text} {target.decision_sentence(head.objective, held_out)}".strip()
 

@@ -18,10 +18,11 @@ from uwfmil.report.collected import Collected, Data
 from uwfmil.report.comparisons import compare, in_words
 from uwfmil.report.grid import Grid
 from uwfmil.report.methods import methods_paragraph, provenance
-from uwfmil.report.results import summarise
+from uwfmil.report.results import summarise, summarise_baseline
 from uwfmil.report.sections import SECTIONS, Illustration, Section
 from uwfmil.report.shortcuts import Flag
 from uwfmil.report.style import STYLE
+from uwfmil.stats.metrics import merit
 
 
 def write_report(collected: Collected, out: Path) -> Path:
@@ -72,14 +73,20 @@ def _headline(data: Data) -> list[str]:
     scored = [(row, arm) for arm in data.finished if (row := summarise(data, arm, data.primary))["n"]]
     if not scored:
         return ["No run has a score yet."]
-    scored.sort(key=lambda pair: -pair[0]["mean"])
+    scored.sort(key=lambda pair: -merit(data.primary) * pair[0]["mean"])
     row, best = scored[0]
     interval = interval_text(row["low"], row["high"])
-    lead = "has the highest mean {}," if len(scored) > 1 else "has a mean {} of"
+    lead = (
+        f"has the {'highest' if merit(data.primary) > 0 else 'lowest'} mean {{}},"
+        if len(scored) > 1
+        else "has a mean {} of"
+    )
     lines = [
         f"{best.label} {lead.format(metric_title(data.primary))} {row['mean']:.3f}"
         + (f" (95% interval {interval})." if interval else ".")
     ]
+    if data.baselines:
+        lines.append(f"Predicting the training mean gives {summarise_baseline(data, data.primary)['mean']:.3f}.")
     top = {arm.label for arm in [arm for _, arm in scored if arm.is_base][:2]}
     return lines + [in_words(row) for row in compare(data) if {row["a"], row["b"]} == top]
 

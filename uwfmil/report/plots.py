@@ -95,17 +95,17 @@ CURVES = [
 
 def curves(data: Data, arms: list[ArmResults]) -> Figure:
     """A row for each class against the rest."""
-    labels = [label for label in data.cohort.target.curve_classes() if label in data.labels][:8]
+    asked = [[data.cohort.target.detections(run.tested.scored) for run in arm.runs] for arm in arms]
+    labels = [label for label in asked[0][0] if any(run[label][0].any() for run in asked[0])][:8]
     figure, all_axes = panels(3 * len(labels), size=(3.3, 3.4 if len(labels) == 1 else 2.7))
     handles: dict[str, Any] = {}
     for axes, (label, curve) in zip(all_axes, itertools.product(labels, CURVES), strict=True):
         if curve.diagonal:
             axes.plot([0, 1], [0, 1], ":", color="#999999")
         for index, arm in enumerate(arms):
-            runs = [(run.tested.scored.truth == label, run.tested.scored.probabilities[:, label]) for run in arm.runs]
-            if line := curve.points(runs):
+            if line := curve.points([run[label] for run in asked[index]]):
                 (handles[arm.label],) = axes.plot(*line, color=colour(index), marker=curve.marker)
-        title = f"{curve.title}: {short(data.cohort.classes[label], 18)}"
+        title = f"{curve.title}: {short(label, 18)}"
         axes.set(title=title, xlabel=curve.across, ylabel=curve.up, ylim=(-0.02, 1.02))
     figure.legend(handles.values(), [short(name, 44) for name in handles], loc="outside upper center", ncols=3)
     return figure
@@ -153,13 +153,13 @@ def bag_space(data: Data, arms: list[ArmResults]) -> Figure:
 
         for axes, arm in zip(all_axes, arms, strict=True):
             run = arm.runs[0]
-            vectors, truth = run.array("vectors"), run.tested.scored.truth[run.array("vector_places")]
+            vectors, truth = run.array("vectors"), data.groups[1][run.tested.rows[run.array("vector_places")]]
             umap = UMAP(n_neighbors=min(15, len(truth) // 2), init="pca", random_state=0, n_jobs=1)
             points, size = umap.fit_transform(vectors), 18 if len(truth) < 300 else 4
             for label in np.unique(truth):
                 handles[label] = axes.scatter(*points[truth == label].T, s=size, color=colour(label))
             axes.set(title=wrapped(arm.label), xticks=[], yticks=[])
     figure.legend(
-        handles.values(), [short(data.cohort.classes[label]) for label in handles], loc="outside lower center", ncols=5
+        handles.values(), [short(data.groups[0][label]) for label in handles], loc="outside lower center", ncols=5
     )
     return figure

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from uwfmil.core.messages import metric_title
-from uwfmil.report import plots, tables
+from uwfmil.report import agreement, plots, tables
 from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.grid import Grid
 from uwfmil.report.heatmaps import heatmap_grid
@@ -51,15 +51,24 @@ def _scores(data: Data, _: Report) -> Iterator[Item]:
         yield Illustration(
             "scores", f"{metric_title(data.primary)} with intervals", caption, lambda: plots.scores(data)
         )
+        yield tables.detail_table(data)
         yield tables.comparison_table(data)
 
 
 def _diagnostics(data: Data, _: Report) -> Iterator[Item]:
     arms, more = _featured(data.finished)
-    caption = f"Shares of each true class, over all runs.{more}"
-    yield Illustration("confusion", "Confusion matrices", caption, lambda: plots.confusions(data, arms))
-    caption = f"Each class against the rest. Curves are means over runs; calibration pools them, in quantiles.{more}"
-    yield Illustration("curves", "ROC, precision-recall and calibration", caption, lambda: plots.curves(data, arms))
+    scored = arms[0].runs[0].tested.scored
+    if data.cohort.target.detections(scored):
+        if scored.truth.ndim == 1:
+            caption = f"Shares of each true class, over all runs.{more}"
+            yield Illustration("confusion", "Confusion matrices", caption, lambda: plots.confusions(data, arms))
+        caption = f"Each class against the rest, as means over runs. Calibration pools the runs, in quantiles.{more}"
+        yield Illustration("curves", "ROC, precision-recall and calibration", caption, lambda: plots.curves(data, arms))
+    else:
+        caption = f"A point is a test image, at its mean over seeds.{more}"
+        yield Illustration("scatter", "Predicted against true", caption, lambda: agreement.scatter(arms))
+        limits = f"The lines are the mean difference, and 1.96 standard deviations either side of it.{more}"
+        yield Illustration("bland-altman", "Bland-Altman plots", limits, lambda: agreement.bland_altman(arms))
     caption = f"The test images of one run each, since heads do not share a space. A large set is thinned evenly.{more}"
     yield Illustration("umap", "Bag vectors (UMAP)", caption, lambda: plots.bag_space(data, arms))
     trained, more = _featured([arm for arm in data.finished if arm.runs[0].about["history"]])
@@ -72,9 +81,7 @@ def _attention(data: Data, settings: Report) -> Iterator[Item]:
     arms, more = _featured([arm for arm in data.arms if arm.has_attention])
     if arms and settings.images:
         draw = partial(heatmap_grid, data, arms)
-        caption = (
-            f"The paper's view, on each class's first test images. Even near-uniform attention shows a peak.{more}"
-        )
+        caption = f"The paper's view, on each class's first test images. Even flat attention shows a peak.{more}"
         yield Illustration("attention-min-max", "Attention, scaled within each image", caption, lambda: draw("min-max"))
         caption = (
             "As multiples of a uniform share. Overlapping tiles are averaged, and untinted margins are in no tile."

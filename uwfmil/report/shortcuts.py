@@ -11,6 +11,7 @@ from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.grid import Grid
 from uwfmil.stats.bootstrap import MIN_GROUPS, Estimate, Tested, mean_of_runs
 from uwfmil.stats.metrics import Scored
+from uwfmil.targets.multiclass import Multiclass
 
 NON_RETINAL = 0.9  # a tile at least this black
 # A flag needs the whole interval past these, since a report makes many such checks.
@@ -50,14 +51,15 @@ def geometry_score(data: Data) -> Estimate:
 
     facts = np.array([[fact.get(name, 1) for name in ("width", "height", "black")] for fact in data.facts])
     x, scores = np.column_stack([facts, facts[:, 0] / facts[:, 1]]), []
+    names, groups = data.groups
     for fold in data.audit.folds:
         train, test = fold["train"] + fold["val"], np.array(fold["test"])
         forest = RandomForestClassifier(50, min_samples_leaf=max(3, len(train) // 100), random_state=0)
-        probabilities = np.zeros((len(test), len(data.cohort.classes)))
-        forest.fit(x[train], data.labels[train])
+        forest.fit(x[train], groups[train])
+        probabilities = np.zeros((len(test), len(names)))
         probabilities[:, forest.classes_] = forest.predict_proba(x[test])
-        tested = Tested(test, Scored(data.labels[test], probabilities.argmax(axis=1), probabilities))
-        scores.append(data.resampled(tested)["auroc"])
+        tested = Tested(test, Scored(groups[test], probabilities.argmax(axis=1), probabilities))
+        scores.append(data.resampler.scores(Multiclass(names).scores, tested)["auroc"])
     return data.resampler.interval(mean_of_runs(scores))
 
 

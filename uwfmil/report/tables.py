@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from uwfmil.cohort.splits import PARTS
+from uwfmil.cohort.given_splits import PARTS
 from uwfmil.core.files import Json
 from uwfmil.core.messages import interval_text, mean_text, metric_title
 from uwfmil.imaging.reasons import Reason
@@ -13,7 +13,8 @@ from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.comparisons import compare, p_text
 from uwfmil.report.grid import Grid
 from uwfmil.report.paper import reported
-from uwfmil.report.results import summarise
+from uwfmil.report.results import summarise, summarise_baseline
+from uwfmil.stats.metrics import merit
 
 
 def _cell(data: Data, row: Json) -> str:
@@ -25,7 +26,7 @@ def _scores(data: Data, arms: list[ArmResults], name: str, title: str) -> Grid:
     found = [[summarise(data, arm, metric) for metric in data.metrics] for arm in arms]
     header = ["Encoder", *map(metric_title, data.metrics)]
     rows = [[arm.label, *(_cell(data, cell) for cell in cells)] for arm, cells in zip(arms, found, strict=True)]
-    means = np.nan_to_num([[cell["mean"] for cell in cells] for cells in found], nan=-np.inf)
+    means = np.nan_to_num([[merit(cell["metric"]) * cell["mean"] for cell in cells] for cells in found], nan=-np.inf)
     best = np.argwhere((means == means.max(axis=0)) & np.isfinite(means) & (len(arms) > 1))
     bold = {(int(r), int(c) + 1) for r, c in best}
     caption = "Mean ± sample standard deviation over seeds and folds, on the test images. The best is in bold."
@@ -33,7 +34,22 @@ def _scores(data: Data, arms: list[ArmResults], name: str, title: str) -> Grid:
         header.append(f"The paper's {metric_title(data.primary)}")
         rows = [[*row, figure] for row, figure in zip(rows, paper, strict=True)]
         caption += " The last column is quoted from Gong et al., and was not measured here."
+    if data.baselines:
+        rows.append(["Predicting the mean", *(_cell(data, summarise_baseline(data, name)) for name in data.metrics)])
     return Grid(name, title, header, rows, caption, bold=bold)
+
+
+def detail_table(data: Data) -> Grid:
+    """Each label's scores, of which the others are means."""
+    classes, details = data.cohort.classes, data.cohort.target.details()
+    metrics = [name.removesuffix(f"_{classes[0]}") for name in details[:: len(classes) or 1]]
+    rows = [
+        [arm.label, label, *(_cell(data, summarise(data, arm, f"{metric}_{label}")) for metric in metrics)]
+        for arm in data.finished
+        for label in classes
+    ]
+    header = ["Encoder", "Label", *map(metric_title, metrics)]
+    return Grid("labels", "Each label", header, rows if details else [], "Thresholds are in results.csv.", labels=2)
 
 
 def score_tables(data: Data) -> list[Grid]:
@@ -70,16 +86,16 @@ def comparison_table(data: Data) -> Grid:
 
 def count_tables(data: Data) -> Iterator[Grid]:
     cohort, audit = data.cohort, data.audit
-    reasons = Counter(Reason.read(reason).summary for _, reason in [*cohort.left_out, *audit.rejected])
-    flow = [["Listed", f"{len(cohort.samples) + len(cohort.left_out):,}"]]
+    reasons = Counter(Reason.read(reason).summary for _, reason in data.left_out)
+    flow = [["Listed", f"{len(audit.usable) + reasons.total():,}"]]
     flow += [[f"Left out, {reason}", f"{count:,}"] for reason, count in reasons.most_common()]
     flow += [["Used", f"{len(audit.usable):,}"]]
     rows = []
     for part in PARTS:
-        counts = np.array([np.bincount(data.labels[fold[part]], minlength=len(cohort.classes)) for fold in audit.folds])
+        counts = np.array([[len(f[part]), *cohort.target.tally(cohort.labels(f[part])).values()] for f in audit.folds])
         people = np.array([len({cohort.samples[row].patient.casefold() for row in fold[part]}) for fold in audit.folds])
         patients = _range(people) if data.has_patients else "not known"
-        rows.append([part, _range(counts.sum(axis=1)), patients, *map(_range, counts.T)])
+        rows.append([part, _range(counts[:, 0]), patients, *map(_range, counts.T[1:])])
     header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
     yield Grid("counts", "From input to result", ["Step", "Images"], flow)
     yield Grid("splits", "The split", header, rows, "Least to most, over the folds." if len(audit.folds) > 1 else "")

@@ -1,5 +1,7 @@
 """From a head's outputs to probabilities and a class. Fitted on held-out images, never on the test set."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,8 +13,21 @@ from uwfmil.stats.metrics import Scored
 TEMPERATURES = np.geomspace(0.2, 20, 101)
 
 
+class Decider(ABC):
+    """From a head's outputs to what is said of an image. Each is a dataclass, and is stored as its fields."""
+
+    @abstractmethod
+    def probabilities(self, outputs: Array) -> Array: ...
+
+    @abstractmethod
+    def predicted(self, outputs: Array) -> Array: ...
+
+    def scored(self, outputs: Array, truth: Array) -> Scored:
+        return Scored(truth, self.predicted(outputs), self.probabilities(outputs))
+
+
 @dataclass(frozen=True)
-class Decision:
+class Decision(Decider):
     temperature: float = 1.0
     threshold: float | None = None  # binary: the positive class from this probability up
     cuts: list[float] = field(default_factory=list)  # ordinal: where one grade's scores end
@@ -27,9 +42,6 @@ class Decision:
             logits = np.hstack([np.zeros_like(logits), logits])
         odds = np.exp((logits - logits.max(axis=1, keepdims=True)) / self.temperature)
         return odds / odds.sum(axis=1, keepdims=True)
-
-    def scored(self, outputs: Array, truth: Array) -> Scored:
-        return Scored(truth, self.predicted(outputs), self.probabilities(outputs))
 
     def predicted(self, outputs: Array) -> Array:
         if self.cuts:
@@ -50,18 +62,44 @@ def fit_decision(outputs: Array, truth: Array, classes: int, *, ordinal: bool, c
     return decision
 
 
+def agreed_class(decisions: Sequence[Decision], outputs: Sequence[Array]) -> int:
+    """Of one image: the mean output against the mean threshold, or against the median cut points."""
+    if decisions[0].cuts:
+        cuts = np.median([decision.cuts for decision in decisions], axis=0)
+        return int(np.searchsorted(cuts, np.mean(outputs, dtype=np.float64)))
+    shares = np.mean([one.probabilities(output)[0] for one, output in zip(decisions, outputs, strict=True)], axis=0)
+    if thresholds := [decision.threshold for decision in decisions if decision.threshold is not None]:
+        return int(shares[1] >= np.mean(thresholds))
+    return int(shares.argmax())
+
+
 def log_loss(probabilities: Array, truth: Array) -> float:
     return float(-np.log(np.maximum(probabilities[np.arange(len(truth)), truth], 1e-300)).mean())
 
 
-def best_threshold(scores: Array, truth: Array) -> float:
-    """The most accurate threshold, midway between two scores. Of equals, the nearest to one half."""
+def candidate_thresholds(scores: Array, truth: Array) -> tuple[Array, Array, Array]:
+    """Below, between and above the scores; and how many positives and how many negatives lie under each."""
     values, places = np.unique(scores, return_inverse=True)
-    gains = np.r_[0, np.bincount(places, np.where(truth == 1, -1, 1)).cumsum()]
     middles = np.maximum((values[:-1] + values[1:]) / 2, np.nextafter(values[:-1], 2))
-    candidates = np.r_[values[0] / 2, middles, np.nextafter((values[-1] + 1) / 2, 2)]
+    under = [np.r_[0, np.bincount(places, truth == side).cumsum()] for side in (1, 0)]
+    return np.r_[values[0] / 2, middles, np.nextafter((values[-1] + 1) / 2, 2)], under[0], under[1]
+
+
+def _nearest_a_half(candidates: Array, gains: Array) -> float:
     best = candidates[gains == gains.max()]
     return float(best[np.abs(best - 0.5).argmin()])
+
+
+def best_threshold(scores: Array, truth: Array) -> float:
+    """The most accurate. Of equals, the nearest to one half."""
+    candidates, missed, cleared = candidate_thresholds(scores, truth)
+    return _nearest_a_half(candidates, cleared - missed)
+
+
+def best_f1_threshold(scores: Array, truth: Array) -> float:
+    candidates, missed, cleared = candidate_thresholds(scores, truth)
+    hits = missed[-1] - missed
+    return _nearest_a_half(candidates, 2 * hits / (2 * hits + missed + cleared[-1] - cleared))
 
 
 def _ordinal(scores: Array, truth: Array, classes: int) -> Decision:

@@ -9,12 +9,10 @@ import numpy as np
 
 from uwfmil.core.arrays import Array
 
-METRICS = ("qwk", "auroc", "aupr", "accuracy", "f1", "kappa", "precision", "recall")
-
 
 class Scored(NamedTuple):
-    truth: Array  # [images] class numbers
-    predicted: Array  # [images]
+    truth: Array  # a label an image
+    predicted: Array  # likewise
     probabilities: Array  # [images, classes]
 
 
@@ -75,3 +73,32 @@ def tallies(positive: Array, scores: Array, weights: Array) -> tuple[Array, Arra
 def _auroc(hits: Array, misses: Array) -> Array:
     above = hits.cumsum(axis=1) - hits / 2
     return (misses * above).sum(axis=1) / (hits.sum(axis=1) * misses.sum(axis=1))
+
+
+def label_scores(positive: Array, said: Array, scores: Array, weights: Array) -> dict[str, Array]:
+    """Of one yes-or-no label. Its precision, recall and F1 are the positive class's, and 0 where undefined."""
+    hits, found, there = weights @ (positive & said), weights @ said, weights @ positive
+    with np.errstate(invalid="ignore", divide="ignore"):
+        ratios = {"precision": hits / found, "recall": hits / there, "f1": 2 * hits / (found + there)}
+        ranking = detection_scores(positive, scores, weights)
+        accuracy = weights @ (positive == said) / weights.sum(axis=1)
+    return {**ranking, **{name: np.nan_to_num(value) for name, value in ratios.items()}, "accuracy": accuracy}
+
+
+def value_scores(truth: Array, predicted: Array, weights: Array) -> dict[str, Array]:
+    def spread(values: Array) -> Array:
+        """From each weighting's own mean, and exactly zero where what it draws is all one value."""
+        drawn = values - values[(weights > 0).argmax(axis=1), None]
+        return drawn - (shares * drawn).sum(axis=1, keepdims=True)
+
+    with np.errstate(invalid="ignore", divide="ignore"):
+        shares, error = weights / weights.sum(axis=1, keepdims=True), predicted - truth
+        x, y, squared = spread(truth), spread(predicted), shares @ error**2
+        xx, yy, xy = ((shares * one * other).sum(axis=1) for one, other in ((x, x), (y, y), (x, y)))
+        r2 = np.where(xx > 0, 1 - squared / xx, np.nan)
+        return {"mae": shares @ np.abs(error), "rmse": np.sqrt(squared), "r2": r2, "pearson": xy / np.sqrt(xx * yy)}
+
+
+def merit(metric: str) -> int:
+    """1 where more of it is better, and -1 where less is."""
+    return -1 if metric in ("mae", "rmse") else 1

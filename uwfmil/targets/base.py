@@ -1,99 +1,128 @@
-"""What the rest of uwfmil asks of a kind of target, answered here for an image that has one class of several."""
+"""What the rest of uwfmil asks of a kind of target."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.errors import InputError, listed
-from uwfmil.stats.decision import Decision, fit_decision
-from uwfmil.stats.metrics import Scored, agreement_scores, auroc_against_rest
-from uwfmil.targets.labels import Cells, identity
+from uwfmil.core.errors import listed
+from uwfmil.core.files import Json
+from uwfmil.stats.decision import Decider
+from uwfmil.stats.metrics import Scored
+from uwfmil.targets.labels import Cells, Flagger
+
+Label = Any  # an image's, in its target's own form, which JSON can hold
 
 
 class Goal(NamedTuple):
     """What a head's outputs are trained towards."""
 
     loss: Literal["softmax", "sigmoid", "squared"]
-    wanted: Array  # [classes, outputs]
+    outputs: int
+    wanted: Callable[[Array], Array]  # labels to [images, outputs]
     phrase: str  # the loss, as Methods names it
 
 
 @dataclass(frozen=True)
 class Target(ABC):
-    classes: list[str]
+    classes: list[str]  # each has a probability
 
     task: ClassVar[str]
     metrics: ClassVar[tuple[str, ...]]  # the first is the primary one
+    joins_columns: ClassVar[bool] = False  # several 0/1 columns make one such target
 
     @classmethod
     @abstractmethod
     def of(cls, cells: Cells) -> Self:
         """Refuses labels that do not suit this kind."""
 
-    @property
-    def primary(self) -> str:
-        return self.metrics[0]
+    @abstractmethod
+    def parse(self, text: str) -> Label | None: ...
 
-    def parse(self, text: str) -> int | None:
-        return next((number for number, name in enumerate(self.classes) if identity(name) == identity(text)), None)
+    @abstractmethod
+    def cell(self, label: Label) -> str | float:
+        """A label as a table shows it."""
 
-    def strata(self, labels: Sequence[int]) -> list[int]:
-        """What splits keep in proportion."""
-        return list(labels)
+    def expected(self) -> str:
+        return f"one of {listed(self.classes)}"
 
-    def tally(self, labels: Sequence[int]) -> dict[str, int]:
-        counts = Counter(labels)
-        return {name: counts[number] for number, name in enumerate(self.classes)}
+    @abstractmethod
+    def groups(self, labels: Sequence[Label]) -> tuple[list[str], Array]:
+        """A few named groups, and each image's, for pictures and the shortcut audit."""
 
-    def describe(self, labels: Sequence[int], between: str = ", ") -> str:
-        return f"{self.task} ({between.join(f'{name} {count:,}' for name, count in self.tally(labels).items())})"
+    def strata(self, labels: Sequence[Label]) -> list[list[int]]:
+        """For each image, what splits keep in proportion."""
+        return self.groups(labels)[1][:, None].tolist()
 
-    def goal(self, objective: str) -> Goal:
-        return Goal("softmax", np.eye(len(self.classes)), "cross-entropy")
+    def tally(self, labels: Sequence[Label]) -> dict[str, int]:
+        """The images of each class."""
+        return {}
 
-    def is_ordinal(self, objective: str) -> bool:
-        """Whether the head regresses one score on the class number."""
-        return self.goal(objective).loss == "squared"
+    def split_fault(self, part: str, labels: Sequence[Label], whole: Sequence[Label]) -> str:
+        """What one part of a split lacks to be trained, validated or tested on."""
+        return "has too few images" if len(labels) < 2 else ""
 
-    def outputs(self, objective: str) -> int:
-        return self.goal(objective).wanted.shape[1]
+    @abstractmethod
+    def describe(self, labels: Sequence[Label]) -> str: ...
 
-    def decide(self, outputs: Array, labels: Array, objective: str, calibrate: bool) -> Decision:
+    def advice(self, flag: Flagger) -> str:
+        """A choice that was made for the user, and how to change it."""
+        return ""
+
+    def fitted_to(self, training: Array) -> Self:
+        """With whatever its goal takes from the training labels."""
+        return self
+
+    @abstractmethod
+    def goal(self, objective: str) -> Goal: ...
+
+    def balance(self, training: Array) -> Callable[[Array], Array] | None:
+        """Labels to the weights of their losses, as [images, 1] or [images, outputs]."""
+        return None
+
+    @abstractmethod
+    def decide(self, outputs: Array, labels: Array, objective: str, calibrate: bool) -> Decider:
         """From held-out images."""
-        ordinal = self.is_ordinal(objective)
-        return fit_decision(outputs, labels, len(self.classes), ordinal=ordinal, calibrate=calibrate)
+
+    @abstractmethod
+    def decider(self, stored: Json) -> Decider: ...
+
+    @abstractmethod
+    def agreed(self, deciders: Sequence[Any], outputs: Sequence[Array]) -> Label:
+        """What an ensemble says of one image."""
+
+    def thresholds(self, stored: Json) -> Json:
+        """As columns of results.csv."""
+        return {}
 
     def decision_sentence(self, objective: str, held_out: str) -> str:
         return ""
 
-    def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
-        """Each metric under each row of `weights`, which is [weightings, images]."""
-        with np.errstate(invalid="ignore", divide="ignore"):
-            values = agreement_scores(scored, weights) | self.ranking_scores(scored, weights)
-        return {name: values[name] for name in self.metrics}
+    def stratified_by(self) -> str:
+        return "class"
 
-    def ranking_scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
-        return {"auroc": auroc_against_rest(scored, weights)}
+    @property
+    def primary(self) -> str:
+        return self.metrics[0]
+
+    def details(self) -> list[str]:
+        """Scores that are given beside the metrics."""
+        return []
+
+    @abstractmethod
+    def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
+        """Each metric and detail under each row of `weights`, which is [weightings, images]."""
 
     def score(self, scored: Scored) -> dict[str, float]:
         return {name: float(value[0]) for name, value in self.scores(scored, np.ones((1, len(scored.truth)))).items()}
 
-    def curve_classes(self) -> list[int]:
-        """Those that get a curve against the rest."""
-        return list(range(len(self.classes)))
+    def baseline(self, training: Array, truth: Array) -> Scored | None:
+        """What could be said of these images without looking at them."""
+        return None
 
-
-def regressed(classes: int) -> Goal:
-    return Goal("squared", np.arange(classes)[:, None] - (classes - 1) / 2, "squared error on the grade")
-
-
-def wrong_count(task: str, classes: list[str]) -> InputError:
-    return InputError(
-        f"A {task} task cannot have the {len(classes)} classes {listed(classes)}; "
-        "change task, or merge classes with map."
-    )
+    def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
+        """Each yes-or-no question that it holds: who is positive, and each image's score."""
+        return {}

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
-
 from uwfmil.core.arrays import Array
 from uwfmil.stats.metrics import Scored, detection_scores
-from uwfmil.targets.base import Goal, Target, regressed, wrong_count
-from uwfmil.targets.labels import Cells, class_names
+from uwfmil.targets.base import Goal
+from uwfmil.targets.labels import Cells, Flagger, class_names
+from uwfmil.targets.one_class import OneClass, wrong_count
+from uwfmil.targets.wording import negativity
 
 
-class Binary(Target):
+class Binary(OneClass):
     task = "binary"
     metrics = ("auroc", "aupr", "accuracy", "f1", "kappa", "precision", "recall")
 
@@ -19,13 +19,20 @@ class Binary(Target):
     def of(cls, cells: Cells) -> Self:
         if len(classes := class_names(cells, on_a_scale=True)) != 2:
             raise wrong_count(cls.task, classes)
-        return cls(classes)
+        first, second = classes
+        is_backwards = not cells.declared and negativity(second, first) > negativity(first, second)
+        return cls([second, first] if is_backwards else classes)
 
-    def describe(self, labels: Sequence[int], between: str = ", ") -> str:
+    def describe(self, labels: Sequence[int]) -> str:
         return f"{super().describe(labels)}; {self.classes[1]} is the positive class"
 
+    def advice(self, flag: Flagger) -> str:
+        return f"To make {self.classes[0]} the positive one, pass {flag('classes', self.classes[::-1])}"
+
     def goal(self, objective: str) -> Goal:
-        return regressed(2) if objective == "ridge" else Goal("sigmoid", np.array([[0], [1]]), "cross-entropy")
+        if objective == "ridge":
+            return self.regressed(objective)
+        return Goal("sigmoid", 1, lambda labels: labels[:, None], "cross-entropy")
 
     def decision_sentence(self, objective: str, held_out: str) -> str:
         return f"The threshold maximised accuracy on {held_out}."
@@ -33,5 +40,5 @@ class Binary(Target):
     def ranking_scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
         return detection_scores(scored.truth == 1, scored.probabilities[:, 1], weights)
 
-    def curve_classes(self) -> list[int]:
-        return [1]
+    def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
+        return {self.classes[1]: (scored.truth == 1, scored.probabilities[:, 1])}

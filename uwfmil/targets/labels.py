@@ -1,11 +1,12 @@
 """Label text to classes and their order."""
 
 import re
+import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uwfmil.core.errors import InputError, listed
 
@@ -27,12 +28,20 @@ def are_numbers(names: Sequence[str]) -> bool:
     return all(_WHOLE.fullmatch(name) for name in names)
 
 
+Flagger = Callable[[str, Any], str]  # a setting of a target and a value, as the flag that gives it
+
+
+def plain_flag(setting: str, value: Any) -> str:
+    return f"--{setting} {shlex.quote(value if isinstance(value, str) else ','.join(value))}"
+
+
 class Cells(NamedTuple):
     """A data set's labels as they were written."""
 
     texts: Sequence[str]
     declared: Sequence[str]  # the classes that the user listed, in order
     source: str
+    flag: Flagger = plain_flag
 
 
 def class_names(cells: Cells, *, on_a_scale: bool) -> list[str]:
@@ -46,23 +55,28 @@ def class_names(cells: Cells, *, on_a_scale: bool) -> list[str]:
     return classes
 
 
-def _found_classes(cells: Cells, on_a_scale: bool) -> list[str]:
+def commonest_spellings(texts: Iterable[str], source: str, remedy: str = "check --label-column") -> list[str]:
     commonest: dict[str, str] = {}
-    for label, _ in sorted(Counter(cells.texts).items(), key=lambda item: (-item[1], item[0])):
+    for label, _ in sorted(Counter(map(spelling, texts)).items(), key=lambda item: (-item[1], item[0])):
         commonest.setdefault(identity(label), label)
-    names, source = [commonest[key] for key in sorted(commonest)], cells.source
-    if len(names) > MAX_CLASSES:
-        raise InputError(f"{source} has {len(names):,} labels, over the limit of {MAX_CLASSES}; check --label-column.")
+    if len(commonest) > MAX_CLASSES:
+        raise InputError(f"{source} has {len(commonest):,} labels, over the limit of {MAX_CLASSES}; {remedy}.")
+    return [commonest[key] for key in sorted(commonest)]
+
+
+def _found_classes(cells: Cells, on_a_scale: bool) -> list[str]:
+    source, regress = cells.source, f"if they are measurements, pass {cells.flag('task', 'regression')}"
+    names = commonest_spellings(cells.texts, source, f"check --label-column, or {regress}")
     numbers = sorted(int(name) for name in names if _WHOLE.fullmatch(name))
     if words := [name for name in names if not _WHOLE.fullmatch(name)]:
         if len(numbers) > 1 and on_a_scale:
-            remedy = "use --drop or --map on those, or list every class with --classes"
+            remedy = f"use --drop or --map on those, or list every class with --classes; {regress}"
             raise InputError(f"{source} mixes numbered grades with {listed(words)}; {remedy}.")
         return names
     if len(numbers) <= 2 or not on_a_scale:
         return [str(number) for number in numbers]
     if max(higher - lower for lower, higher in pairwise(numbers)) > 2:  # 9 often stands for ungradable
-        remedy = "list the scale with --classes, or --drop the odd ones"
+        remedy = f"list the scale with --classes, or --drop the odd ones; {regress}"
         raise InputError(f"The grades {listed(numbers)} have wide gaps; {remedy}.")
     # A grade with no images keeps its place: closing the gap would change the kappa.
     return [str(number) for number in range(numbers[0], numbers[-1] + 1)]

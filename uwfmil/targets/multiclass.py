@@ -2,11 +2,11 @@
 
 from typing import Self
 
-from uwfmil.targets.base import Target, wrong_count
 from uwfmil.targets.labels import Cells, class_names
+from uwfmil.targets.one_class import OneClass, wrong_count
 
 
-class Multiclass(Target):
+class Multiclass(OneClass):
     task = "multiclass"
     metrics = ("auroc", "accuracy", "f1", "kappa", "precision", "recall")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from uwfmil.cohort.settings import Dataset
+from uwfmil.cohort.settings import Dataset, as_tables
 from uwfmil.core.config import merged, nested, read_toml, validated
 from uwfmil.core.errors import InputError, choices, listed
 from uwfmil.core.files import Json
@@ -49,13 +49,17 @@ def load_study(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping
             raise InputError(f"There is no {STUDY_FILE} here; give --data, name a study file, or run `uwfmil init`.")
         path = STUDY_FILE
     content, base = (read_toml(path, "study"), path.absolute().parent) if path else ({}, Path.cwd())
-    content = _with_absolute_paths(content, base)
+    content, overrides = (
+        _with_absolute_paths(_with_target_tables(content), base),
+        _with_target_tables(nested(overrides)),
+    )
+    dataset = {name: as_tables(value) if name == "targets" else value for name, value in dataset.items()}
     if "source" in dataset:
         source = Path(dataset["source"]).expanduser().absolute()
         content["datasets"] = {source.resolve().name if source.is_dir() else source.stem: dict(dataset)}
     elif isinstance(content.get("datasets"), dict):
-        content = merged(content, {"datasets": dict.fromkeys(content["datasets"], dataset)})
-    content = _with_absolute_paths(merged(content, nested(overrides)), Path.cwd())
+        content["datasets"] = {name: _with_flags(spec, dataset) for name, spec in content["datasets"].items()}
+    content = _with_absolute_paths(merged(content, overrides), Path.cwd())
     if isinstance(own := content.get("encoders"), dict) and own and isinstance(content.get("sweep", {}), dict):
         content = merged({"sweep": {"encoders": list(own)}}, content)  # those described, unless others are listed
     study = validated(Study, content, str(path) if path else "Settings")
@@ -64,26 +68,48 @@ def load_study(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping
     return study, base
 
 
-def _with_absolute_paths(content: Json, base: Path) -> Json:
-    def table(value: object) -> Json:
-        return value if isinstance(value, dict) else {}  # validation reports the others
+def _table(value: object) -> Json:
+    return value if isinstance(value, dict) else {}  # validation reports the others
 
+
+def _with_target_tables(content: Json) -> Json:
+    """Before any merging, so that a setting for one target leaves the others in place."""
+    specs = {name: _table(spec) for name, spec in _table(content.get("datasets")).items()}
+    tables = {name: {"targets": as_tables(spec["targets"])} for name, spec in specs.items() if "targets" in spec}
+    return merged(content, {"datasets": tables}) if tables else content
+
+
+def _with_flags(spec: Any, flags: Mapping[str, Any]) -> Any:
+    """--allow adds to a study's list, and --target chooses among its targets, which keep their settings."""
+    if not isinstance(spec, dict):
+        return spec
+    result = merged(spec, flags)
+    if "allow" in flags and isinstance(spec.get("allow"), list):
+        result["allow"] = spec["allow"] + flags["allow"]
+    if "targets" in flags:
+        result["targets"] = {name: result["targets"][name] for name in flags["targets"]}
+    return result
+
+
+def _with_absolute_paths(content: Json, base: Path) -> Json:
     def absolute(values: Json, names: list[str]) -> Json:
         return {
             name: str(base / Path(values[name]).expanduser()) for name in names if isinstance(values.get(name), str)
         }
 
     changes: Json = {}
-    for name, spec in table(content.get("datasets")).items():
-        if paths := absolute(table(spec), ["source", "image_root"]):
+    for name, spec in _table(content.get("datasets")).items():
+        if paths := absolute(_table(spec), ["source", "image_root"]):
             changes = merged(changes, {"datasets": {name: paths}})
-    if weights := table(table(content.get("sweep")).get("weights")):
+    if weights := _table(_table(content.get("sweep")).get("weights")):
         changes["sweep"] = {"weights": absolute(weights, list(weights))}
     return merged(content, changes)
 
 
 def define(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping[str, Any]) -> Definition:
     study, base = load_study(path, dataset, overrides)
+    typed = nested(overrides)
+    overrides = {f"{section}.{name}": v for section, values in typed.items() for name, v in _table(values).items()}
     base_variant = "default" if study.sweep.recipe == "paper" else study.sweep.recipe
     if base_variant in study.variants:
         raise InputError(f"variants.{base_variant} has the name of the study's own settings; rename it.")
@@ -149,6 +175,6 @@ def _method(study: Study, variant: Variant, name: str) -> Method:
 def _weights(name: str, study: Study, base: Path, overrides: Mapping[str, Any]) -> Weights:
     """Paths that were typed on the command line are relative to where it was typed."""
     if name in study.encoders:
-        is_typed = "weights" in nested(overrides).get("encoders", {}).get(name, {})
+        is_typed = "weights" in overrides.get(f"encoders.{name}", {})
         return study.encoders[name].named(name, Path.cwd() if is_typed else base)
     return parse_encoder(name, Path.cwd() if "sweep.encoders" in overrides else base)

@@ -29,7 +29,7 @@ class SweepFolder:
         return self.ledger.folder / kind / f"{key}.{suffix}"
 
     def model_folder(self, *names: str) -> Path:
-        return self.out.joinpath("models", *map(file_name, names))
+        return self.out.joinpath("models", *map(file_name, filter(None, names)))
 
     @classmethod
     def holding(cls, model: Path) -> "SweepFolder | None":
@@ -53,7 +53,7 @@ class SweepFolder:
         return Audit(**content["audit"]), content["facts"]
 
     def keep_split(self, key: str, audit: Audit, facts: list[Json]) -> Path:
-        needed = ("sha256", "digest", "width", "height", "black")
+        needed = ("sha256", "digest", "width", "height", "black", "burned_in")
         slim = [{name: fact[name] for name in needed if name in fact} for fact in facts]
         write_json(path := self.path("splits", key, "json"), {"audit": asdict(audit), "facts": slim})
         return path

@@ -1,5 +1,6 @@
 """A study as a graph of steps."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -96,11 +97,12 @@ class SweepPlanner:
             samples = [(s.path, s.order, s.label, s.patient, s.split) for s in cohort.samples]
             used = dict.fromkeys(arm.encoder for arm in self.definition.arms if arm.dataset == dataset)
             tokens = self.tokens[dataset]
+            classes = cohort.several or cohort.classes
             self.splits[dataset] = SplitStep(
                 after=after,
                 dataset=dataset,
                 cohort=self.cohort_keys[dataset],
-                identity=key_of(REVISIONS["split"], samples, tokens, cohort.classes, cohort.task, how, images),
+                identity=key_of(REVISIONS["split"], samples, tokens, classes, cohort.task, how, images),
                 manifests=[step.key() for group in after for step in self.groups[group]],
                 shards={name: found for name in used if (found := shards_behind(self.pins[name].weights))},
             )
@@ -160,5 +162,6 @@ class SweepPlanner:
             fold=0,
             checkpoint_seconds=self.definition.study.sweep.checkpoint_seconds,
         )
-        runs = [first.model_copy(update={"seed": seed, "fold": fold}) for seed in arm.seeds for fold in range(folds)]
+        each = itertools.product(self.cohorts[arm.dataset].by_target, arm.seeds, range(folds))
+        runs = [first.model_copy(update={"target": target, "seed": seed, "fold": fold}) for target, seed, fold in each]
         self.groups.setdefault(first.group(), []).extend(runs)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.status import is_active
 from uwfmil.cohort.audit import audit_table
-from uwfmil.cohort.cohort import Cohort, crossed, read_cohort
+from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.crossing import crossed
+from uwfmil.cohort.outcomes import flagger
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import read_json_if_there
@@ -35,7 +37,7 @@ class Pinned(NamedTuple):
 
 def read_cohorts(study: Study) -> dict[str, Cohort]:
     specs = {name: spec.model_copy(update={"encoders": None, "seeds": None}) for name, spec in study.datasets.items()}
-    real = {name: read_cohort(spec) for name, spec in specs.items() if spec.source}
+    real = {name: read_cohort(spec, name=name) for name, spec in specs.items() if spec.source}
     return {
         name: real.get(name) or crossed(spec, real[spec.train_on or ""], real[spec.test_on or ""])
         for name, spec in specs.items()
@@ -50,7 +52,10 @@ def check_cohorts(definition: Definition, cohorts: dict[str, Cohort]) -> dict[st
         audit = audit_table(cohort)
         audit.require_sound(name)
         try_decoders([sample.path for sample in cohort.samples], definition.study.images)
-        say(f"{name}: {cohort.describe()}.\n  Split: {describe_split(cohort)}.")
+        for target, each in cohort.by_target.items():
+            advice = each.target.advice(flagger(name, target)) if cohort.spec.source else ""
+            say(f"{', '.join(filter(None, (name, target)))}: {each.describe()}. {advice}".rstrip())
+        say(f"  Split: {describe_split(cohort)}.")
         for note in [*cohort.notes, *audit.notes]:
             say(f"  {note}")
         if cohort.left_out:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.files import read_json_if_there, write_json
-from uwfmil.core.keys import hash_file, stamp_of
+from uwfmil.core.keys import stamp_of
 from uwfmil.features.prepare import read_facts
+from uwfmil.imaging.pixels import PLAIN_SUFFIXES, content_hash
 
 MOST_HASHED = 2000  # past this, a login node leaves the reading to the tasks, which then find nothing to redo
 
@@ -26,7 +27,8 @@ class Stamps:
         return {(fact["path"], fact["stamp"]): fact["sha256"] for fact in read_facts(manifests)}
 
     def tokens(self, paths: Iterable[str]) -> list[str]:
-        return [self._token(path) for path in paths]
+        """Marked for the formats whose decoding has been corrected, so that they are looked at again."""
+        return [self._token(path) + ("" if path.lower().endswith(PLAIN_SUFFIXES) else ":2") for path in paths]
 
     def _token(self, path: str) -> str:
         now = stamp_of(path)
@@ -40,7 +42,7 @@ class Stamps:
         if now.partition(":")[0] != stamp.partition(":")[0] or self.hashed >= MOST_HASHED:
             return False
         self.hashed += 1
-        return hash_file(path) == (self._hashes.get((path, stamp)) or self._hashes.get((path, token)))
+        return content_hash(Path(path)) == (self._hashes.get((path, stamp)) or self._hashes.get((path, token)))
 
     def save(self) -> None:
         if self.changed:

@@ -28,6 +28,7 @@ class HeadStep(SweepStep):
     split: str  # and its key
     features: FeatureSet
     cached: bool  # false where fine-tuning recomputes the frozen blocks
+    target: str = ""  # where the data set has several
     variant: str
     seed: int
     fold: int
@@ -41,7 +42,8 @@ class HeadStep(SweepStep):
         return f"head/{self.dataset}/{self.encoder}/{self.features.key()[:6]}{'' if self.cached else '-recomputed'}"
 
     def name(self) -> str:
-        return f"head/{self.dataset}/{self.encoder}/{self.variant}/seed{self.seed}/fold{self.fold}"
+        data = f"{self.dataset}/{self.target}" if self.target else self.dataset
+        return f"head/{data}/{self.encoder}/{self.variant}/seed{self.seed}/fold{self.fold}"
 
     def needs(self) -> Needs:
         return self.usual._replace(gpu=self.features.device != "cpu")
@@ -64,7 +66,7 @@ class HeadStep(SweepStep):
         key = self._content_key(run, here.features)
         name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
         model, outputs = (
-            folder.model_folder(self.dataset, self.encoder, self.variant) / name,
+            folder.model_folder(self.dataset, self.target, self.encoder, self.variant) / name,
             folder.path("outputs", key),
         )
         if not (is_whole(model, "model") and is_whole(outputs)):
@@ -79,12 +81,13 @@ class HeadStep(SweepStep):
         from uwfmil.mil.fit import Part, Problem
         from uwfmil.mil.run import Run
 
-        cohort, (audit, facts) = folder.cohort(self.cohort), folder.split(self.split)
-        fold = audit.folds[self.fold]
+        cohort, (audit, facts) = folder.cohort(self.cohort).by_target[self.target], folder.split(self.split)
+        fold = audit.of(cohort).folds[self.fold]
         train, val = (Part(np.array(fold[part]), np.array(cohort.labels(fold[part]))) for part in ("train", "val"))
         return Run(
             method=here.method,
-            problem=Problem(cohort.target, train, val, self.seed),
+            problem=Problem(cohort.target.fitted_to(train.labels), train, val, self.seed),
+            columns=cohort.columns,
             test_rows=np.array(fold["test"]),
             groups=np.array(audit.groups),
             facts=facts,
@@ -100,5 +103,5 @@ class HeadStep(SweepStep):
         target, train, val, seed = run.problem
         fitted = [(run.hashes(rows), labels.tolist()) for rows, labels in (train, val)]
         groups = np.unique(run.groups[np.concatenate([train.rows, val.rows])], return_inverse=True)[1]
-        data = fitted, groups.tolist(), run.hashes(run.test_rows), target.classes, target.task
+        data = fitted, groups.tolist(), run.hashes(run.test_rows), target.classes, target.task, *run.columns
         return key_of(REVISIONS["head"], features.key, run.weights.pooling, self._recipe(), data, seed)

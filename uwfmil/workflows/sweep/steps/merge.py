@@ -1,6 +1,7 @@
 """Gathers whatever runs have finished into the tables and the report."""
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from uwfmil.cluster.attempt import Context
@@ -70,27 +71,30 @@ class PlannedSweep:
             for note in self.ledger.read("done", task.key).get("result", {}).get("notes", [])
         ]
 
+    def _data(self) -> Iterator[Data]:
+        for task, step in self.plan.steps(SplitStep):
+            if self.ledger.is_intact(task):
+                whole, (audit, facts) = self.folder.cohort(step.cohort), self.folder.split(task.key)
+                for target, cohort in whole.by_target.items():
+                    yield Data(step.dataset, target, cohort, audit, facts, [], self.last.report.resamples)
+
     def collect(self) -> Collected:
-        folder, report, missing = self.folder, self.last.report, []
-        datasets = {
-            step.dataset: Data(step.dataset, folder.cohort(step.cohort), *folder.split(task.key), [], report.resamples)
-            for task, step in self.plan.steps(SplitStep)
-            if self.ledger.is_intact(task)
-        }
+        datasets, missing = {(data.dataset, data.target_name): data for data in self._data()}, []
         arms: dict[tuple[str, ...], ArmResults] = {}
         for task, head in self.plan.steps(HeadStep):
             features, is_base = head.features, head.variant == self.last.base_variant
             empty = ArmResults(head.encoder, head.variant, features.method, features.weights, is_base, 0, [])
-            arm = arms.setdefault((head.dataset, head.encoder, head.variant), empty)
+            arm = arms.setdefault((head.dataset, head.target, head.encoder, head.variant), empty)
             arm.planned += 1
-            if (data := datasets.get(head.dataset)) and self.ledger.is_intact(task):
+            if (data := datasets.get((head.dataset, head.target))) and self.ledger.is_intact(task):
                 result = self.ledger.read("done", task.key)["result"]
-                arm.runs.append(data.read_run(head.seed, head.fold, result["model"], folder.out / result["outputs"]))
+                outputs = self.folder.out / result["outputs"]
+                arm.runs.append(data.read_run(head.seed, head.fold, result["model"], outputs))
             else:
                 missing.append(task.id.removeprefix("head/"))
-        for name, data in datasets.items():
-            data.arms = sorted((arm for key, arm in arms.items() if key[0] == name), key=lambda arm: not arm.is_base)
-        return Collected(list(datasets.values()), missing, report, self.plan.code)
+        for names, data in datasets.items():
+            data.arms = sorted((arm for key, arm in arms.items() if key[:2] == names), key=lambda arm: not arm.is_base)
+        return Collected(list(datasets.values()), missing, self.last.report, self.plan.code)
 
     def merge(self, draw: bool) -> list[Path]:
         """Raises, after writing all that it can, if runs are missing."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from uwfmil.cluster.step import Outcome
 from uwfmil.cohort.audit import audit_pixels
+from uwfmil.cohort.crossing import written_patients
 from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
 from uwfmil.features.prepare import Manifest
@@ -35,10 +36,12 @@ class SplitStep(SweepStep):
         facts, signatures = [manifest.facts[place] for place in order], manifest.signatures[order]
         audit = audit_pixels(cohort, facts, signatures)
         audit.require_sound(self.dataset)
-        hashes, patients = [fact["sha256"] for fact in facts], [sample.patient for sample in cohort.samples]
+        hashes, patients = [fact["sha256"] for fact in facts], written_patients(cohort)
         for encoder, shards in self.shards.items():
-            if seen := int(in_shards(Path(shards), hashes, patients, signatures).sum()):
-                audit.notes.append(overlap_note(f"The pretraining set of {encoder}", seen))
+            if (seen := in_shards(Path(shards), hashes, patients, signatures)).any():
+                note = overlap_note(f"The pretraining set of {encoder}", int(seen.sum()))
+                tested = sum(bool(seen[row]) for fold in audit.folds for row in fold["test"])
+                audit.notes.append(f"{note} Test images among them: {tested:,}." if len(audit.folds) == 1 else note)
         left_out = by_reason(reason for _, reason in audit.rejected)
         notes = [f"Left out: {left_out}; see rejected.csv.", *audit.notes] if left_out else audit.notes
         return Outcome([folder.keep_split(self.key(), audit, facts)], result={"notes": notes})

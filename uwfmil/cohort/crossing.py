@@ -1,0 +1,48 @@
+"""A data set that trains on one cohort and tests on another."""
+
+from dataclasses import replace
+
+from uwfmil.cohort.cohort import Cohort, Sample
+from uwfmil.cohort.settings import Dataset
+from uwfmil.core.errors import InputError, listed
+from uwfmil.targets.labels import identity
+
+
+def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
+    """Where either has a given split, its sides are kept to."""
+    if _scales(train) != _scales(test):
+        sides = f"{spec.train_on} has the classes {_told(train)} and {spec.test_on} has {_told(test)}"
+        raise InputError(f"{sides}; make them the same with map and classes.")
+
+    def moved(sample: Sample, source: str | None, split: str) -> Sample:
+        # Two hospitals can both have a patient 1 and an image 1.jpg.
+        patient = f"{source}/{sample.patient}" if sample.patient else ""
+        return sample._replace(order=f"{source}/{sample.order}", patient=patient, split=split)
+
+    samples = [
+        moved(s, spec.train_on, "val" if s.split == "val" else "train") for s in train.samples if s.split != "test"
+    ]
+    samples += [moved(s, spec.test_on, "test") for s in test.samples if s.split not in ("train", "val")]
+    inherited = {"validation", "split_seed", "group_repeats", "max_rejected"} - spec.model_fields_set
+    changes = {name: getattr(train.spec, name) for name in inherited} | {
+        "allow": [*dict.fromkeys(train.spec.allow + spec.allow)]
+    }
+    notes = [f"Trained on {spec.train_on} and tested on {spec.test_on}."]
+    both = replace(train, spec=spec.model_copy(update=changes), samples=samples, unlisted=[], notes=notes)
+    return replace(both, left_out=train.left_out + test.left_out)
+
+
+def _scales(cohort: Cohort) -> dict[str, list[str]]:
+    return {name: list(map(identity, each.classes)) for name, each in cohort.by_target.items()}
+
+
+def _told(cohort: Cohort) -> str:
+    return " / ".join(f"{name} {listed(each.classes) or each.task}".strip() for name, each in cohort.by_target.items())
+
+
+def written_patients(cohort: Cohort) -> list[str]:
+    """Each sample's patient as its own table has it."""
+    spec = cohort.spec
+    if not spec.train_on:
+        return [sample.patient for sample in cohort.samples]
+    return [s.patient.removeprefix(f"{spec.test_on if s.split == 'test' else spec.train_on}/") for s in cohort.samples]

@@ -1,0 +1,155 @@
+"""Any number of findings in one image. A label is a 0 or 1 for each."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from uwfmil.core.arrays import Array
+from uwfmil.core.errors import InputError, listed
+from uwfmil.core.files import Json
+from uwfmil.stats.decision import Decider, Decision, agreed_class, best_f1_threshold, fit_decision
+from uwfmil.stats.metrics import Scored, label_scores
+from uwfmil.targets.base import Goal, Label, Target
+from uwfmil.targets.labels import Cells, commonest_spellings, identity, spelling
+from uwfmil.targets.one_class import class_weights
+from uwfmil.targets.wording import JOINERS, NAMED_NEGATIVE, negativity
+
+NO_FINDING = "(none)"
+LABEL_METRICS = ("auroc", "aupr", "f1")  # given for each label too
+_FLAGS = re.compile(r"\[\s*[01](\s*[, ]\s*[01])+\s*\]")  # as MMRDR lists its lesions
+
+
+@dataclass(frozen=True)
+class EachLabel(Decider):
+    each: list[Decision]
+
+    def probabilities(self, outputs: Array) -> Array:
+        return np.stack([one.probabilities(outputs[:, [n]])[:, 1] for n, one in enumerate(self.each)], axis=1)
+
+    def predicted(self, outputs: Array) -> Array:
+        return np.stack([one.predicted(outputs[:, [n]]) for n, one in enumerate(self.each)], axis=1)
+
+
+def _names_in(text: str, separator: str) -> list[str]:
+    names = (spelling(name).strip("'\" ") for name in text.strip("[]").split(separator))
+    return [name for name in names if name]
+
+
+def _is_no_finding(name: str) -> bool:
+    return name == NO_FINDING or (negativity(name, "") == NAMED_NEGATIVE and not name.isdigit())
+
+
+class Multilabel(Target):
+    task = "multilabel"
+    metrics = ("auroc", "aupr", "f1", "accuracy", "precision", "recall")
+    joins_columns = True
+
+    @classmethod
+    def of(cls, cells: Cells) -> Self:
+        texts = Counter(cells.texts)
+        if cells.declared:
+            classes = [spelling(name) for name in cells.declared]
+        elif texts and all(map(_FLAGS.fullmatch, texts)):
+            classes = [str(number + 1) for number in range(len(re.findall("[01]", cells.texts[0])))]
+        else:
+            separator = next((sign for sign in JOINERS if any(sign in text for text in texts)), JOINERS[0])
+            names = [name for text in cells.texts for name in _names_in(text, separator) if not _is_no_finding(name)]
+            classes = commonest_spellings(names, cells.source)
+        if len(set(map(identity, classes))) < max(2, len(classes)):
+            raise InputError(
+                f"{cells.source} has the labels {listed(classes)}; multilabel needs two or more, each once."
+            )
+        return cls(classes)
+
+    def parse(self, text: str) -> list[int] | None:
+        if _FLAGS.fullmatch(text):
+            return flags if len(flags := list(map(int, re.findall("[01]", text)))) == len(self.classes) else None
+        known = list(map(identity, self.classes))
+        for separator in JOINERS:
+            names = {identity(name) for name in _names_in(text, separator)}
+            if all(name in known or _is_no_finding(name) for name in names):
+                return [int(name in names) for name in known]
+        return None
+
+    def cell(self, label: Sequence[int]) -> str:
+        return ";".join(name for name, has in zip(self.classes, label, strict=True) if has) or NO_FINDING
+
+    def expected(self) -> str:
+        return f"made of {listed(self.classes)}"
+
+    def _flags(self, labels: Sequence[Label]) -> Array:
+        return np.array(labels, int).reshape(-1, len(self.classes))
+
+    def groups(self, labels: Sequence[Label]) -> tuple[list[str], Array]:
+        """By each image's first finding."""
+        flags = self._flags(labels)
+        return [NO_FINDING, *self.classes], np.where(flags.any(axis=1), flags.argmax(axis=1) + 1, 0)
+
+    def strata(self, labels: Sequence[Label]) -> list[list[int]]:
+        return [(np.flatnonzero(flags) + 1).tolist() or [0] for flags in self._flags(labels)]
+
+    def tally(self, labels: Sequence[Label]) -> dict[str, int]:
+        return dict(zip(self.classes, self._flags(labels).sum(axis=0).tolist(), strict=True))
+
+    def split_fault(self, part: str, labels: Sequence[Label], whole: Sequence[Label]) -> str:
+        return "" if len({tuple(label) for label in labels}) > 1 else "has no two images that differ in their labels"
+
+    def describe(self, labels: Sequence[Label]) -> str:
+        return f"multilabel ({listed((f'{name} {count:,}' for name, count in self.tally(labels).items()), 20)})"
+
+    def stratified_by(self) -> str:
+        return "label"
+
+    def goal(self, objective: str) -> Goal:
+        loss: Any = "squared" if objective == "ridge" else "sigmoid"
+        return Goal(loss, len(self.classes), lambda labels: labels.astype(np.float64), "cross-entropy on each label")
+
+    def balance(self, training: Array) -> Callable[[Array], Array]:
+        weights = np.stack([class_weights(column, 2) for column in training.T])  # [labels, no or yes]
+        return lambda labels: weights[np.arange(len(weights)), labels]
+
+    def decide(self, outputs: Array, labels: Array, objective: str, calibrate: bool) -> EachLabel:
+        ordinal = objective == "ridge"
+        return EachLabel([_decision(outputs[:, [n]], truth, ordinal, calibrate) for n, truth in enumerate(labels.T)])
+
+    def decider(self, stored: Json) -> EachLabel:
+        return EachLabel([Decision(**one) for one in stored["each"]])
+
+    def agreed(self, deciders: Sequence[EachLabel], outputs: Sequence[Array]) -> list[int]:
+        return [
+            agreed_class([one.each[n] for one in deciders], [output[:, [n]] for output in outputs])
+            for n in range(len(self.classes))
+        ]
+
+    def thresholds(self, stored: Json) -> Json:
+        return {f"threshold_{name}": one["threshold"] for name, one in zip(self.classes, stored["each"], strict=True)}
+
+    def decision_sentence(self, objective: str, held_out: str) -> str:
+        return f"Each label's threshold maximised its F1 on {held_out}, and scores are means over the labels."
+
+    def details(self) -> list[str]:
+        return [f"{metric}_{name}" for metric in LABEL_METRICS for name in self.classes]
+
+    def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
+        columns = zip(*(part.T for part in scored), strict=True)
+        each = [label_scores(truth == 1, said == 1, shares, weights) for truth, said, shares in columns]
+        # A label with no positive image here has no AUROC, and is left out of that mean.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            means = {metric: np.nanmean([one[metric] for one in each], axis=0) for metric in self.metrics}
+        return means | dict(zip(self.details(), (one[metric] for metric in LABEL_METRICS for one in each), strict=True))
+
+    def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
+        return {name: (scored.truth[:, n] == 1, scored.probabilities[:, n]) for n, name in enumerate(self.classes)}
+
+
+def _decision(outputs: Array, truth: Array, ordinal: bool, calibrate: bool) -> Decision:
+    """By F1, since for a rare label the most accurate threshold finds nobody."""
+    if truth.min() == truth.max():
+        return Decision(threshold=0.5, slopes=[0, 4], offsets=[0, -2]) if ordinal else Decision(threshold=0.5)
+    decision = fit_decision(outputs, truth, 2, ordinal=ordinal, calibrate=calibrate)
+    return replace(decision, threshold=best_f1_threshold(decision.probabilities(outputs)[:, 1], truth))
