@@ -1,5 +1,6 @@
 """Several targets in one sweep, of every kind, through to prediction."""
 
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -20,6 +21,7 @@ from uwfmil.cohort.cohort import Cohort, Sample, read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.synthetic import GRADES
 from uwfmil.cohort.tables import read_table
+from uwfmil.core.errors import InputError
 from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.method import RECIPES
 from uwfmil.mil.fit import Part, Problem, solve_ridge
@@ -95,7 +97,8 @@ def relabelled(kind):
 @pytest.mark.parametrize("kind", ["regression", "multilabel"])
 def test_both_heads_learn_it_and_the_best_epoch_is_kept(kind):
     files, problem = relabelled(kind)
-    fitted = trainer(files, problem, epochs=8, learning_rate=3e-3, position=0).fit()
+    # One tile alone carries the label here, so none may be dropped.
+    fitted = trainer(files, problem, epochs=12, learning_rate=3e-3, position=0, dropout=0).fit()
     scores = [line["val_score"] for line in fitted.about["history"]]
     assert scores[fitted.about["best_epoch"] - 1] == (min if kind == "regression" else max)(scores)
     learner, unseen = trainer(files, problem, hold=False, **RECIPES["strong"]["head"]).learner, problem.val
@@ -208,7 +211,11 @@ def test_a_real_tables_grades_and_lesions(real_data):
     for name in read_table(Path(table), {"image": ""}).column("image"):
         Path("img").mkdir(exist_ok=True)
         Path(name).touch()
-    cohort = read_cohort(Dataset(source=".", preset="mmrdr", targets={"grade": {}, "lesion": {"task": "multilabel"}}))
+    lesions, mistyped = {"task": "multilabel"}, "[1, 0, 2, 0, 0, 0, 0]"
+    with pytest.raises(InputError, match=re.escape(f"the label {mistyped} is not")):
+        read_cohort(Dataset(source=".", preset="mmrdr", targets={"grade": {}, "lesion": lesions}))
+    targets = {"grade": {}, "lesion": {**lesions, "drop": [mistyped]}}
+    cohort = read_cohort(Dataset(source=".", preset="mmrdr", targets=targets))
     grade, lesion = cohort.by_target.values()
     assert (grade.task, lesion.classes, lesion.samples[1].label) == ("graded", list("1234567"), [1, 1, 1, 0, 0, 0, 0])
 

@@ -22,6 +22,7 @@ from uwfmil.targets.wording import JOINERS, NAMED_NEGATIVE, negativity
 NO_FINDING = "(none)"
 LABEL_METRICS = ("auroc", "aupr", "f1")  # given for each label too
 _FLAGS = re.compile(r"\[\s*[01](\s*[, ]\s*[01])+\s*\]")  # as MMRDR lists its lesions
+_MISTYPED_FLAGS = re.compile(r"\[.*\b0\b.*\b0\b.*\]")  # a list of findings would not name one twice
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Multilabel(Target):
         texts = Counter(cells.texts)
         if cells.declared:
             classes = [spelling(name) for name in cells.declared]
-        elif texts and all(map(_FLAGS.fullmatch, texts)):
-            classes = [str(number + 1) for number in range(len(re.findall("[01]", cells.texts[0])))]
+        elif texts and _FLAGS.fullmatch(commonest := texts.most_common(1)[0][0]):
+            classes = [str(number + 1) for number in range(len(re.findall("[01]", commonest)))]
         else:
             separator = next((sign for sign in JOINERS if any(sign in text for text in texts)), JOINERS[0])
             names = [name for text in cells.texts for name in _names_in(text, separator) if not _is_no_finding(name)]
@@ -69,6 +70,8 @@ class Multilabel(Target):
     def parse(self, text: str) -> list[int] | None:
         if _FLAGS.fullmatch(text):
             return flags if len(flags := list(map(int, re.findall("[01]", text)))) == len(self.classes) else None
+        if _MISTYPED_FLAGS.fullmatch(text):
+            return None
         known = list(map(identity, self.classes))
         for separator in JOINERS:
             names = {identity(name) for name in _names_in(text, separator)}
