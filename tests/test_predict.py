@@ -111,7 +111,6 @@ def test_bad_input(swept, own_cohort, monkeypatch):
         (["cut.safetensors"], "cut short"),
         ([swept.parent / "mae"], "not a uwfmil model"),
         ([swept, "--variant", "strng"], "did you mean strong"),
-        ([swept, "--variant", "strong", "--heatmaps", "h"], "no attention"),
         ([swept, "--map", "mild=other"], "other is not one of"),
     ]:
         assert message in uwfmil("predict", arguments[0], own_cohort, *arguments[1:], "--out", "p.csv", expect=2).err

@@ -66,6 +66,8 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
         "attention-min-max",
         "attention-fixed",
         "attention-spread",
+        "decision-curve",
+        "evidence",
     }
     assert {path.name for path in Path("out/figures").glob("labels-*")} == {
         f"labels-{n}.{k}" for n in figures for k in ("png", "pdf")
@@ -83,8 +85,8 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
         image.unlink()
     uwfmil("report", "out")
     page = Path("out/report.html").read_text()
-    assert page.count("Not drawn. A file that it needs could not be read") == 2
-    assert page.count("<img") == 6
+    assert page.count("Not drawn. A file that it needs could not be read") == 3
+    assert page.count("<img") == 7
     assert "synthetic-0" not in page
 
 
@@ -104,7 +106,7 @@ def test_comparisons_are_adjusted_together(monkeypatch):
     arms = [SimpleNamespace(encoder=name, variant="default") for name in "abc"]
     p_values = iter([0.02, 0.01, 0.2])
     monkeypatch.setattr("uwfmil.report.comparisons._difference", lambda *_: {"p": next(p_values)})
-    rows = compare(SimpleNamespace(finished=arms))
+    rows = compare(SimpleNamespace(contenders=arms))
     assert [row["p_holm"] for row in rows] == pytest.approx([0.04, 0.03, 0.2])
     assert [row["distinguishable"] for row in rows] == ["yes", "yes", "no"]
 
@@ -149,8 +151,8 @@ def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flag
     hits = []
     for number in ill:
         picture = np.asarray(Image.open(next(Path("maps").glob(f"clean_{number}-*.png")))).astype(int)
-        assert picture.shape == (461, 2 * 768, 3)
-        yellow = (picture[..., 0] - picture[..., 2])[:, :768]  # of the min-max view; the grey image cancels
+        assert picture.shape == (461 + heatmaps.LEGEND_HEIGHT, 2 * 768, 3)
+        yellow = (picture[..., 0] - picture[..., 2])[:461, :768]  # of the min-max view; the grey image cancels
         y, x = np.argwhere(yellow >= yellow.max() - 1).mean(axis=0) / yellow.shape
         hits.append(np.abs(places[number] - (x, y)).max() < 0.12)
     assert np.mean(hits) >= 0.9
@@ -178,7 +180,7 @@ def test_the_last_16_pixels_are_in_no_tile_and_uniform_attention_looks_uniform()
     )
     assert (heat[0, 0], heat[0, 200], heat[500, 0]) == (0, 0.5, 20)
     nearly = 0.04 + np.linspace(-1e-4, 1e-4, 25)
-    assert (np.ptp(heatmaps.scaled(nearly, "fixed")) < 0.01, np.ptp(heatmaps.scaled(nearly, "min-max"))) == (True, 1)
+    assert (np.ptp(heatmaps.FIXED.scaled(nearly)) < 0.01, np.ptp(heatmaps.MIN_MAX.scaled(nearly))) == (True, 1)
 
 
 def test_text_stays_text_in_latex_and_markdown():

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 StrPath = str | PathLike[str]
 TEXT = {"dataset", "encoder", "variant", "model", "note", "image", "label", "predicted", "patient", "split", "metric"}
-TEXT |= {"encoder_a", "variant_a", "encoder_b", "variant_b", "distinguishable", "target"}
+TEXT |= {"encoder_a", "variant_a", "encoder_b", "variant_b", "distinguishable", "target", "chosen"}
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,7 @@ class Model:
         )
         numbers = () if card.classes else ("predicted", "label")
         blank = {column: "" for column in result.columns if not column.startswith("p_") and column not in numbers}
+        blank.pop("referable_probability", None)
         return pd.DataFrame([blank | row for row in result.rows], columns=result.columns)
 
 

@@ -22,7 +22,7 @@ app = typer.Typer(
 )
 for function in (
     *(project.demo, project.init, project.doctor, data.check, data.shard, encoders.pretrain, sweeps.sweep),
-    *(runs.status, runs.logs, runs.cancel, sweeps.report, models.predict, models.export),
+    *(runs.status, runs.logs, runs.cancel, sweeps.report, models.train, models.card, models.predict, models.export),
 ):
     add_command(app, function)
 

@@ -1,19 +1,75 @@
-"""The commands that take models and features out of a sweep."""
+"""The commands that make and use models, and take features out of a sweep."""
 
-import math
+import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from uwfmil.cli.options import ChoiceFlags, Device, LabelFlags, Out, set_option
-from uwfmil.cli.printing import text_table
+from uwfmil.cli.options import (
+    ChoiceFlags,
+    CohortFlags,
+    DataFlag,
+    Device,
+    LabelFlags,
+    LaunchFlags,
+    Out,
+    StudyFile,
+    StudyFlags,
+    Workers,
+    name_option,
+    set_option,
+)
+from uwfmil.cli.printing import summary_tables, text_table
 from uwfmil.core.errors import InputError
-from uwfmil.core.messages import counted, interval_text, metric_title, say
+from uwfmil.core.messages import counted, interval_text, say, score_text
 from uwfmil.core.spreadsheet import write_csv
 
 if TYPE_CHECKING:
     from uwfmil.commands.predict import PredictionTable
+
+
+def train(
+    out: Annotated[Path, Option(metavar="MODEL.safetensors", help="The file to write.")],
+    flags: CohortFlags,
+    how: StudyFlags,
+    where: LaunchFlags,
+    study: StudyFile = None,
+    data: DataFlag = None,
+    dataset: Annotated[str | None, name_option("Which data set of the study.")] = None,
+    variant: Annotated[str | None, name_option("Which variant of the study.")] = None,
+    cache: Annotated[Path | None, Option(metavar="DIR", help="A sweep's cache (default: runs/sweep/cache).")] = None,
+    device: Device = "auto",
+    workers: Workers = None,
+) -> None:
+    """Fit one model to all the data, to hand over.
+
+    uwfmil train --data labels.csv --encoder vit-b-dinov3 --sensitivity 0.9 --out model.safetensors
+    """
+    from uwfmil.workflows.launch import conclude
+    from uwfmil.workflows.sweep.definition import define
+    from uwfmil.workflows.train.plan import run_training, work_folder
+
+    definition = define(study, flags.settings(data), how.overrides())
+    if run_training(definition, dataset, variant, out, cache, where.launch(device, workers)):
+        conclude(folder := work_folder(out))
+        print(summary_tables(folder / "summary.csv"))
+        say(f"Those scores are from cross-validation. Wrote {out}; see `uwfmil card {shlex.quote(str(out))}`.")
+
+
+def card(model: Annotated[Path, Argument(metavar="MODEL", help="A file from `uwfmil train`.")]) -> None:
+    """Print a model's card, in Markdown.
+
+    uwfmil card model.safetensors
+    """
+    from uwfmil.mil.stored import read_card
+
+    if not model.is_file():
+        raise InputError(f"There is no file {model}; give one that `uwfmil train` wrote.")
+    if not (description := read_card(model).description):
+        raise InputError(f"{model} is one run of a sweep, whose report describes it; `uwfmil train` writes a card.")
+    print(description, end="")
 
 
 def predict(
@@ -22,7 +78,7 @@ def predict(
     out: Annotated[Path, Option(metavar="FILE.csv", help="The table to write.")],
     choice: ChoiceFlags,
     flags: LabelFlags,
-    heatmaps: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's attention.")] = None,
+    heatmaps: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's heatmap.")] = None,
     weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
     changes: Annotated[list[str] | None, set_option("images.bit_depth=12")] = None,
     device: Device = "auto",
@@ -49,20 +105,22 @@ def predict(
     graded, models = counted(table.count("predicted"), "image"), counted(len(ensemble.members), "model")
     say(f"Wrote {out}: {graded} graded by {models} on {ensemble.card.encoder.name}.")
     if table.scores:
-        _show_scores(table, out.with_name(f"{out.stem}-scores.csv"))
+        _show_scores(table, ensemble.card.target.title, out.with_name(f"{out.stem}-scores.csv"))
     if seen := table.count("seen_in_training"):
         say(f"Warning: the model was trained on {seen:,} of these images (see seen_in_training): no fair test of it.")
+    if strange := sum(row.get("unfamiliar") == "yes" for row in table.rows):
+        say(f"Warning: {strange:,} of these images are unlike those it trained on (see unfamiliar); check them by eye.")
     if table.rejected:
         failed, reasons = counted(len(table.rejected), "image"), by_reason(map(str, table.rejected))
         say(f"uwfmil: {failed} could not be graded ({reasons}); see the rejected column.")
     return int(any(reason.is_fault for reason in table.rejected) or not table.count("predicted"))
 
 
-def _show_scores(table: "PredictionTable", path: Path) -> None:
+def _show_scores(table: "PredictionTable", title: Callable[[str], str], path: Path) -> None:
     rows = [{"metric": name, **estimate._asdict(), "images": table.scored} for name, estimate in table.scores.items()]
     write_csv(path, ("metric", "value", "low", "high", "images"), rows)
     texts = [
-        [metric_title(name), "undefined" if math.isnan(value) else f"{value:.3f}", interval_text(low, high)]
+        [title(name), score_text(value), interval_text(low, high)]
         for name, (value, low, high, _) in table.scores.items()
     ]
     print(text_table([f"On {counted(table.scored, 'labelled image')}", "Score", "95% interval"], texts))

@@ -45,6 +45,8 @@ Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where networks r
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 Folder = Annotated[Path, Argument(metavar="DIR", help="The folder that --out named.")]
 ProfileFile = Annotated[Path | None, Option(metavar="FILE", help="The cluster profile.", show_default="cluster.toml")]
+StudyFile = Annotated[Path | None, Argument(metavar="STUDY", help="A study file (default: uwfmil.toml).")]
+DataFlag = Annotated[str | None, Option("--data", metavar="DATA", help="A table, or class folders.")]
 Workers = Annotated[int | None, count_option("Local workers (default: one a GPU or core).", "--workers", "--processes")]
 
 
@@ -67,6 +69,31 @@ class ChoiceFlags:
     encoder: Annotated[str | None, name_option("Which encoder of the sweep.")] = None
     variant: Annotated[str | None, name_option("Which variant of the sweep.")] = None
     target: Annotated[str | None, name_option("Which target of the sweep.")] = None
+
+
+@dataclass
+class StudyFlags:
+    """What sweep and train change in a study."""
+
+    encoder: Annotated[list[str] | None, name_option("A preset, timm:NAME, hf:REPO, file or run. Repeatable.")] = None
+    weights: Annotated[list[str] | None, Option(metavar="ENCODER=PATH", help="A copy on disk. Repeatable.")] = None
+    recipe: Annotated[Literal["paper", "strong"] | None, Option(help="The head's settings (default: paper).")] = None
+    referable: Annotated[str | None, Option(metavar="GRADE", help="Screen for this grade or above.")] = None
+    sensitivity: Annotated[float | None, Option(metavar="SHARE", help="Set thresholds for this, like 0.9.")] = None
+    specificity: Annotated[float | None, Option(metavar="SHARE", help="Or for this.")] = None
+    changes: Annotated[list[str] | None, set_option("head.epochs=50")] = None
+
+    def overrides(self, seeds: int | None = None) -> dict[str, Any]:
+        from uwfmil.core.config import merged, parse_assignments
+
+        weights, numbers = pairs(self.weights, "--weights"), [*range(seeds or 0)]
+        own = {"encoders": self.encoder, "recipe": self.recipe, "weights": weights, "seeds": numbers}
+        flagged: dict[str, Any] = {f"sweep.{name}": value for name, value in own.items() if value}
+        if self.referable is not None:
+            flagged["clinical.referable"] = self.referable
+        if (self.sensitivity, self.specificity) != (None, None):  # either takes the place of a study's
+            flagged |= {"clinical.sensitivity": self.sensitivity, "clinical.specificity": self.specificity}
+        return merged(parse_assignments(self.changes or ()), flagged)
 
 
 @dataclass

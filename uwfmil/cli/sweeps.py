@@ -1,40 +1,38 @@
 """The commands that run a study, and report on it."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from uwfmil.cli.options import (
     CohortFlags,
+    DataFlag,
     Device,
     Folder,
     LaunchFlags,
     Out,
+    StudyFile,
+    StudyFlags,
     Workers,
     count_option,
-    name_option,
-    pairs,
-    set_option,
 )
-from uwfmil.cli.printing import summary_tables
+from uwfmil.cli.printing import clinical_table, summary_tables, variant_text
 from uwfmil.core.errors import listed
 from uwfmil.core.messages import say
+from uwfmil.core.spreadsheet import read_csv
 
 
 def sweep(
     flags: CohortFlags,
+    how: StudyFlags,
     where: LaunchFlags,
-    study: Annotated[Path | None, Argument(metavar="STUDY", help="A study file (default: uwfmil.toml).")] = None,
-    data: Annotated[str | None, Option("--data", metavar="DATA", help="A table, or class folders.")] = None,
-    encoder: Annotated[list[str] | None, name_option("A preset, timm:NAME, hf:REPO, file or run. Repeatable.")] = None,
-    weights: Annotated[list[str] | None, Option(metavar="ENCODER=PATH", help="A copy on disk. Repeatable.")] = None,
+    study: StudyFile = None,
+    data: DataFlag = None,
     seeds: Annotated[int | None, count_option("Seeds 0 to N - 1 (default: 3).")] = None,
-    recipe: Annotated[Literal["paper", "strong"] | None, Option(help="The head's settings (default: paper).")] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="For images and features (default: OUT/cache).")] = None,
     no_report: Annotated[bool, Option("--no-report", help="Write the tables alone.")] = False,
     device: Device = "auto",
-    changes: Annotated[list[str] | None, set_option("head.epochs=50")] = None,
     out: Out = Path("runs/sweep"),
     workers: Workers = None,
 ) -> None:
@@ -42,17 +40,12 @@ def sweep(
 
     uwfmil sweep --data labels.csv --encoder vit-b-dinov3 --encoder resnet50
     """
-    from uwfmil.core.config import merged, parse_assignments
     from uwfmil.workflows.launch import conclude
     from uwfmil.workflows.sweep.definition import define
     from uwfmil.workflows.sweep.start import run_sweep
 
-    own = {"encoders": encoder, "recipe": recipe, "weights": pairs(weights, "--weights"), "seeds": [*range(seeds or 0)]}
-    flagged = {f"sweep.{name}": value for name, value in own.items() if value}
-    overrides = merged(parse_assignments(changes or ()), flagged)
-    if run_sweep(
-        define(study, flags.settings(data), overrides), out, cache, where.launch(device, workers), not no_report
-    ):
+    definition = define(study, flags.settings(data), how.overrides(seeds))
+    if run_sweep(definition, out, cache, where.launch(device, workers), not no_report):
         _show_results(out)
         conclude(out)
 
@@ -79,7 +72,16 @@ def _show_results(out: Path) -> None:
         say(note)
     if (missing := planned.missing_from_tables()) is not None:
         print(summary_tables(out / "summary.csv"))
+        _show_operating_points(out, planned.last.clinical.aim is not None or bool(planned.last.clinical.referable))
         page = out / "report.html"
         say(f"The tables are in {out}" + (f", and the report is {page}" if page.exists() else "."))
         if missing:
             say(f"Missing from them: {listed(missing, 8)}.")
+
+
+def _show_operating_points(out: Path, asked: bool) -> None:
+    if asked and (rows := [row for row in read_csv(out / "clinical.csv") if row["group"] == "all"]):
+        print(clinical_table(rows))
+        if row := next((row for row in rows if row["note"]), None):
+            which = f"{row['encoder']} ({variant_text(row)}), by {row['level']}"
+            say(f"Warning: for {which}, {row['note']}. The note column of clinical.csv has every such case.")

@@ -42,6 +42,7 @@ class Cohort:
     unlisted: list[str] = field(default_factory=list)
     several: dict[str, Json] = field(default_factory=dict)  # each target's task, classes and columns
     columns: list[str] = field(default_factory=list)  # that hold its labels, where they were named as targets
+    left_out_patients: dict[str, str] = field(default_factory=dict)  # by image
 
     @property
     def target(self) -> Target:
@@ -72,7 +73,8 @@ class Cohort:
     def to_json(self) -> Json:
         content = {name: getattr(self, name) for name in self.__dataclass_fields__}
         # Neither files that are not in the table, nor fields that it has no use for, may make a study look changed.
-        content = {name: value for name, value in content.items() if value or name not in ("several", "columns")}
+        optional = ("several", "columns", "left_out_patients")
+        content = {name: value for name, value in content.items() if value or name not in optional}
         return {**content, "spec": self.spec.model_dump(), "unlisted": []}
 
     @classmethod
@@ -101,8 +103,15 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
     left_out += [(entry.name, str(_why_missing(entry))) for entry in missing]
     samples, repeated = _samples(listing, [pair for pair in pairs if pair[0].file])
     unlisted = [] if spec.preset else _files_without_rows(listing, bool(spec.image_root))
+    gone = {name for name, _ in left_out + repeated}
     cohort = partial(
-        Cohort, spec, samples=samples, left_out=left_out + repeated, notes=listing.notes, unlisted=unlisted
+        Cohort,
+        spec,
+        samples=samples,
+        left_out=left_out + repeated,
+        notes=listing.notes,
+        unlisted=unlisted,
+        left_out_patients={each.name: each.patient for each in listing.entries if each.patient and each.name in gone},
     )
     kinds: dict[str, Json] = {
         key: {"task": each.target.task, "classes": each.target.classes, "columns": targets[key].columns}

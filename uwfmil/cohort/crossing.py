@@ -29,7 +29,9 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
     }
     notes = [f"Trained on {spec.train_on} and tested on {spec.test_on}."]
     both = replace(train, spec=spec.model_copy(update=changes), samples=samples, unlisted=[], notes=notes)
-    return replace(both, left_out=train.left_out + test.left_out)
+    parts = (spec.train_on, train), (spec.test_on, test)
+    patients = {image: f"{name}/{who}" for name, part in parts for image, who in part.left_out_patients.items()}
+    return replace(both, left_out=train.left_out + test.left_out, left_out_patients=patients)
 
 
 def _scales(cohort: Cohort) -> dict[str, list[str]]:

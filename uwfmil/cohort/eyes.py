@@ -16,3 +16,9 @@ def paired(header: Sequence[str]) -> list[str]:
     words = "|".join(SIDES["left"])
     names = (re.sub(rf"(?<![a-z])({words})(?![a-z])|^left|left$", EYE, name, count=1) for name in header)
     return [name for name in names if EYE in name and set(forms(name, "right")) & set(header)]
+
+
+def side_of(cell: str) -> str:
+    """One name for L, OS and left. Any other code, such as 0 and 1, stands for itself."""
+    word = cell.strip().casefold().removesuffix(" eye")
+    return next((side for side, words in SIDES.items() if word in words), word)

@@ -10,6 +10,7 @@ from uwfmil.core.machine import resolve_device
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.mil.ensemble import Ensemble
 from uwfmil.mil.stored import read_card
+from uwfmil.report.selection import SELECTED
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
 
@@ -34,8 +35,8 @@ def narrowed(rows: Sequence[Row], choice: Choice) -> list[Row]:
 
 
 def open_models(model: Path, choice: Choice, device: str, weights: str | None) -> Ensemble:
-    files = model_files(model, choice)
-    return Ensemble(files, resolve_device(device), weights or local_weights(files[0]))
+    files, is_chosen = model_files(model, choice), choice.get("variant") == SELECTED
+    return Ensemble(files, resolve_device(device), weights or local_weights(files[0]), chosen=is_chosen)
 
 
 def model_files(model: Path, choice: Choice) -> list[Path]:
@@ -56,9 +57,13 @@ def model_files(model: Path, choice: Choice) -> list[Path]:
 
 def _current_models(sweep: Path, inside: Path, choice: Choice) -> list[Path]:
     rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(inside)]
-    if inside == sweep:  # the summary has unfinished arms too, so another never stands in for the one meant
-        arm = narrowed(read_csv(sweep / "summary.csv"), choice)[0]
+    summary = read_csv(sweep / "summary.csv") if inside == sweep else []
+    if summary:  # the summary has unfinished arms too, so another never stands in for the one meant
+        arm = narrowed(summary, choice)[0]
         rows = [row for row in rows if all(row.get(column) == arm.get(column) for column in choice)]
+    # With a learning curve, the models are those that had the most labels.
+    most = max((float(row.get("label_fraction", 1)) for row in summary or rows), default=1)
+    rows = [row for row in rows if float(row.get("label_fraction", 1)) == most]
     return [sweep / row["model"] for row in narrowed(rows, choice)] if rows else []
 
 

@@ -25,6 +25,7 @@ from uwfmil.imaging.canvas import Canvas, load_canvas
 from uwfmil.imaging.reasons import NO_FILE, Reason, Rejected
 from uwfmil.imaging.repeats import components, equal_pairs
 from uwfmil.imaging.settings import Decoding, Images
+from uwfmil.method import Method
 from uwfmil.mil.ensemble import Ensemble, Prediction
 from uwfmil.mil.stored import ModelCard
 from uwfmil.stats.bootstrap import Estimate, Resampler, Tested
@@ -69,10 +70,12 @@ def predict_listed(
     ensemble: Ensemble, listing: Listing, spec: Dataset, images: Images, heatmaps: Path | None
 ) -> PredictionTable:
     card, head = ensemble.card, ensemble.card.method.head
-    if heatmaps and not head.pool.has_attention:
-        raise InputError(f"This model pools by {head.pooling}, and has no attention to draw; leave --heatmaps out.")
+    if heatmaps and not ensemble.has_heatmaps:
+        cause = "has no attention, and is from a release that drew nothing else" if head.pool.shows else "has no tiles"
+        raise InputError(f"This model {cause}; leave --heatmaps out.")
     truth, shares = _true_labels(listing, spec, card), [f"p_{name}" for name in card.classes]
     columns = ["image", "predicted", *shares, *(["label"] if truth else []), "seen_in_training", "rejected"]
+    columns += ["unfamiliar", *(["referable", "referable_probability"] if card.referable else [])]
     table = PredictionTable(columns, [{"image": entry.name} for entry in listing.entries])
     done: dict[int, Prediction] = {}
     with progress("Predicting", len(table.rows)) as show:
@@ -81,8 +84,10 @@ def predict_listed(
             row["predicted"] = card.target.cell(prediction.predicted)
             row["seen_in_training"] = "yes" if ensemble.trained_on(facts) else ""
             row.update(zip(shares, prediction.probabilities.tolist(), strict=True))
+            row["unfamiliar"] = {True: "yes", False: "no", None: ""}[prediction.is_unfamiliar]
+            row.update(_referral(card, prediction) if card.referable else {})
             if heatmaps:
-                _draw(listing, listing.entries[index], prediction, images, card.method.tiles.size, heatmaps)
+                _draw(listing, listing.entries[index], prediction, images, card.method, heatmaps)
             show(index + 1, "")
     for index, label in truth.items():
         table.rows[index]["label"] = card.target.cell(label)
@@ -136,15 +141,23 @@ def _score(
     return {metric: resampler.interval(values) for metric, values in resampled.items()}
 
 
-def _draw(listing: Listing, entry: Entry, prediction: Prediction, images: Images, tile: int, folder: Path) -> None:
-    """The min-max view beside the fixed one."""
-    from uwfmil.report.heatmaps import backdrop, overlay
+def _referral(card: ModelCard, prediction: Prediction) -> Json:
+    said = np.array([prediction.predicted])
+    (answers,) = card.target.questions(Scored(said, said, prediction.probabilities[None]), card.referable).values()
+    if card.referral_threshold is not None:
+        answers = answers.at(card.referral_threshold)
+    return {"referable": "yes" if answers.said[0] else "no", "referable_probability": float(answers.score[0])}
 
-    assert prediction.attention is not None
-    grey, layout = backdrop(listing.path(entry), images, 768), prediction.layout
-    views = [
-        overlay(grey, prediction.attention, layout.coords, tile, layout.canvas, view) for view in ("min-max", "fixed")
-    ]
+
+def _draw(listing: Listing, entry: Entry, prediction: Prediction, images: Images, method: Method, folder: Path) -> None:
+    """Its views side by side, each over its legend."""
+    from uwfmil.report.heatmaps import VIEWS, backdrop, legend_strip, overlay
+
+    assert prediction.tiles is not None
+    grey, layout, views = backdrop(listing.path(entry), images, 768), prediction.layout, []
+    for view in VIEWS[method.head.pool.shows]:
+        picture = overlay(grey, prediction.tiles, layout.coords, method.tiles.size, layout.canvas, view)
+        views.append(np.vstack([picture, legend_strip(view, picture.shape[1])]))
     make_picture_folder(folder)
     with publishing(folder / f"{file_name(without_suffix(entry.name))}-{key_of(entry.name)[:6]}.png") as draft:
         Image.fromarray(np.hstack(views)).save(draft, "PNG")

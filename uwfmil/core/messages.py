@@ -68,3 +68,7 @@ def mean_text(mean: float, std: float, n: int, planned: int, *, count: bool = Fa
 def interval_text(low: float, high: float) -> str:
     """With true minus signs: a spreadsheet takes text that starts with a hyphen for a formula."""
     return "" if math.isnan(low) else f"{low:.3f} to {high:.3f}".replace("-", "−")
+
+
+def score_text(value: float) -> str:
+    return "undefined" if math.isnan(value) else f"{value:.3f}".replace("-", "−")

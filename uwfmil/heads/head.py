@@ -45,3 +45,17 @@ class Head(nn.Module):
         """x is [bags, tiles, features]; keep is [bags, tiles], false for padding and dropped tiles."""
         vectors, attention = self.how.pool.pool(self, x, keep)
         return Pooled(self.classifier(self.norm(vectors)), vectors, attention)
+
+    def evidence(self, x: Tensor, keep: Tensor, usual: Tensor) -> Tensor:
+        """[bags, tiles]: each tile's part in how far the highest output is from that of the `usual` bag vector.
+
+        A pooled feature's departure from the usual goes to the tiles that it came from. A ridge head's add up exactly.
+        """
+        with torch.enable_grad():
+            result = self(tracked := x.detach().clone().requires_grad_(), keep)
+            slope = torch.autograd.grad(result.outputs.amax(dim=-1).sum(), result.vectors, retain_graph=True)[0]
+            by_tile, expected = (
+                torch.autograd.grad(result.vectors, tracked, each, retain_graph=True)[0]
+                for each in (slope, slope * usual)
+            )
+        return (by_tile * x - expected).sum(dim=-1)

@@ -22,6 +22,7 @@ from uwfmil.features.encode import Features, encode_bags
 from uwfmil.heads.head import Head
 from uwfmil.imaging.tiles import Layout, cut
 from uwfmil.mil.bags import padded
+from uwfmil.mil.familiar import Familiarity, summary_of
 from uwfmil.mil.learners import Applied, apply_head, through_tail
 from uwfmil.mil.stored import ModelCard, marks_of, read_card
 from uwfmil.targets.base import Label
@@ -32,7 +33,8 @@ Tag = TypeVar("Tag")
 class Prediction(NamedTuple):
     probabilities: Array
     predicted: Label
-    attention: Array | None
+    tiles: Array | None  # what the pooling shows
+    is_unfamiliar: bool | None  # None where the model cannot tell
     layout: Layout
 
 
@@ -41,6 +43,7 @@ class _Member:
         arrays, card = read_arrays(path, kind="model")[0], read_card(path)
         how, pooling = card.method.head, card.method.encode.pooling
         self.decision, self.seen = card.target.decider(card.decision), arrays["seen"]
+        self.familiarity, self.usual = Familiarity.stored_in(arrays), arrays.get("usual")
         self.head = Head(how, len(arrays["head.centre"]), card.target.goal(how.objective).outputs)
         self.head.to(encoder.device).load_state_dict(to_tensors(arrays, "head."))
         self.kind = card.method.encode.kind(encoder.pooling)
@@ -49,21 +52,31 @@ class _Member:
             self.tail.blocks.load_state_dict(to_tensors(arrays, "blocks."))
 
     def __call__(self, features: Features, layout: Layout) -> Applied:
-        if self.tail:
-            return apply_head(self.head, through_tail(self.head, self.tail, [(features["tokens"], layout.places)]))
-        return apply_head(self.head, [padded(self.head, [(features[self.kind], layout.places)])])
+        bag = [(self._bag(features), layout.places)]
+        windows = through_tail(self.head, self.tail, bag) if self.tail else [padded(self.head, bag)]
+        return apply_head(self.head, windows, usual=self.usual)
+
+    def _bag(self, features: Features) -> torch.Tensor:
+        return features["tokens" if self.tail else self.kind]
+
+    def strangeness(self, features: Features) -> float | None:
+        return self.familiarity.strangeness(summary_of(self._bag(features))).item() if self.familiarity else None
 
 
 class Ensemble:
     """One model, or the seeds and folds of one encoder and variant. The encoder runs once for them all."""
 
-    def __init__(self, paths: Sequence[Path], device: torch.device, weights: str | None) -> None:
+    def __init__(
+        self, paths: Sequence[Path], device: torch.device, weights: str | None, *, chosen: bool = False
+    ) -> None:
+        """Models that were `chosen` on validation may differ in how their heads were trained."""
         cards = [read_card(path) for path in paths]
-        if len({_kind(card) for card in cards}) > 1:
+        if len({_kind(card, chosen) for card in cards}) > 1:
             raise InputError("These models differ in encoder, settings or target; give those of one kind.")
         self.card = cards[0]
         self.encoder = _load_encoder(paths[0], self.card, device, weights)
         self.members = [_Member(path, self.encoder) for path in paths]
+        self.has_heatmaps = all(each.head.how.pool.has_attention or each.usual is not None for each in self.members)
         self.seen = {int(mark) for member in self.members for mark in member.seen}
 
     def trained_on(self, facts: Json) -> bool:
@@ -77,14 +90,21 @@ class Ensemble:
             results = [member(features, layout) for member in self.members]
             outputs = [result.outputs for result in results]
             each = [member.decision.probabilities(out)[0] for member, out in zip(self.members, outputs, strict=True)]
-            attention = np.mean([result.attention[0] for result in results], axis=0) if results[0].attention else None
+            tiles = np.mean([result.tiles[0] for result in results], axis=0) if self.has_heatmaps else None
             predicted = self.card.target.agreed([member.decision for member in self.members], outputs)
-            yield tag, Prediction(np.mean(each, axis=0), predicted, attention, layout)
+            yield tag, Prediction(np.mean(each, axis=0), predicted, tiles, self._is_unfamiliar(features), layout)
+
+    def _is_unfamiliar(self, features: Features) -> bool | None:
+        known = [value for member in self.members if (value := member.strangeness(features)) is not None]
+        return bool(np.mean(known) > 1) if known else None
 
 
-def _kind(card: ModelCard) -> str:
+def _kind(card: ModelCard, chosen: bool) -> str:
+    method = card.method
+    shared = method.images, method.tiles, method.encode, method.finetune.blocks
+    settings = (*shared, method.head.objective, method.head.pool.shows) if chosen else method
     encoder = identity_of(card.encoder), card.encoder.pooling, card.precision
-    return key_of(card.method, card.classes, card.task, card.columns, encoder)
+    return key_of(settings, card.classes, card.task, card.columns, encoder, card.referable, card.referral_threshold)
 
 
 def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:

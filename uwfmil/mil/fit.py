@@ -51,8 +51,17 @@ class FitProgress:
     history: list[dict[str, float]] = field(default_factory=list)
 
 
+class HeldOut(NamedTuple):
+    """The images that a head's decisions are taken on."""
+
+    places: Array  # among the training images and then the validation ones
+    outputs: Array
+    labels: Array
+
+
 class Fitted(NamedTuple):
     decision: Decider
+    held_out: HeldOut
     about: dict[str, object]
 
 
@@ -70,10 +79,17 @@ class Trainer:
         progress = self.progress
         while progress.epoch < self.how.epochs and progress.epoch - progress.best_epoch < self.how.patience:
             self._train_epoch()
-            self._end_epoch()
+            self._keep_if_best(self._end_epoch())
         torch._foreach_copy_(self.values, self.best)
-        decision, _ = self._validate(self.how.calibrate)
-        return Fitted(decision, {"best_epoch": progress.best_epoch, "history": progress.history})
+        decision, held_out = self._validate(self.how.calibrate)
+        return Fitted(decision, held_out, {"best_epoch": progress.best_epoch, "history": progress.history})
+
+    def fit_for(self, epochs: int) -> None:
+        """With no validation set."""
+        self._resume()
+        while self.progress.epoch < epochs:
+            self._train_epoch()
+            self._end_epoch()
 
     def _train_epoch(self) -> None:
         (rows, labels), seed, progress = self.problem.train, self.problem.seed, self.progress
@@ -88,24 +104,29 @@ class Trainer:
             if stopping:
                 self.saving.stop.check()
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self) -> float:
         progress, loss = self.progress, self.loss.item() / len(self.problem.train.rows)
         if not math.isfinite(loss):
             raise WorkError(f"The loss is not finite in epoch {progress.epoch + 1}; lower the learning rate.")
-        _, value = self._validate(calibrate=False)
         progress.epoch, progress.window = progress.epoch + 1, 0
-        progress.history.append({"epoch": progress.epoch, "train_loss": loss, "val_score": value})
         self.loss.zero_()
+        return loss
+
+    def _keep_if_best(self, loss: float) -> None:
+        progress, target = self.progress, self.problem.target
+        decision, held_out = self._validate(calibrate=False)
+        value = target.score(decision.scored(held_out.outputs, held_out.labels))[target.primary]
+        progress.history.append({"epoch": progress.epoch, "train_loss": loss, "val_score": value})
         gain = value - progress.history[progress.best_epoch - 1]["val_score"]
-        if not progress.best_epoch or gain * merit(self.problem.target.primary) > 0:
+        if not progress.best_epoch or gain * merit(target.primary) > 0:
             progress.best_epoch = progress.epoch
             torch._foreach_copy_(self.best, self.values)
 
-    def _validate(self, calibrate: bool) -> tuple[Decider, float]:
+    def _validate(self, calibrate: bool) -> tuple[Decider, HeldOut]:
         target, (rows, labels) = self.problem.target, self.problem.val
         outputs = apply_head(self.learner.head, self.learner.windows(rows), details=False).outputs
         decision = target.decide(outputs, labels, self.how.objective, calibrate)
-        return decision, target.score(decision.scored(outputs, labels))[target.primary]
+        return decision, HeldOut(len(self.problem.train.rows) + np.arange(len(rows)), outputs, labels)
 
     def _save(self) -> None:
         arrays = {str(index): tensor.cpu().numpy() for index, tensor in enumerate(self.state)}
@@ -134,6 +155,6 @@ def solve_ridge(head: Head, bags: Bags, problem: Problem, groups: Array) -> Fitt
     sharpen = 1 if ordinal else 4
     head.classifier.weight.data.copy_(torch.from_numpy(sharpen * ridge.weight))
     head.classifier.bias.data.copy_(torch.from_numpy(sharpen * ridge.bias))
-    held_out, calibrate = sharpen * ridge.held_out, head.how.calibrate or not ordinal
-    decision = problem.target.decide(held_out, labels[ridge.rows], "ridge", calibrate)
-    return Fitted(decision, {"penalty": ridge.penalty, "history": []})
+    held_out = HeldOut(ridge.rows, sharpen * ridge.held_out, labels[ridge.rows])
+    decision = problem.target.decide(held_out.outputs, held_out.labels, "ridge", head.how.calibrate or not ordinal)
+    return Fitted(decision, held_out, {"penalty": ridge.penalty, "history": []})

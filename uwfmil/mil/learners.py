@@ -23,7 +23,7 @@ TAIL_BATCH = 64
 class Applied(NamedTuple):
     outputs: Array
     vectors: Array
-    attention: list[Array]  # a bag each; empty for a head with none
+    tiles: list[Array]  # a bag each: what the head's pooling shows, where that was asked for
 
 
 class Learner(Protocol):
@@ -44,17 +44,23 @@ def drop_tiles(valid: Array, probability: float, rng: np.random.Generator) -> Ar
 
 
 @torch.no_grad()
-def apply_head(head: Head, windows: Iterable[Window], *, details: bool = True, step: int = 1) -> Applied:
-    """With `details`, it keeps the attention too, and the vectors of the first bag and each `step`th after it."""
-    outputs, vectors, attention, seen = [], [], [], 0
+def apply_head(
+    head: Head, windows: Iterable[Window], *, details: bool = True, step: int = 1, usual: Array | None = None
+) -> Applied:
+    """With `details`, it keeps the vectors of the first bag and each `step`th after it, and any attention.
+
+    Given the `usual` bag vector, a head with no attention gives its tiles' evidence.
+    """
+    outputs, vectors, tiles, seen = [], [], [], 0
     for x, valid in windows:
-        result = head(x, torch.from_numpy(valid).to(x.device))
+        result = head(x, keep := torch.from_numpy(valid).to(x.device))
         outputs.append(result.outputs.cpu().numpy())
         vectors.append(result.vectors[-seen % step : None if details else 0 : step].cpu().numpy().copy())
         seen += len(x)
-        if details and result.attention is not None:
-            attention += [row[kept] for row, kept in zip(result.attention.cpu().numpy(), valid, strict=True)]
-    return Applied(np.concatenate(outputs), np.concatenate(vectors), attention)
+        shown = result.attention if usual is None else head.evidence(x, keep, torch.from_numpy(usual).to(x.device))
+        if details and shown is not None:
+            tiles += [row[kept] for row, kept in zip(shown.cpu().numpy(), valid, strict=True)]
+    return Applied(np.concatenate(outputs), np.concatenate(vectors), tiles)
 
 
 @torch.no_grad()

@@ -26,6 +26,9 @@ class ModelCard(Settings):
     precision: str
     uwfmil: str = __version__
     columns: list[str] = added([])  # that held its labels
+    referable: str | None = added(None)  # the grade from which an image is referred
+    referral_threshold: float | None = added(None)  # on the probability of that grade or above
+    description: str = added("")  # in Markdown, from `uwfmil train`
 
     @property
     def target(self) -> Target:

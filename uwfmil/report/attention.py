@@ -20,9 +20,9 @@ class Attended(NamedTuple):
     canvas: Array
 
 
-def attended(run: RunResult) -> list[Attended]:
-    arrays, _ = read_arrays(run.outputs, ("counts", "attention", "coords", "black", "canvas"))
-    parts = [np.split(arrays[name], arrays["counts"].cumsum()[:-1]) for name in ("attention", "coords", "black")]
+def attended(run: RunResult, shown: str = "attention") -> list[Attended]:
+    arrays, _ = read_arrays(run.outputs, ("counts", shown, "coords", "black", "canvas"))
+    parts = [np.split(arrays[name], arrays["counts"].cumsum()[:-1]) for name in (shown, "coords", "black")]
     return [Attended(*values) for values in zip(run.tested.rows.tolist(), *parts, arrays["canvas"], strict=True)]
 
 
@@ -35,7 +35,7 @@ def concentration(arm: ArmResults) -> tuple[Array, Array]:
 def write_weights(data: Data, arm: ArmResults, path: Path) -> None:
     def rows() -> Iterator[Json]:
         for run in arm.runs:
-            for bag in attended(run):
+            for bag in attended(run, arm.shows):
                 known = {"seed": run.seed, "fold": run.fold, "image": data.cohort.samples[bag.row].name}
                 known |= {"size": arm.method.tiles.size, "canvas_width": bag.canvas[0], "canvas_height": bag.canvas[1]}
                 for (x, y), weight in zip(bag.coords.tolist(), bag.weights.tolist(), strict=True):

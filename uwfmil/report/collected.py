@@ -1,7 +1,7 @@
 """A sweep's results as the tables and figures see them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -9,11 +9,13 @@ import numpy as np
 
 from uwfmil.cohort.audit import Audit
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.files import Json
+from uwfmil.encoders.checkpoints.sniff import tensor_names
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
-from uwfmil.report.settings import Report
+from uwfmil.report.settings import Clinical, Report
 from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs
 from uwfmil.stats.metrics import Scored
 
@@ -25,7 +27,9 @@ class RunResult:
     model: str
     outputs: Path
     tested: Tested
+    held_out: Tested | None  # the images that its decisions were taken on; the first release kept none
     about: Json
+    chosen: str = ""  # the variant that it is of, where it was selected
 
     def array(self, name: str) -> Array:
         return read_arrays(self.outputs, (name,))[0][name]
@@ -42,17 +46,45 @@ class ArmResults:
     is_base: bool
     planned: int
     runs: list[RunResult]
+    fraction: float = 1.0
+    is_candidate: bool = False  # one of a grid's, whose test score must choose nothing
+    is_selected: bool = False
+    repeats: list[RunResult] = field(default_factory=list)  # of seeds that gave the same as another
 
     @property
     def label(self) -> str:
-        return self.encoder if self.variant == "default" else f"{self.encoder} ({self.variant})"
+        parts = [] if self.variant == "default" else [self.variant]
+        parts += [f"{100 * self.fraction:g}% of labels"] if self.fraction < 1 else []
+        return f"{self.encoder} ({', '.join(parts)})" if parts else self.encoder
+
+    @property
+    def keys(self) -> Json:
+        return {"encoder": self.encoder, "variant": self.variant, "label_fraction": self.fraction}
+
+    @property
+    def every_run(self) -> list[RunResult]:
+        return sorted([*self.runs, *self.repeats], key=lambda run: (run.seed, run.fold))
+
+    @property
+    def by_seed(self) -> list[list[RunResult]]:
+        return [[run for run in self.runs if run.seed == seed] for seed in sorted({run.seed for run in self.runs})]
+
+    @cached_property
+    def shows(self) -> str:
+        """What its heatmaps are of, if it has any."""
+        kind = "" if self.is_selected else self.method.head.pool.shows
+        return kind if self.runs and all(kind in tensor_names(run.outputs) for run in self.runs) else ""
 
     @property
     def has_attention(self) -> bool:
-        return bool(self.runs) and self.method.head.pool.has_attention
+        return self.shows == "attention"
 
 
-@dataclass
+def has_held_out(outputs: Path) -> bool:
+    return "held_places" in tensor_names(outputs)
+
+
+@dataclass(eq=False)
 class Data:
     """One target of one data set."""
 
@@ -61,8 +93,20 @@ class Data:
     cohort: Cohort
     shared_audit: Audit  # of all the data set's targets
     facts: list[Json]
-    arms: list[ArmResults]
+    every_arm: list[ArmResults]
     resamples: int
+    clinical: Clinical = field(default_factory=Clinical)
+    _resampled: dict[int, dict[str, Array]] = field(default_factory=dict)
+
+    @property
+    def fractions(self) -> list[float]:
+        return sorted({arm.fraction for arm in self.every_arm})
+
+    @property
+    def arms(self) -> list[ArmResults]:
+        """Those with the most labels. The others are for the learning curve."""
+        most = max(self.fractions, default=1)
+        return [arm for arm in self.every_arm if arm.fraction == most]
 
     @property
     def name(self) -> str:
@@ -123,30 +167,48 @@ class Data:
     def finished(self) -> list[ArmResults]:
         return [arm for arm in self.arms if arm.runs]
 
+    @property
+    def contenders(self) -> list[ArmResults]:
+        """Those that may be ranked by their test scores."""
+        return [arm for arm in self.finished if not arm.is_candidate]
+
     @cached_property
     def resampler(self) -> Resampler:
         tested = np.unique(np.concatenate([fold["test"] for fold in self.audit.folds]))
         return Resampler(np.array(self.audit.groups), tested, self.resamples)
-
-    @cached_property
-    def _resampled(self) -> dict[int, dict[str, Array]]:
-        return {id(run): self.resampled(run.tested) for arm in self.arms for run in arm.runs}
 
     def resampled(self, tested: Tested) -> dict[str, Array]:
         return self.resampler.scores(self.cohort.target.scores, tested)
 
     def scores(self, run: RunResult, metric: str) -> Array:
         """On the test set, then on each resample of it."""
-        return self._resampled[id(run)][metric]
+        if id(run.tested) not in self._resampled:
+            self._resampled[id(run.tested)] = self.resampled(run.tested)
+        return self._resampled[id(run.tested)][metric]
+
+    def validation_score(self, run: RunResult) -> float:
+        if run.held_out:
+            return self.cohort.target.score(run.held_out.scored)[self.primary]
+        history = run.about["history"]
+        return float(history[run.about["best_epoch"] - 1]["val_score"]) if history else np.nan
 
     def mean_scores(self, runs: list[RunResult], metric: str) -> Array:
         return mean_of_runs([self.scores(run, metric) for run in runs])
 
-    def read_run(self, seed: int, fold: int, model: str, outputs: Path) -> RunResult:
-        arrays, about = read_arrays(outputs, ("predicted", "probabilities"))
-        rows = np.array(self.audit.folds[fold]["test"])
-        scored = Scored(self.labels(rows), arrays["predicted"], arrays["probabilities"])
-        return RunResult(seed, fold, model, outputs, Tested(rows, scored), about)
+    def fitted_rows(self, seed: int, fold: int, fraction: float) -> tuple[list[int], list[int]]:
+        return fitted_rows(self.cohort, self.audit, fold, seed, fraction)
+
+    def read_run(self, seed: int, fold: int, fraction: float, model: str, outputs: Path) -> RunResult:
+        def tested(rows: Array, prefix: str) -> Tested:
+            arrays = read_arrays(outputs, (f"{prefix}predicted", f"{prefix}probabilities"))[0]
+            return Tested(rows, Scored(self.labels(rows), *arrays.values()))
+
+        held_out = None
+        if has_held_out(outputs):
+            places = read_arrays(outputs, ("held_places",))[0]["held_places"]
+            held_out = tested(np.concatenate(self.fitted_rows(seed, fold, fraction))[places], "held_")
+        test = tested(np.array(self.audit.folds[fold]["test"]), "")
+        return RunResult(seed, fold, model, outputs, test, held_out, read_arrays(outputs, ())[1])
 
 
 @dataclass

@@ -16,7 +16,7 @@ def compare(data: Data) -> list[Json]:
     """One family of tests a data set, on its primary metric. The better of each pair comes first."""
     pairs = [
         (one, other)
-        for one, other in combinations(data.finished, 2)
+        for one, other in combinations(data.contenders, 2)
         if one.variant == other.variant or (one.encoder == other.encoder and (one.is_base or other.is_base))
     ]
     rows = [row for pair in pairs if (row := _difference(data, *pair))]

@@ -16,6 +16,10 @@ LATEX = {
 }
 
 
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!])", r"\\\1", " ".join(text.split()))
+
+
 @dataclass
 class Grid:
     name: str
@@ -39,9 +43,7 @@ class Grid:
         return [[escape(cell) for cell in self.header], *rows]
 
     def markdown(self) -> str:
-        header, *rows = self._cells(
-            lambda text: re.sub(r"([\\`*_\[\]<>|&~$!])", r"\\\1", " ".join(text.split())), "**%s**"
-        )
+        header, *rows = self._cells(markdown_text, "**%s**")
         rule = ["---" if column < self.labels else "--:" for column in range(len(header))]
         return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 

@@ -1,5 +1,8 @@
 """What a reviewer will ask, written from the settings that were run."""
 
+import platform
+from collections import Counter
+from collections.abc import Iterator
 from importlib.metadata import version
 
 from uwfmil.cohort.splits import describe_split
@@ -10,9 +13,12 @@ from uwfmil.heads.settings import HeadSettings
 from uwfmil.method import Method
 from uwfmil.report.collected import ArmResults, Collected, Data
 from uwfmil.report.grid import Grid
+from uwfmil.report.operating import aim_of, levels
 from uwfmil.report.paper import departures, dotted
+from uwfmil.report.tripod import checklist
 from uwfmil.targets.base import Target
 
+LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scipy", "scikit-learn", "umap-learn")
 COLOURS = {
     "grey": "converted to grey",
     "rgb": "kept in colour",
@@ -21,24 +27,105 @@ COLOURS = {
 }
 
 
-def methods_paragraph(data: Data, code: str) -> str:
-    base = next((arm for arm in data.arms if arm.is_base), data.arms[0])
-    encoders = listed(dict.fromkeys(_weights(arm) for arm in data.arms if arm.variant == base.variant), 50)
+def methods_paragraphs(data: Data, code: str) -> list[str]:
     unit = data.unit if data.has_patients else f"{data.unit}, as there were no patient ids"
     classes = f" in {len(data.cohort.classes)} classes" if data.cohort.classes else ""
-    sentences = [
+    cohort = (
         f"We used {len(data.audit.usable):,} images{classes} ({data.cohort.task}), "
-        f"divided by {describe_split(data.cohort)}.",
-        _bags(base.method),
-        _encoding(base, encoders),
-        _head(base.method.head, data.cohort.target),
-        f"Results are means over {counted(base.planned // len(data.audit.folds), 'seed')} and "
-        f"{counted(len(data.audit.folds), 'split')}, "
-        f"with 95% intervals from {data.resamples:,} bootstrap resamples of the test {unit}.",
-        *_variants(data, base),
+        f"divided by {describe_split(data.cohort)}."
+    )
+    analysis = [
+        f"The 95% intervals are from {data.resamples:,} bootstrap resamples of the test {unit}.",
+        *_fractions(data),
+        *_clinical(data),
         f"The analysis used uwfmil {code}.",
     ]
-    return " ".join(sentences)
+    return [cohort, *_variants(data), " ".join(analysis)]
+
+
+def _variants(data: Data) -> Iterator[str]:
+    """Each in full, so that any one can be quoted alone."""
+    variants: dict[str, list[ArmResults]] = {}
+    for arm in data.arms:
+        if arm.runs and not arm.is_candidate:
+            variants.setdefault(arm.variant, []).append(arm)
+    for name, arms in variants.items():
+        lead = f"Variant {name}. " if len(variants) > 1 else ""
+        text = _selection(data) if arms[0].is_selected else method_text(arms, data.cohort.target)
+        yield f"{lead}{text} {_repetition(data, arms)}"
+
+
+def method_text(arms: list[ArmResults], target: Target, fitting: str = "") -> str:
+    """Of arms that differ in their encoders alone. `fitting` stands in for how a fold's head is fitted."""
+    method, encoders = arms[0].method, listed(dict.fromkeys(map(_weights, arms)), 50)
+    parts = _bags(method), _encoding(arms[0], encoders), _pooling(method.head), fitting or _fitting(method.head, target)
+    return " ".join(parts)
+
+
+def _selection(data: Data) -> str:
+    candidates: dict[str, list[ArmResults]] = {}
+    for arm in data.arms:
+        if arm.is_candidate:
+            candidates.setdefault(arm.variant, []).append(arm)
+    chosen = Counter(run.chosen for arm in data.arms for run in arm.runs if run.chosen)
+    commonest = chosen.most_common(1)[0][0]
+    return (
+        f"For each encoder, seed and fold, the settings with the best validation {metric_title(data.primary)} were "
+        f"chosen from {len(candidates)} ({'; '.join(candidates)}); test images had no part in the choice. "
+        f"The commonest choice, in {chosen[commonest]} of {chosen.total()} runs, was {commonest}, as follows. "
+        + method_text(candidates[commonest], data.cohort.target)
+    )
+
+
+def _repetition(data: Data, arms: list[ArmResults]) -> str:
+    seeds = " or ".join(str(count) for count in sorted({len(arm.by_seed) for arm in arms}))
+    text = f"Results are means over {seeds} {'seed' if seeds == '1' else 'seeds'} and "
+    same = ", as seeds that gave identical runs count once" if any(arm.repeats for arm in arms) else ""
+    return f"{text}{counted(len(data.audit.folds), 'split')}{same}."
+
+
+def _fractions(data: Data) -> Iterator[str]:
+    if data.fractions != [1]:
+        shares = listed([f"{100 * fraction:g}%" for fraction in data.fractions], 20)
+        yield (
+            f"Heads were fitted to nested, stratified subsets of {shares} of the training and validation {data.unit}, "
+            "drawn anew for each seed, and were tested on the same images."
+        )
+
+
+def _clinical(data: Data) -> Iterator[str]:
+    if not data.cohort.classes:
+        return
+    if aim := aim_of(data):
+        yield (
+            f"For sensitivity, specificity and predictive values, each run's threshold was set for a {aim[0]} of "
+            f"{aim[1]:g} on its validation images (left-out predictions, for ridge regression)."
+        )
+    if len(levels(data)) > 1:
+        yield f"Each {' and each '.join(list(levels(data))[1:])} took its worst label and its highest probability."
+    yield "Clinical and calibration figures pool each seed's test folds, and are averaged over seeds."
+
+
+def provenance(collected: Collected) -> list[Grid]:
+    arms = [arm for data in collected.datasets for arm in data.every_arm if not arm.is_selected]
+    named = [((arm.encoder, _checksum(arm)), describe(arm.weights), run.about) for arm in arms for run in arm.runs]
+    weights = sorted({(*names, about["precision"], about["device"], origin) for names, origin, about in named})
+    variants = {arm.variant: _settings_text(departures(arm.method)) or "none" for arm in arms}
+    every = [[name, str(value).lower()] for name, value in dotted(Method()).items()]
+    return [
+        Grid("weights", "Weights", ["Encoder", "Hash", "Precision", "Heads trained on", "Source"], weights, labels=5),
+        Grid("settings", "Settings", ["Variant", "Departures from the defaults"], [*variants.items()], labels=2),
+        _versions(collected.code, [about.get("versions", {}) for *_, about in named]),
+        checklist(),
+        Grid("defaults", "The defaults, which are the paper's protocol", ["Setting", "Value"], every, labels=2),
+    ]
+
+
+def _versions(code: str, runs: list[dict[str, str]]) -> Grid:
+    here = {"uwfmil": code, "Python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
+    rows = [[name, own, ", ".join(sorted({run[name] for run in runs if name in run}))] for name, own in here.items()]
+    caption = "The second column is what was installed where this report was drawn."
+    return Grid("versions", "Versions", ["Package", "Version", "Heads trained with"], rows, caption, labels=3)
 
 
 def _bags(method: Method) -> str:
@@ -70,18 +157,24 @@ def _encoding(arm: ArmResults, encoders: str) -> str:
     tuned = f" but for the last {counted(blocks, 'block')} (learning rate {rate:g})" if blocks else ""
     depths = arm.method.encode.depths
     joined = f" The token means of {depths} depths were joined." if depths > 1 else ""
-    return f"Each tile was encoded alone by {encoders}, with the encoder frozen{tuned}.{joined}"
+    token = {"cls": " The class token was used.", "mean": " The mean of the patch tokens was used."}
+    piece = "image" if arm.method.head.pool.whole_image else "tile"
+    encoded = f"Each {piece} was encoded alone by {encoders}, with the encoder frozen{tuned}."
+    return encoded + (joined or token.get(arm.method.encode.pooling, ""))
 
 
-def _head(head: HeadSettings, target: Target) -> str:
+def _pooling(head: HeadSettings) -> str:
     steps = ["standardised on the training tiles"] if head.standardise else []
     if head.position:
         scale = "" if head.position == 1 else f" scaled by {head.position:g}"
         steps.append(f"given a sine-cosine position embedding{scale}")
-    text = f"The features were {', then '.join([*steps, head.pool.phrase])}. "
+    return f"The features were {', then '.join([*steps, head.pool.phrase])}."
+
+
+def _fitting(head: HeadSettings, target: Target) -> str:
     held_out = "those left-out predictions" if head.objective == "ridge" else "the validation set"
     if head.objective == "ridge":
-        text += (
+        text = (
             "Ridge regression on the standardised result was fitted to the training and validation images, "
             "with its penalty chosen by leaving out one patient at a time."
         )
@@ -89,40 +182,17 @@ def _head(head: HeadSettings, target: Target) -> str:
         loss = (
             f"{'class-weighted ' if head.class_weights and target.classes else ''}{target.goal(head.objective).phrase}"
         )
-        text += (
+        text = (
             "The head, ending in layer normalisation and a linear layer, was trained with Adam (learning rate "
             f"{head.learning_rate:g}, one bag a step, instance dropout {head.dropout:g}) on {loss} for at most "
             f"{head.epochs} epochs, stopping after {head.patience} without a better validation "
             f"{metric_title(target.primary)}; only the best epoch was tested."
         )
-    if head.calibrate and target.classes:
+    is_calibrated = head.calibrate or (head.objective == "ridge" and target.goal("ridge").loss != "squared")
+    if is_calibrated and target.classes:
         text += f" Probabilities were temperature-scaled on {held_out}."
     return f"{text} {target.decision_sentence(head.objective, held_out)}".strip()
 
 
 def _settings_text(settings: dict[str, object]) -> str:
     return ", ".join(f"{name} = {str(value).lower()}" for name, value in settings.items())
-
-
-def _variants(data: Data, base: ArmResults) -> list[str]:
-    methods = {arm.variant: arm.method for arm in data.arms if arm.variant != base.variant}
-    return [
-        f"The variant {name} had {_settings_text(departures(method, base.method)) or 'the same settings'}."
-        for name, method in methods.items()
-    ]
-
-
-def provenance(collected: Collected) -> list[Grid]:
-    arms = [arm for data in collected.datasets for arm in data.arms]
-    named = [((arm.encoder, _checksum(arm)), describe(arm.weights), run.about) for arm in arms for run in arm.runs]
-    weights = sorted({(*names, about["precision"], about["device"], origin) for names, origin, about in named})
-    variants = {arm.variant: _settings_text(departures(arm.method)) or "none" for arm in arms}
-    libraries = [["uwfmil", collected.code], *([name, version(name)] for name in ("torch", "timm", "pillow", "numpy"))]
-    every = [[name, str(value).lower()] for name, value in dotted(Method()).items()]
-    drawn_with = "The libraries are those installed where this report was drawn."
-    return [
-        Grid("weights", "Weights", ["Encoder", "Hash", "Precision", "Heads trained on", "Source"], weights, labels=5),
-        Grid("settings", "Settings", ["Variant", "Departures from the defaults"], [*variants.items()], labels=2),
-        Grid("versions", "Versions", ["Package", "Version"], libraries, drawn_with, labels=2),
-        Grid("defaults", "The defaults, which are the paper's protocol", ["Setting", "Value"], every, labels=2),
-    ]

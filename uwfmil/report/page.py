@@ -17,7 +17,7 @@ from uwfmil.report.attention import write_weights
 from uwfmil.report.collected import Collected, Data
 from uwfmil.report.comparisons import compare, in_words
 from uwfmil.report.grid import Grid
-from uwfmil.report.methods import methods_paragraph, provenance
+from uwfmil.report.methods import methods_paragraphs, provenance
 from uwfmil.report.results import summarise, summarise_baseline
 from uwfmil.report.sections import SECTIONS, Illustration, Section
 from uwfmil.report.shortcuts import Flag
@@ -44,7 +44,9 @@ def write_report(collected: Collected, out: Path) -> Path:
 def _chapter(data: Data, collected: Collected, out: Path, stem: str) -> Json:
     shown: dict[Section, list[Grid | Illustration]] = {}
     flags = []
-    for section in (section for section in SECTIONS if data.finished or not section.needs_runs):
+    sections = [section for section in SECTIONS if data.finished or not section.needs_runs]
+    for number, section in enumerate(sections, 1):
+        say(f"Report on {data.name}, {number} of {len(sections)}: {section.title.lower()}.")
         for item in section.items(data, collected.settings):
             if isinstance(item, Flag):
                 flags.append(item.text)
@@ -54,10 +56,11 @@ def _chapter(data: Data, collected: Collected, out: Path, stem: str) -> Json:
             elif item.rows:
                 item.write(out / "tables", f"{stem}-{item.name}")
                 shown.setdefault(section, []).append(item)
-    attending = [arm for arm in data.arms if arm.has_attention]
+    attending = [arm for arm in data.arms if arm.shows]
     for arm, name in zip(attending, _distinct([f"{arm.encoder}-{arm.variant}" for arm in attending]), strict=True):
         write_weights(data, arm, out / "attention" / f"{stem}-{name}.csv")
-    methods = methods_paragraph(data, collected.code)
+    methods = methods_paragraphs(data, collected.code)
+    write_text(out / "tables" / f"{stem}-methods.txt", "\n\n".join(methods) + "\n")
     return {"data": data, "headline": _headline(data), "flags": flags, "sections": shown, "methods": methods}
 
 
@@ -70,7 +73,7 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _headline(data: Data) -> list[str]:
-    scored = [(row, arm) for arm in data.finished if (row := summarise(data, arm, data.primary))["n"]]
+    scored = [(row, arm) for arm in data.contenders if (row := summarise(data, arm, data.primary))["n"]]
     if not scored:
         return ["No run has a score yet."]
     scored.sort(key=lambda pair: -merit(data.primary) * pair[0]["mean"])

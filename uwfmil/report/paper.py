@@ -50,7 +50,7 @@ def reported(data: Data, arm: ArmResults) -> str:
     """The paper's figure where it ran these very settings, and otherwise nothing."""
     preset, changes = data.cohort.spec.preset or "", _changes(arm.method)
     encoder = OWN_MAE if source_of(arm.weights).run_folder(arm.weights) else arm.encoder
-    if changes and preset != "mmrdr":
+    if (changes and preset != "mmrdr") or arm.fraction < 1 or arm.is_selected:
         return ""
     figure = _on_mmrdr(encoder, changes) if changes else FROZEN.get(preset, {}).get(encoder)
     text = " ± ".join(f"{value:.4f}" for value in figure or ())

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
-from uwfmil.core.messages import metric_title
+from uwfmil.core.messages import metric_title, say
 from uwfmil.report.attention import concentration
 from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.results import summarise
@@ -149,6 +150,8 @@ def bag_space(data: Data, arms: list[ArmResults]) -> Figure:
         # numba fails where it has nowhere to write, as in a read-only container.
         if not os.access(Path.home(), os.W_OK):
             os.environ.setdefault("NUMBA_CACHE_DIR", scratch)
+        if "umap" not in sys.modules:
+            say("Compiling UMAP, which can take a minute or two.")
         from umap import UMAP
 
         for axes, arm in zip(all_axes, arms, strict=True):

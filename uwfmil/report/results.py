@@ -1,7 +1,8 @@
 """The sweep's CSV files."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.errors import listed
 from uwfmil.core.files import Json
 from uwfmil.core.spreadsheet import write_csv
+from uwfmil.report.clinical import clinical_rows, decision_rows
 from uwfmil.report.collected import ArmResults, Collected, Data, RunResult
 from uwfmil.report.comparisons import compare
-from uwfmil.stats.bootstrap import Estimate, mean_of_runs
+from uwfmil.report.operating import threshold_rows
+from uwfmil.stats.bootstrap import Estimate, Tested, mean_of_runs
 
 KEYS = ("dataset", "encoder", "variant", "seed", "fold")
 METRICS = ("qwk", "auroc", "aupr", "accuracy", "f1", "kappa", "precision", "recall")  # each has a column, used or not
@@ -25,6 +28,9 @@ COMPARISONS = (
     *("dataset", "metric", "encoder_a", "variant_a", "encoder_b", "variant_b"),
     *("difference", "low", "high", "p", "p_holm", "distinguishable"),
 )
+CLINICAL = (*KEYS[:3], "level", "group", "metric", "value", "low", "high", "question", "cases", "positives", "note")
+THRESHOLDS = (*KEYS, "question", "level", "threshold", "cases", "note")
+DECISIONS = (*KEYS[:3], "question", "probability", "net_benefit", "net_benefit_all")
 UNDEFINED = "undefined: the test images hold one class only"
 
 
@@ -32,14 +38,21 @@ def write_results(collected: Collected, out: Path) -> list[Path]:
     datasets = collected.datasets
     classes = dict.fromkeys(f"p_{name}" for data in datasets for name in data.cohort.classes)
     target = ["target"] if any(data.target_name for data in datasets) else []
-    results = [row for data in datasets for row in _results(data)]
-    newer = dict.fromkeys(name for row in results for name in row if name not in (*RESULTS, "target"))
-    write_csv(out / "results.csv", [*RESULTS, *target, *newer], results)
-    tables = {
-        "predictions": ((*KEYS, "image", "label", "predicted", *classes, *target), _predictions),
+    more = [*target, *(["label_fraction"] if any(data.fractions != [1] for data in datasets if data.arms) else [])]
+    results = [row for data in datasets for row in _of_each_arm(_results)(data)]
+    newer = dict.fromkeys(name for row in results for name in row if name not in (*RESULTS, "target", "label_fraction"))
+    write_csv(out / "results.csv", [*RESULTS, *more, *newer], results)
+    predictions = (*KEYS, "image", "label", "predicted", *classes, *more)
+    tables: dict[str, tuple[Sequence[str], Callable[[Data], Iterable[Json]]]] = {
+        "predictions": (predictions, _of_each_arm(partial(_predictions, part=lambda run: run.tested))),
+        "validation": (predictions, _of_each_arm(partial(_predictions, part=lambda run: run.held_out))),
         "rejected": (("dataset", "image", "reason", *target), _rejected),
-        "summary": ((*SUMMARY, *target), summary_rows),
+        "summary": ((*SUMMARY, *more), _of_each_arm(_summary)),
         "comparisons": ((*COMPARISONS, *target), compare),
+        "clinical": ((*CLINICAL, *more), clinical_rows),
+        "thresholds": ((*THRESHOLDS, *more), _of_each_arm(threshold_rows)),
+        "decision-curve": ((*DECISIONS, *more), _of_each_arm(decision_rows)),
+        "subsets": (("dataset", "seed", "fold", "image", "split", "label_fraction", *target), _subsets),
     }
     for name, (header, rows_of) in tables.items():
         write_csv(out / f"{name}.csv", header, (row for data in datasets for row in rows_of(data)))
@@ -48,31 +61,56 @@ def write_results(collected: Collected, out: Path) -> list[Path]:
     return [out / f"{name}.csv" for name in ("results", "splits", *tables)]
 
 
-def _runs(data: Data) -> Iterator[tuple[Json, RunResult]]:
-    for arm in data.arms:
-        for run in arm.runs:
-            yield {**data.keys, "encoder": arm.encoder, "variant": arm.variant, "seed": run.seed, "fold": run.fold}, run
+def _of_each_arm(rows_of: Callable[[Data, ArmResults], Iterable[Json]]) -> Callable[[Data], Iterable[Json]]:
+    return lambda data: (row for arm in data.every_arm for row in rows_of(data, arm))
 
 
-def _results(data: Data) -> Iterator[Json]:
+def _keys(data: Data, arm: ArmResults, run: RunResult) -> Json:
+    return {**data.keys, **arm.keys, "seed": run.seed, "fold": run.fold}
+
+
+def _results(data: Data, arm: ArmResults) -> Iterator[Json]:
     target = data.cohort.target
-    for keys, run in _runs(data):
+    for run in arm.every_run:
         values = {metric: float(data.scores(run, metric)[0]) for metric in (*data.metrics, *target.details())}
         undefined = [metric for metric, value in values.items() if np.isnan(value)]
         if data.baselines:
             values[f"baseline_{data.primary}"] = target.score(data.baselines[run.fold].scored)[data.primary]
         note = f"{listed(undefined)} {UNDEFINED if target.classes else CONSTANT}" if undefined else ""
         told = {"model": run.model, "best_epoch": run.about.get("best_epoch"), "note": note}
-        yield {**keys, **values, **told, **target.thresholds(run.about["decision"])}
+        told |= {"val_score": data.validation_score(run), **({"chosen": run.chosen} if run.chosen else {})}
+        yield {**_keys(data, arm, run), **values, **told, **target.thresholds(run.about["decision"])}
 
 
-def _predictions(data: Data) -> Iterator[Json]:
+def _predictions(data: Data, arm: ArmResults, part: Callable[[RunResult], Tested | None]) -> Iterator[Json]:
     cell, columns = data.cohort.target.cell, [f"p_{name}" for name in data.cohort.classes]
-    for keys, run in _runs(data):
-        parts = (part.tolist() for part in run.tested.scored)
-        for row, truth, predicted, shares in zip(run.tested.rows, *parts, strict=True):
-            named = {"image": data.cohort.samples[row].name, "label": cell(truth), "predicted": cell(predicted)}
-            yield {**keys, **named, **dict(zip(columns, shares, strict=True))}
+    for run in arm.every_run:
+        if tested := part(run):
+            keys, parts = _keys(data, arm, run), (each.tolist() for each in tested.scored)
+            for row, truth, predicted, shares in zip(tested.rows, *parts, strict=True):
+                named = {"image": data.cohort.samples[row].name, "label": cell(truth), "predicted": cell(predicted)}
+                yield {**keys, **named, **dict(zip(columns, shares, strict=True))}
+
+
+def _subsets(data: Data) -> Iterator[Json]:
+    seeds = sorted({run.seed for arm in data.every_arm for run in arm.every_run})
+    smaller = [fraction for fraction in data.fractions if fraction < 1]
+    for seed, fold, fraction in itertools.product(seeds, range(len(data.audit.folds)), smaller):
+        keys = {**data.keys, "seed": seed, "fold": fold, "label_fraction": fraction}
+        for split, rows in zip(PARTS, data.fitted_rows(seed, fold, fraction), strict=False):
+            yield from ({**keys, "image": data.cohort.samples[row].name, "split": split} for row in rows)
+
+
+def summarise(data: Data, arm: ArmResults, metric: str) -> Json:
+    found = figures(data, [data.scores(run, metric) for run in arm.runs], arm.planned)
+    return {**data.keys, **arm.keys, "metric": metric, **found}
+
+
+def _summary(data: Data, arm: ArmResults) -> Iterator[Json]:
+    rows = [summarise(data, arm, metric) for metric in (*data.metrics, *data.cohort.target.details())]
+    yield from rows
+    if data.baselines:
+        yield rows[0] | {"metric": f"baseline_{data.primary}"} | summarise_baseline(data, data.primary)
 
 
 def _splits(data: Data) -> Iterator[Json]:
@@ -95,18 +133,5 @@ def figures(data: Data, runs: Sequence[Array], planned: int) -> Json:
     return {"mean": mean, "std": std, "low": low, "high": high, "n": len(values), "planned": planned}
 
 
-def summarise(data: Data, arm: ArmResults, metric: str) -> Json:
-    found = figures(data, [data.scores(run, metric) for run in arm.runs], arm.planned)
-    return {**data.keys, "encoder": arm.encoder, "variant": arm.variant, "metric": metric, **found}
-
-
 def summarise_baseline(data: Data, metric: str) -> Json:
     return figures(data, [data.resampled(tested)[metric] for tested in data.baselines], len(data.baselines))
-
-
-def summary_rows(data: Data) -> Iterator[Json]:
-    for arm in data.arms:
-        rows = [summarise(data, arm, metric) for metric in (*data.metrics, *data.cohort.target.details())]
-        yield from rows
-        if data.baselines:
-            yield rows[0] | {"metric": f"baseline_{data.primary}"} | summarise_baseline(data, data.primary)

@@ -9,11 +9,15 @@ from matplotlib.figure import Figure
 
 from uwfmil.core.messages import metric_title
 from uwfmil.report import agreement, plots, tables
+from uwfmil.report.clinical_views import clinical_tables, decision_figure
 from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.grid import Grid
-from uwfmil.report.heatmaps import heatmap_grid
+from uwfmil.report.heatmaps import FIXED, MIN_MAX, SIGNED, heatmap_grid
+from uwfmil.report.label_efficiency import fraction_figure, fraction_table
+from uwfmil.report.participants import participant_tables
 from uwfmil.report.settings import Report
 from uwfmil.report.shortcuts import Flag, audit_shortcuts
+from uwfmil.report.subgroups import subgroup_table
 
 MOST_PANELS = 8
 
@@ -40,7 +44,7 @@ class Section(NamedTuple):
 
 
 def _featured(arms: list[ArmResults]) -> tuple[list[ArmResults], str]:
-    chosen = sorted(arms, key=lambda arm: not arm.is_base)[:MOST_PANELS]
+    chosen = sorted(arms, key=lambda arm: (arm.is_candidate, not arm.is_base))[:MOST_PANELS]
     return chosen, f" The first {MOST_PANELS} of {len(arms)} are shown." if len(arms) > MOST_PANELS else ""
 
 
@@ -53,6 +57,23 @@ def _scores(data: Data, _: Report) -> Iterator[Item]:
         )
         yield tables.detail_table(data)
         yield tables.comparison_table(data)
+
+
+def _fewer_labels(data: Data, _: Report) -> Iterator[Item]:
+    if len(data.fractions) > 1:
+        arms, more = _featured(data.contenders)
+        caption = f"Nested subsets of the patients, and the same test images. The bands are 95% intervals.{more}"
+        yield Illustration("label-fractions", "Learning curves by labels", caption, lambda: fraction_figure(data, arms))
+        yield fraction_table(data)
+
+
+def _clinical(data: Data, _: Report) -> Iterator[Item]:
+    yield from clinical_tables(data, data.contenders)
+    yield subgroup_table(data)
+    if data.cohort.classes and data.contenders:
+        arms, more = _featured(data.contenders)
+        caption = f"True positives an image, less false positives weighted by the threshold's odds.{more}"
+        yield Illustration("decision-curve", "Decision curve", caption, lambda: decision_figure(data, arms))
 
 
 def _diagnostics(data: Data, _: Report) -> Iterator[Item]:
@@ -71,10 +92,10 @@ def _diagnostics(data: Data, _: Report) -> Iterator[Item]:
         yield Illustration("bland-altman", "Bland-Altman plots", limits, lambda: agreement.bland_altman(arms))
     caption = f"The test images of one run each, since heads do not share a space. A large set is thinned evenly.{more}"
     yield Illustration("umap", "Bag vectors (UMAP)", caption, lambda: plots.bag_space(data, arms))
-    trained, more = _featured([arm for arm in data.finished if arm.runs[0].about["history"]])
+    trained, more = _featured([arm for arm in data.finished if all(run.about["history"] for run in arm.runs)])
     if trained:
         caption = f"A line a run. The dot is the epoch that was tested.{more}"
-        yield Illustration("learning", "Learning curves", caption, lambda: plots.learning(data, trained))
+        yield Illustration("learning", "Learning curves by epoch", caption, lambda: plots.learning(data, trained))
 
 
 def _attention(data: Data, settings: Report) -> Iterator[Item]:
@@ -82,21 +103,36 @@ def _attention(data: Data, settings: Report) -> Iterator[Item]:
     if arms and settings.images:
         draw = partial(heatmap_grid, data, arms)
         caption = f"The paper's view, on each class's first test images. Even flat attention shows a peak.{more}"
-        yield Illustration("attention-min-max", "Attention, scaled within each image", caption, lambda: draw("min-max"))
+        yield Illustration("attention-min-max", "Attention, scaled within each image", caption, lambda: draw(MIN_MAX))
         caption = (
             "As multiples of a uniform share. Overlapping tiles are averaged, and untinted margins are in no tile."
         )
-        yield Illustration("attention-fixed", "Attention, on a fixed scale", caption, lambda: draw("fixed"))
+        yield Illustration("attention-fixed", "Attention, on a fixed scale", caption, lambda: draw(FIXED))
     if arms:
         caption = "From the raw weights of every test image: median, quartiles, and 5th to 95th percentile."
         yield Illustration("attention-spread", "How concentrated attention is", caption, lambda: plots.spread(arms))
 
 
-NO_MAP = "Attention shows how the head pools its tiles. It is not a validated map of lesions."
+def _evidence(data: Data, settings: Report) -> Iterator[Item]:
+    arms, more = _featured([arm for arm in data.arms if arm.shows == "evidence"])
+    if arms and settings.images:
+        caption = (
+            "For heads with no attention: how far each tile moves the score, against an average training image, scaled "
+            f"within each image. The score is the positive class's, the grade's, or else the highest class's.{more}"
+        )
+        yield Illustration(
+            "evidence", "Each tile's part in the score", caption, lambda: heatmap_grid(data, arms, SIGNED)
+        )
+
+
+NO_MAP = "A heatmap shows how the head pools its tiles. It is not a validated map of lesions."
 SECTIONS = [
     Section("Scores", _scores, needs_runs=False),
+    Section("Clinical figures", _clinical),
+    Section("Fewer labels", _fewer_labels),
     Section("Errors and training", _diagnostics),
     Section("Attention", _attention, f"{NO_MAP} The raw weights are in attention/."),
+    Section("Heatmaps", _evidence, f"{NO_MAP} The raw values are in attention/."),
     Section("Shortcut audit", lambda data, _: audit_shortcuts(data)),
-    Section("Data", lambda data, _: tables.count_tables(data), needs_runs=False),
+    Section("Data", lambda data, _: participant_tables(data), needs_runs=False),
 ]

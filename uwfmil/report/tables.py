@@ -1,19 +1,15 @@
 """The report's tables for one data set."""
 
-from collections import Counter
-from collections.abc import Iterator
-
 import numpy as np
 
-from uwfmil.cohort.given_splits import PARTS
 from uwfmil.core.files import Json
 from uwfmil.core.messages import interval_text, mean_text, metric_title
-from uwfmil.imaging.reasons import Reason
 from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.comparisons import compare, p_text
 from uwfmil.report.grid import Grid
 from uwfmil.report.paper import reported
 from uwfmil.report.results import summarise, summarise_baseline
+from uwfmil.report.selection import SELECTED
 from uwfmil.stats.metrics import merit
 
 
@@ -24,12 +20,17 @@ def _cell(data: Data, row: Json) -> str:
 
 def _scores(data: Data, arms: list[ArmResults], name: str, title: str) -> Grid:
     found = [[summarise(data, arm, metric) for metric in data.metrics] for arm in arms]
-    header = ["Encoder", *map(metric_title, data.metrics)]
+    header = ["Encoder", *map(data.cohort.target.title, data.metrics)]
     rows = [[arm.label, *(_cell(data, cell) for cell in cells)] for arm, cells in zip(arms, found, strict=True)]
     means = np.nan_to_num([[merit(cell["metric"]) * cell["mean"] for cell in cells] for cells in found], nan=-np.inf)
+    means[[arm.is_candidate for arm in arms]] = -np.inf
     best = np.argwhere((means == means.max(axis=0)) & np.isfinite(means) & (len(arms) > 1))
     bold = {(int(r), int(c) + 1) for r, c in best}
     caption = "Mean ± sample standard deviation over seeds and folds, on the test images. The best is in bold."
+    if any(arm.is_candidate for arm in arms):
+        caption += f" The grid's variants are never in bold: report `{SELECTED}`, which was chosen on validation."
+    if any(arm.repeats for arm in arms):
+        caption += " Seeds that gave identical runs count once."
     if any(paper := [reported(data, arm) for arm in arms]):
         header.append(f"The paper's {metric_title(data.primary)}")
         rows = [[*row, figure] for row, figure in zip(rows, paper, strict=True)]
@@ -82,24 +83,3 @@ def comparison_table(data: Data) -> Grid:
         "so the two can disagree."
     )
     return Grid("comparisons", "Which gaps are real", header, rows, caption, labels=2)
-
-
-def count_tables(data: Data) -> Iterator[Grid]:
-    cohort, audit = data.cohort, data.audit
-    reasons = Counter(Reason.read(reason).summary for _, reason in data.left_out)
-    flow = [["Listed", f"{len(audit.usable) + reasons.total():,}"]]
-    flow += [[f"Left out, {reason}", f"{count:,}"] for reason, count in reasons.most_common()]
-    flow += [["Used", f"{len(audit.usable):,}"]]
-    rows = []
-    for part in PARTS:
-        counts = np.array([[len(f[part]), *cohort.target.tally(cohort.labels(f[part])).values()] for f in audit.folds])
-        people = np.array([len({cohort.samples[row].patient.casefold() for row in fold[part]}) for fold in audit.folds])
-        patients = _range(people) if data.has_patients else "not known"
-        rows.append([part, _range(counts[:, 0]), patients, *map(_range, counts.T[1:])])
-    header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
-    yield Grid("counts", "From input to result", ["Step", "Images"], flow)
-    yield Grid("splits", "The split", header, rows, "Least to most, over the folds." if len(audit.folds) > 1 else "")
-
-
-def _range(values: np.ndarray) -> str:
-    return f"{values.min():,}" if values.min() == values.max() else f"{values.min():,}–{values.max():,}"

@@ -19,6 +19,10 @@ class Tested(NamedTuple):
     rows: Array  # which of the data set's images
     scored: Scored
 
+    def among(self, rows: Sequence[int] | Array) -> "Tested":
+        kept = np.isin(self.rows, rows)
+        return Tested(self.rows[kept], Scored(*(part[kept] for part in self.scored)))
+
 
 class Estimate(NamedTuple):
     value: float
@@ -50,6 +54,13 @@ class Resampler:
     def means(self, rows: Array, values: Array) -> Array:
         """Of a value for each image, on the sample and then on each resample."""
         return np.concatenate([part @ values / np.maximum(part.sum(axis=1), 1) for part in self._weights(rows)])
+
+    def sums(self, rows: Array, values: Array) -> Array:
+        """Of the columns of `values`, which has a line for each of `rows`: on the sample, then on each resample."""
+        drawn, which = np.unique(self.place[rows], return_inverse=True)
+        totals = np.stack([np.bincount(which, column, len(drawn)) for column in values.T], axis=1)
+        step = max(1, BATCH_CELLS // len(drawn))
+        return np.concatenate([self.draws[at : at + step, drawn] @ totals for at in range(0, len(self.draws), step)])
 
     def scores(self, scorer: Callable[[Scored, Array], dict[str, Array]], run: Tested) -> dict[str, Array]:
         parts = [scorer(run.scored, weights) for weights in self._weights(run.rows)]

@@ -1,7 +1,7 @@
 """What the rest of uwfmil asks of a kind of target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -10,8 +10,10 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import listed
 from uwfmil.core.files import Json
+from uwfmil.core.messages import metric_title
 from uwfmil.stats.decision import Decider
 from uwfmil.stats.metrics import Scored
+from uwfmil.stats.screening import Answers
 from uwfmil.targets.labels import Cells, Flagger
 
 Label = Any  # an image's, in its target's own form, which JSON can hold
@@ -32,6 +34,7 @@ class Target(ABC):
 
     task: ClassVar[str]
     metrics: ClassVar[tuple[str, ...]]  # the first is the primary one
+    average: ClassVar[str] = "Class-weighted"  # how its F1, precision and recall join the classes' own
     joins_columns: ClassVar[bool] = False  # several 0/1 columns make one such target
 
     @classmethod
@@ -94,6 +97,14 @@ class Target(ABC):
     def agreed(self, deciders: Sequence[Any], outputs: Sequence[Array]) -> Label:
         """What an ensemble says of one image."""
 
+    def recalibrated(self, decider: Any, outputs: Array, labels: Array) -> Decider:
+        """Fully calibrated, which takes as many held-out images as cross-validation gives."""
+        return decider
+
+    def with_thresholds(self, decider: Any, thresholds: Mapping[str, float]) -> Decider | None:
+        """One that predicts by a threshold for each of its questions. None where those do not settle a label."""
+        return None
+
     def thresholds(self, stored: Json) -> Json:
         """As columns of results.csv."""
         return {}
@@ -107,6 +118,12 @@ class Target(ABC):
     @property
     def primary(self) -> str:
         return self.metrics[0]
+
+    def title(self, metric: str) -> str:
+        """An average over classes says so, or its recall would be read as a sensitivity."""
+        name = metric_title(metric)
+        is_average = metric in ("f1", "precision", "recall")
+        return f"{self.average} {name if metric == 'f1' else metric}" if is_average else name
 
     def details(self) -> list[str]:
         """Scores that are given beside the metrics."""
@@ -123,6 +140,18 @@ class Target(ABC):
         """What could be said of these images without looking at them."""
         return None
 
-    def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
-        """Each yes-or-no question that it holds: who is positive, and each image's score."""
+    def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
+        """Each yes-or-no question that a clinic could put to it."""
         return {}
+
+    def is_referable(self, name: str) -> bool:
+        """Whether it is a class from which a scale can be cut."""
+        return False
+
+    def screens(self, referable: str | None) -> bool:
+        """Whether its questions are ones that a threshold can be set for."""
+        return False
+
+    def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
+        """What curves are drawn of: who is positive, and each image's score."""
+        return {name: (answers.positive, answers.score) for name, answers in self.questions(scored).items()}

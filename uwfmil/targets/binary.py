@@ -1,10 +1,13 @@
 """Two classes, of which the second is the positive one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Self
 
 from uwfmil.core.arrays import Array
+from uwfmil.stats.decision import Decision
 from uwfmil.stats.metrics import Scored, detection_scores
+from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Goal
 from uwfmil.targets.labels import Cells, Flagger, class_names
 from uwfmil.targets.one_class import OneClass, wrong_count
@@ -40,5 +43,14 @@ class Binary(OneClass):
     def ranking_scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
         return detection_scores(scored.truth == 1, scored.probabilities[:, 1], weights)
 
-    def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
-        return {self.classes[1]: (scored.truth == 1, scored.probabilities[:, 1])}
+    def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
+        return {self.classes[1]: super().questions(scored)[self.classes[1]]}
+
+    def is_referable(self, name: str) -> bool:
+        return self.parse(name) == 1
+
+    def screens(self, referable: str | None) -> bool:
+        return True
+
+    def with_thresholds(self, decider: Decision, thresholds: Mapping[str, float]) -> Decision:
+        return replace(decider, threshold=thresholds[self.classes[1]])

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,8 +12,10 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
+from uwfmil.stats.calibration import recalibrated
 from uwfmil.stats.decision import Decider, Decision, agreed_class, best_f1_threshold, fit_decision
 from uwfmil.stats.metrics import Scored, label_scores
+from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Goal, Label, Target
 from uwfmil.targets.labels import Cells, commonest_spellings, identity, spelling
 from uwfmil.targets.one_class import class_weights
@@ -48,6 +50,7 @@ def _is_no_finding(name: str) -> bool:
 class Multilabel(Target):
     task = "multilabel"
     metrics = ("auroc", "aupr", "f1", "accuracy", "precision", "recall")
+    average = "Mean"
     joins_columns = True
 
     @classmethod
@@ -146,8 +149,19 @@ class Multilabel(Target):
             means = {metric: np.nanmean([one[metric] for one in each], axis=0) for metric in self.metrics}
         return means | dict(zip(self.details(), (one[metric] for metric in LABEL_METRICS for one in each), strict=True))
 
-    def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
-        return {name: (scored.truth[:, n] == 1, scored.probabilities[:, n]) for n, name in enumerate(self.classes)}
+    def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
+        truth, said, shares = scored
+        return {name: Answers(truth[:, n] == 1, shares[:, n], said[:, n] == 1) for n, name in enumerate(self.classes)}
+
+    def screens(self, referable: str | None) -> bool:
+        return True
+
+    def with_thresholds(self, decider: EachLabel, thresholds: Mapping[str, float]) -> EachLabel:
+        pairs = zip(self.classes, decider.each, strict=True)
+        return EachLabel([replace(one, threshold=thresholds.get(name, one.threshold)) for name, one in pairs])
+
+    def recalibrated(self, decider: EachLabel, outputs: Array, labels: Array) -> EachLabel:
+        return EachLabel([_recalibrated(one, outputs[:, [n]], labels[:, n]) for n, one in enumerate(decider.each)])
 
 
 def _decision(outputs: Array, truth: Array, ordinal: bool, calibrate: bool) -> Decision:
@@ -155,4 +169,11 @@ def _decision(outputs: Array, truth: Array, ordinal: bool, calibrate: bool) -> D
     if truth.min() == truth.max():
         return Decision(threshold=0.5, slopes=[0, 4], offsets=[0, -2]) if ordinal else Decision(threshold=0.5)
     decision = fit_decision(outputs, truth, 2, ordinal=ordinal, calibrate=calibrate)
+    return replace(decision, threshold=best_f1_threshold(decision.probabilities(outputs)[:, 1], truth))
+
+
+def _recalibrated(decision: Decision, outputs: Array, truth: Array) -> Decision:
+    if truth.min() == truth.max():
+        return decision
+    decision = recalibrated(decision, outputs, truth)
     return replace(decision, threshold=best_f1_threshold(decision.probabilities(outputs)[:, 1], truth))

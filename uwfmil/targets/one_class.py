@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
-from uwfmil.stats.decision import Decision, agreed_class, fit_decision
+from uwfmil.stats.calibration import recalibrated
+from uwfmil.stats.decision import Decision, agreed_class, best_threshold, fit_decision
 from uwfmil.stats.metrics import Scored, agreement_scores, auroc_against_rest
+from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Goal, Target
 from uwfmil.targets.labels import identity
 
@@ -61,6 +64,12 @@ class OneClass(Target):
     def agreed(self, deciders: Sequence[Decision], outputs: Sequence[Array]) -> int:
         return agreed_class(deciders, outputs)
 
+    def recalibrated(self, decider: Decision, outputs: Array, labels: Array) -> Decision:
+        decision = recalibrated(decider, outputs, labels)
+        if decision.threshold is None:
+            return decision
+        return replace(decision, threshold=best_threshold(decision.probabilities(outputs)[:, 1], labels))
+
     def thresholds(self, stored: Json) -> Json:
         return {"threshold": stored["threshold"]}
 
@@ -72,8 +81,9 @@ class OneClass(Target):
     def ranking_scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
         return {"auroc": auroc_against_rest(scored, weights)}
 
-    def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
-        return {name: (scored.truth == n, scored.probabilities[:, n]) for n, name in enumerate(self.classes)}
+    def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
+        truth, said, shares = scored
+        return {name: Answers(truth == n, shares[:, n], said == n) for n, name in enumerate(self.classes)}
 
 
 def class_weights(labels: Array, classes: int) -> Array:

@@ -23,5 +23,7 @@ def ledger_for(out: Path, last: type[Step], state: str = STATE) -> Ledger:
 
 def find_ledger(folder: Path) -> Ledger:
     if not (found := _ledgers(folder)):
-        raise InputError(f"{folder} is not the output of sweep, pretrain or shard; give the folder that --out named.")
+        raise InputError(
+            f"{folder} is not the output of sweep, train, pretrain or shard; give the folder that --out named."
+        )
     return found[0]

@@ -9,9 +9,11 @@ from uwfmil.workflows.sweep.steps.merge import MergeStep
 from uwfmil.workflows.sweep.steps.prepare import PrepareStep
 from uwfmil.workflows.sweep.steps.split import SplitStep
 from uwfmil.workflows.sweep.steps.weights import AwaitStep
+from uwfmil.workflows.train.step import TrainStep
 
 STEPS: list[type[Step]] = [
     *(ScanStep, SelectStep, PackStep, IndexStep),
     PretrainStep,
     *(PrepareStep, SplitStep, AwaitStep, EncodeStep, HeadStep, MergeStep),
+    TrainStep,
 ]

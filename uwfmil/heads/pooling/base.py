@@ -14,6 +14,11 @@ class Pooling(ABC):
     whole_image: ClassVar[bool] = False  # the bag is one tile, of the whole image
     width_step: ClassVar[int] = 1  # head.width must be a multiple of this
 
+    @property
+    def shows(self) -> str:
+        """What its heatmaps are of; empty where a bag has one tile."""
+        return "attention" if self.has_attention else "" if self.whole_image else "evidence"
+
     def width(self, features: int, hidden: int) -> int:
         """Of the bag vector. `hidden` is head.width."""
         return features

@@ -15,6 +15,7 @@ from uwfmil.encoders.trial import Use
 from uwfmil.encoders.weights import TILE, Weights
 from uwfmil.heads.pooling.registry import POOLINGS
 from uwfmil.method import RECIPES, Method
+from uwfmil.workflows.sweep.search import grid_variants
 from uwfmil.workflows.sweep.settings import Study, Variant
 
 STUDY_FILE = Path("uwfmil.toml")
@@ -33,6 +34,7 @@ class Definition(NamedTuple):
     base_variant: str
     arms: list[Arm]
     encoders: dict[str, Weights]
+    candidates: list[str]  # the variants that the grid made
 
     def uses(self, encoder: str) -> list[Use]:
         methods = [arm.method for arm in self.arms if arm.encoder == encoder]
@@ -113,6 +115,8 @@ def define(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping[str
     base_variant = "default" if study.sweep.recipe == "paper" else study.sweep.recipe
     if base_variant in study.variants:
         raise InputError(f"variants.{base_variant} has the name of the study's own settings; rename it.")
+    candidates = grid_variants(study)
+    study = study.model_copy(update={"variants": study.variants | candidates})
     arms = list(_arms(study, base_variant, overrides))
     if not arms:
         raise InputError("The study has no runs; give its data sets some encoders.")
@@ -124,7 +128,7 @@ def define(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping[str
             raise InputError(f"Weights are given for {name}, which the study does not use; {choices(name, encoders)}.")
     if unused := [name for name in study.encoders if name not in encoders and "sweep.encoders" not in overrides]:
         say(f"The study describes {listed(unused)} and does not use it; list it in sweep.encoders.")
-    return Definition(study, base_variant, arms, encoders)
+    return Definition(study, base_variant, arms, encoders, list(candidates))
 
 
 def _arms(study: Study, base_variant: str, overrides: Mapping[str, Any]) -> Iterator[Arm]:

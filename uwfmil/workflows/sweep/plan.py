@@ -11,6 +11,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.step import Step
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.files import free_bytes
@@ -43,6 +44,7 @@ class SweepPlanner:
         self.pins = {
             name: pin_encoder(each, definition.uses(name), cache) for name, each in definition.encoders.items()
         }
+        self.ledger = Ledger(out / STATE)
         self.cache_name = str(cache.relative_to(out) if cache.is_relative_to(out) else cache)
         self.tokens = {name: stamps.tokens(s.path for s in cohort.samples) for name, cohort in cohorts.items()}
         self.cohort_keys = {name: key_of(cohort.to_json()) for name, cohort in cohorts.items()}
@@ -62,6 +64,8 @@ class SweepPlanner:
             runs=key_of([task.key for task in merged]),
             report=self.definition.study.report,
             base_variant=self.definition.base_variant,
+            clinical=self.definition.study.clinical,
+            candidates=self.definition.candidates,
             draw=draw,
         )
         return Plan([*tasks, Task.of(merge)])
@@ -149,6 +153,7 @@ class SweepPlanner:
             inputs = [self._add(steps, partial(self._feature_bytes, steps[0])) for steps in encoding]
         else:
             inputs = [group for steps in encoding for group in steps[0].after]
+        study = self.definition.study
         first = HeadStep(
             after=tuple(dict.fromkeys([split.group(), *inputs])),
             dataset=arm.dataset,
@@ -160,8 +165,16 @@ class SweepPlanner:
             variant=arm.variant,
             seed=0,
             fold=0,
-            checkpoint_seconds=self.definition.study.sweep.checkpoint_seconds,
+            checkpoint_seconds=study.sweep.checkpoint_seconds,
+            needs_validation=bool(study.clinical.aim) or arm.variant in self.definition.candidates,
         )
-        each = itertools.product(self.cohorts[arm.dataset].by_target, arm.seeds, range(folds))
-        runs = [first.model_copy(update={"target": target, "seed": seed, "fold": fold}) for target, seed, fold in each]
-        self.groups.setdefault(first.group(), []).extend(runs)
+        fractions = sorted(set(study.sweep.label_fractions), reverse=True)
+        for target, fraction, seed, fold in itertools.product(
+            self.cohorts[arm.dataset].by_target, fractions, arm.seeds, range(folds)
+        ):
+            run = first.model_copy(update={"target": target, "fraction": fraction, "seed": seed, "fold": fold})
+            self.groups.setdefault(first.group(), []).append(self._repeated_if_lacking(run))
+
+    def _repeated_if_lacking(self, run: HeadStep) -> HeadStep:
+        done = self.ledger.read("done", run.key()) if run.needs_validation else {}
+        return run.model_copy(update={"is_repeat": True}) if done and not done["result"].get("validation") else run

@@ -1,5 +1,6 @@
 """What is checked before a sweep queues anything: its tables, its decoders and its weights."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from uwfmil.cohort.cohort import Cohort, read_cohort
 from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.outcomes import flagger
 from uwfmil.cohort.splits import describe_split
-from uwfmil.core.errors import InputError
+from uwfmil.core.errors import InputError, choices
 from uwfmil.core.files import read_json_if_there
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted, say
@@ -22,6 +23,7 @@ from uwfmil.encoders.trial import Use, tried
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.pixels import try_decoders
 from uwfmil.imaging.reasons import by_reason
+from uwfmil.report.settings import Clinical
 from uwfmil.shards.index import INDEX, read_index
 from uwfmil.shards.sources import PRIVATE, SOURCE_MAP
 from uwfmil.workflows.pretrain.step import planned_run
@@ -47,6 +49,7 @@ def read_cohorts(study: Study) -> dict[str, Cohort]:
 def check_cohorts(definition: Definition, cohorts: dict[str, Cohort]) -> dict[str, int]:
     """Returns each data set's number of folds."""
     folds = {}
+    check_clinical(definition.study.clinical, cohorts.values())
     for name in dict.fromkeys(arm.dataset for arm in definition.arms):
         cohort = cohorts[name]
         audit = audit_table(cohort)
@@ -97,3 +100,19 @@ def pin_encoder(wanted: Weights, uses: list[Use], cache: Path | None) -> Pinned:
     # The run's id, while the file is what the run wrote: tasks that were queued before it ended keep their keys.
     written = Ledger(folder / STATE).read("done", run).get("result", {}).get("sha256")
     return Pinned(weights, run if written == weights.sha256 else key_of(identity_of(weights)))
+
+
+def check_clinical(clinical: Clinical, cohorts: Iterable[Cohort]) -> None:
+    """Each setting must suit some target. Those that it does not suit keep their default thresholds."""
+    every = [each for cohort in cohorts for each in cohort.by_target.values()]
+    targets, grade = [each.target for each in every], clinical.referable
+    if grade is not None and not any(target.is_referable(grade) for target in targets):
+        grades = [name for target in targets for name in target.classes if target.is_referable(name)]
+        remedy = choices(grade, grades) if grades else "leave --referable out"
+        raise InputError(f"{grade} is not a grade above the lowest of any target; {remedy}.")
+    if clinical.aim and not any(target.screens(grade) for target in targets):
+        remedy = "name a grade with --referable, or merge the classes into two with --map"
+        raise InputError(f"A target {clinical.aim[0]} needs a yes-or-no question; {remedy}.")
+    columns = {name for each in every for sample in each.samples for name in sample.columns}
+    if unknown := sorted(clinical.bins.keys() - columns):
+        raise InputError(f"clinical.bins names {unknown[0]}, which is not a subgroup; add it with --by.")

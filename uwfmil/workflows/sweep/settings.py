@@ -8,7 +8,9 @@ from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import Settings
 from uwfmil.encoders.settings import OwnEncoder
 from uwfmil.method import Method, Recipe
-from uwfmil.report.settings import Report
+from uwfmil.report.settings import Clinical, Report
+
+Fraction = Annotated[float, Field(ge=0.001, le=1)]
 
 
 class Variant(Settings):
@@ -28,6 +30,7 @@ class Sweep(Settings):
     seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] = [0, 1, 2]
     recipe: Recipe = "paper"
     weights: dict[str, str] = {}
+    label_fractions: Annotated[list[Fraction], Field(min_length=1, max_length=20)] = [1.0]
     chunk: PositiveInt | None = None
     checkpoint_seconds: NonNegativeFloat = 300
 
@@ -37,4 +40,6 @@ class Study(Method):
     encoders: dict[str, OwnEncoder] = {}
     sweep: Sweep = Sweep()
     variants: dict[str, Variant] = {}
+    grid: dict[str, Any] = {}
+    clinical: Clinical = Clinical()
     report: Report = Report()

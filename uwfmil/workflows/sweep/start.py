@@ -1,10 +1,13 @@
 """Checks a study, plans it and starts it."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
-from uwfmil.cluster.graph import Task
+from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.local import Pool
+from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.files import require_space
 from uwfmil.core.machine import cores, gpu_names
 from uwfmil.core.messages import counted, say
@@ -23,12 +26,25 @@ MOST_CPU_WORKERS = 8  # each holds a copy of torch and of its run's features
 
 def run_sweep(definition: Definition, out: Path, cache: Path | None, launch: Launch, draw: bool) -> bool:
     """Whether it has run to its end, well or badly."""
-    device, ledger = launch.checked_device(), ledger_for(out, MergeStep)
+    ledger = ledger_for(out, MergeStep)
+    return start_planned(definition, read_cohorts(definition.study), ledger, cache, launch, draw, lambda plan: plan)
+
+
+def start_planned(
+    definition: Definition,
+    cohorts: dict[str, Cohort],
+    ledger: Ledger,
+    cache: Path | None,
+    launch: Launch,
+    draw: bool,
+    finished: Callable[[Plan], Plan],
+) -> bool:
+    """`finished` makes the plan to run from the sweep's."""
+    device, out, stamps = launch.checked_device(), ledger.folder.parent, Stamps(ledger.folder)
     cache = Path(cache or os.environ.get("UWFMIL_CACHE") or out / "cache").absolute()
-    cohorts, stamps = read_cohorts(definition.study), Stamps(ledger.folder)
     folds = check_cohorts(definition, cohorts)
     planner = SweepPlanner(definition, cohorts, stamps, out.absolute(), cache, device)
-    plan = planner.plan(folds, draw)
+    plan = finished(planner.plan(folds, draw))
 
     def before(to_do: list[Task]) -> None:
         needed = sum(planner.bytes[task.group] / len(plan.groups[task.group]) for task in to_do)

@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from uwfmil.cluster.step import Needs, Outcome
+from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
 from uwfmil.features.cache import Shelf
+from uwfmil.report.collected import has_held_out
 from uwfmil.workflows.sweep.feature_set import FeatureSet, Resolved
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 if TYPE_CHECKING:
-    from uwfmil.mil.run import Run
+    from uwfmil.mil.training import Run
 
 
 class HeadStep(SweepStep):
@@ -32,7 +34,11 @@ class HeadStep(SweepStep):
     variant: str
     seed: int
     fold: int
+    fraction: float = 1.0  # of the training and validation patients
     checkpoint_seconds: float
+    # The first release kept no validation outputs. Its runs stand, unless the study has a use for those.
+    needs_validation: bool = False
+    is_repeat: bool = False
 
     @property
     def encoder(self) -> str:
@@ -43,13 +49,19 @@ class HeadStep(SweepStep):
 
     def name(self) -> str:
         data = f"{self.dataset}/{self.target}" if self.target else self.dataset
-        return f"head/{data}/{self.encoder}/{self.variant}/seed{self.seed}/fold{self.fold}"
+        variant = "/".join(filter(None, (self.variant, self._share)))
+        return f"head/{data}/{self.encoder}/{variant}/seed{self.seed}/fold{self.fold}"
+
+    @property
+    def _share(self) -> str:
+        return f"fraction{self.fraction:g}" if self.fraction < 1 else ""
 
     def needs(self) -> Needs:
         return self.usual._replace(gpu=self.features.device != "cpu")
 
     def key(self) -> str:
-        return key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
+        key = key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
+        return key_of(key, "again") if self.is_repeat else key
 
     def _recipe(self) -> tuple[object, ...]:
         method = self.features.method
@@ -62,33 +74,33 @@ class HeadStep(SweepStep):
         from uwfmil.mil.run import execute
 
         here = self.features.resolve(folder)
-        run = self._run(folder, here)
+        run = self.run_of(folder, here)
         key = self._content_key(run, here.features)
         name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
-        model, outputs = (
-            folder.model_folder(self.dataset, self.target, self.encoder, self.variant) / name,
-            folder.path("outputs", key),
-        )
-        if not (is_whole(model, "model") and is_whole(outputs)):
+        model = folder.model_folder(self.dataset, self.target, self.encoder, self.variant, self._share) / name
+        outputs = folder.path("outputs", key)
+        is_there = is_whole(model, "model") and is_whole(outputs)
+        if not is_there or (self.needs_validation and not has_held_out(outputs)):
             # One thread is the fastest for steps this small, and gives the same bits in any allocation.
             torch.set_num_threads(cores() if here.method.finetune.blocks else 1)
             checkpoint = folder.path("checkpoints", key_of(self.name(), key))
             execute(run, Checkpointing(checkpoint, self.checkpoint_seconds, stop), model, outputs)
         paths = {"model": str(model.relative_to(folder.out)), "outputs": str(outputs.relative_to(folder.out))}
-        return Outcome([model, outputs], result=paths)
+        return Outcome([model, outputs], result={**paths, "validation": has_held_out(outputs)})
 
-    def _run(self, folder: SweepFolder, here: Resolved) -> "Run":
+    def run_of(self, folder: SweepFolder, here: Resolved) -> "Run":
         from uwfmil.mil.fit import Part, Problem
-        from uwfmil.mil.run import Run
+        from uwfmil.mil.training import Run
 
         cohort, (audit, facts) = folder.cohort(self.cohort).by_target[self.target], folder.split(self.split)
-        fold = audit.of(cohort).folds[self.fold]
-        train, val = (Part(np.array(fold[part]), np.array(cohort.labels(fold[part]))) for part in ("train", "val"))
+        audit = audit.of(cohort)
+        parts = fitted_rows(cohort, audit, self.fold, self.seed, self.fraction)
+        train, val = (Part(np.array(rows), np.array(cohort.labels(rows))) for rows in parts)
         return Run(
             method=here.method,
             problem=Problem(cohort.target.fitted_to(train.labels), train, val, self.seed),
             columns=cohort.columns,
-            test_rows=np.array(fold["test"]),
+            test_rows=np.array(audit.folds[self.fold]["test"]),
             groups=np.array(audit.groups),
             facts=facts,
             weights=here.weights,
@@ -102,6 +114,6 @@ class HeadStep(SweepStep):
     def _content_key(self, run: "Run", features: Shelf) -> str:
         target, train, val, seed = run.problem
         fitted = [(run.hashes(rows), labels.tolist()) for rows, labels in (train, val)]
-        groups = np.unique(run.groups[np.concatenate([train.rows, val.rows])], return_inverse=True)[1]
+        groups = np.unique(run.groups[run.seen], return_inverse=True)[1]
         data = fitted, groups.tolist(), run.hashes(run.test_rows), target.classes, target.task, *run.columns
         return key_of(REVISIONS["head"], features.key, run.weights.pooling, self._recipe(), data, seed)

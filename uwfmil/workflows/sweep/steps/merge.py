@@ -15,7 +15,8 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.version import code_version
 from uwfmil.report.collected import ArmResults, Collected, Data
 from uwfmil.report.results import write_results
-from uwfmil.report.settings import Report
+from uwfmil.report.selection import counted_once, selected_arms
+from uwfmil.report.settings import Clinical, Report
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
@@ -30,32 +31,42 @@ class MergeStep(Step):
     runs: str  # a hash of the keys of all that it merges
     report: Report
     base_variant: str
+    clinical: Clinical = Clinical()
+    candidates: list[str] = []  # the variants that a grid made
     draw: bool
 
     def key(self) -> str:
-        return key_of(self.stage, self.runs, self.report, self.draw, code_version())
+        return key_of(self.stage, self.runs, self.asked(), self.draw, code_version())
+
+    def asked(self) -> tuple[object, ...]:
+        """What the tables depend on, besides the runs."""
+        is_plain = self.clinical == Clinical() and not self.candidates
+        return (self.report,) if is_plain else (self.report, self.clinical, self.candidates)
 
     def run(self, context: Context) -> Outcome:
-        if context.ledger.current()[0].tasks[-1].key != self.key():
-            raise WorkError(
-                "The study has been submitted again with other settings, and a new merge replaces this one."
-            )
-        return Outcome(published=PlannedSweep(context.ledger, context.plan).merge(self.draw))
+        require_current(self, context)
+        return Outcome(published=PlannedSweep(context.ledger, context.plan, self).merge(self.draw))
+
+
+def require_current(last: Step, context: Context) -> None:
+    if context.ledger.current()[0].tasks[-1].key != last.key():
+        raise WorkError(
+            f"The study has been submitted again with other settings, and a new {last.stage} replaces this one."
+        )
 
 
 class PlannedSweep:
-    def __init__(self, ledger: Ledger, plan: Plan) -> None:
-        self.ledger, self.plan, self.folder = ledger, plan, SweepFolder(ledger)
-        ((_, self.last),) = plan.steps(MergeStep)
+    def __init__(self, ledger: Ledger, plan: Plan, last: MergeStep) -> None:
+        self.ledger, self.plan, self.folder, self.last = ledger, plan, SweepFolder(ledger), last
         merged = [task.key for task in plan.tasks if task.stage in (SplitStep.stage, HeadStep.stage)]
-        self._key, self._record = key_of(merged, self.last.report), ledger.folder / "merged.json"
+        self._key, self._record = key_of(merged, *last.asked()), ledger.folder / "merged.json"
 
     @classmethod
     def open(cls, out: Path) -> "PlannedSweep":
         ledger = find_ledger(out)
         if not (plan := ledger.current()[0]).ends_with(MergeStep):
             raise InputError(f"{out} is not a sweep; give the folder that `uwfmil sweep --out` named.")
-        return cls(ledger, plan)
+        return cls(ledger, plan, plan.steps(MergeStep)[0][1])
 
     def missing_from_tables(self) -> list[str] | None:
         """None where there are no tables, or they are of another plan."""
@@ -76,25 +87,40 @@ class PlannedSweep:
             if self.ledger.is_intact(task):
                 whole, (audit, facts) = self.folder.cohort(step.cohort), self.folder.split(task.key)
                 for target, cohort in whole.by_target.items():
-                    yield Data(step.dataset, target, cohort, audit, facts, [], self.last.report.resamples)
+                    how = self.last.report.resamples, self.last.clinical
+                    yield Data(step.dataset, target, cohort, audit, facts, [], *how)
 
     def collect(self) -> Collected:
         datasets, missing = {(data.dataset, data.target_name): data for data in self._data()}, []
-        arms: dict[tuple[str, ...], ArmResults] = {}
+        arms: dict[tuple[object, ...], ArmResults] = {}
         for task, head in self.plan.steps(HeadStep):
-            features, is_base = head.features, head.variant == self.last.base_variant
-            empty = ArmResults(head.encoder, head.variant, features.method, features.weights, is_base, 0, [])
-            arm = arms.setdefault((head.dataset, head.target, head.encoder, head.variant), empty)
+            key = head.dataset, head.target, head.encoder, head.variant, head.fraction
+            arm = arms.setdefault(key, self._empty_arm(head))
             arm.planned += 1
             if (data := datasets.get((head.dataset, head.target))) and self.ledger.is_intact(task):
                 result = self.ledger.read("done", task.key)["result"]
                 outputs = self.folder.out / result["outputs"]
-                arm.runs.append(data.read_run(head.seed, head.fold, result["model"], outputs))
+                arm.runs.append(data.read_run(head.seed, head.fold, head.fraction, result["model"], outputs))
             else:
                 missing.append(task.id.removeprefix("head/"))
         for names, data in datasets.items():
-            data.arms = sorted((arm for key, arm in arms.items() if key[:2] == names), key=lambda arm: not arm.is_base)
+            own = (arm for key, arm in arms.items() if key[:2] == names)
+            data.every_arm = sorted(own, key=lambda arm: not arm.is_base)
+            data.every_arm = [counted_once(arm) for arm in (*data.every_arm, *selected_arms(data))]
         return Collected(list(datasets.values()), missing, self.last.report, self.plan.code)
+
+    def _empty_arm(self, head: HeadStep) -> ArmResults:
+        return ArmResults(
+            encoder=head.encoder,
+            variant=head.variant,
+            method=head.features.method,
+            weights=head.features.weights,
+            is_base=head.variant == self.last.base_variant,
+            planned=0,
+            runs=[],
+            fraction=head.fraction,
+            is_candidate=head.variant in self.last.candidates,
+        )
 
     def merge(self, draw: bool) -> list[Path]:
         """Raises, after writing all that it can, if runs are missing."""

@@ -1,0 +1,122 @@
+"""Thresholds, calibration, subsets and the distance from the training images, against references."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import brentq
+from scipy.special import expit, logit
+from sklearn.linear_model import LogisticRegression
+
+from uwfmil.cohort.audit import audit_table
+from uwfmil.cohort.cohort import Cohort, Sample
+from uwfmil.cohort.settings import Dataset
+from uwfmil.cohort.subsets import fitted_rows
+from uwfmil.heads.head import Head
+from uwfmil.heads.settings import HeadSettings
+from uwfmil.method import RECIPES
+from uwfmil.mil.familiar import fit_familiarity
+from uwfmil.stats.bootstrap import Resampler
+from uwfmil.stats.calibration import calibration, recalibrated
+from uwfmil.stats.decision import Decision
+from uwfmil.stats.screening import Answers, net_benefit, threshold_for, worst_of_each
+
+
+def drawn(rng, count):
+    positive = np.arange(count) % 2 == 0
+    return Answers(positive, expit(2 * (positive + rng.normal(size=count))), positive)
+
+
+@pytest.mark.parametrize("kind", ["sensitivity", "specificity"])
+@pytest.mark.parametrize("cases", [12, 25, 200])
+def test_a_threshold_meets_its_target_on_validation_and_on_average_on_new_cases(kind, cases):
+    rng, reached = np.random.default_rng(0), []
+    new = drawn(rng, 20_000)
+
+    def share(answers):
+        return (answers.said == answers.positive)[answers.positive == (kind == "sensitivity")].mean()
+
+    for _ in range(400):
+        threshold, count = threshold_for(kind, 0.9, seen := drawn(rng, 2 * cases))
+        assert count == cases and share(seen.at(threshold)) >= 0.9
+        reached.append(share(new.at(threshold)))
+    assert np.mean(reached) == pytest.approx(0.905, abs=0.012)
+
+
+def test_tied_scores_still_meet_the_target():
+    answers = Answers(np.arange(40) < 20, np.full(40, 0.5), None)
+    assert answers.at(threshold_for("sensitivity", 0.9, answers)[0]).said.all()
+    assert not answers.at(threshold_for("specificity", 0.9, answers)[0]).said.any()
+
+
+def test_a_patient_is_their_worst_image_and_net_benefit_is_as_worked():
+    answers = Answers(
+        np.array([0, 1, 0, 0, 1], bool), np.array([0.9, 0.2, 0.3, 0.1, 0.6]), np.array([1, 0, 0, 0, 1], bool)
+    )
+    places, worst = worst_of_each(answers, np.array([7, 7, 3, 3, 9]))
+    assert (places.tolist(), worst.score.tolist()) == ([2, 0, 4], [0.3, 0.9, 0.6])
+    assert worst.positive.tolist() == worst.said.tolist() == [False, True, True]
+    assert net_benefit(answers, np.array([0.2, 0.5])) == pytest.approx([(2 - 2 * 0.25) / 5, (1 - 1) / 5])
+
+
+def test_calibration_is_scikit_learns_and_its_resamples_are_near_full_fits():
+    answers, rows = drawn(np.random.default_rng(0), 400), np.arange(400)
+    resampler, x = Resampler(rows // 2, rows, 100), logit(answers.score)
+    ours = calibration(answers, lambda values: resampler.sums(rows, values))
+    for index, tolerance in ((0, 1e-4), (1, 0.03), (2, 0.03)):
+        weights = resampler.draws[index, rows // 2].astype(float)
+        slope = LogisticRegression(C=1e12, tol=1e-10).fit(x[:, None], answers.positive, weights).coef_.item()
+        intercept = brentq(lambda a, w=weights: w @ (answers.positive - expit(a + x)), -9, 9)
+        found = ours["calibration_slope"][index], ours["calibration_intercept"][index]
+        assert found == pytest.approx((slope, intercept), abs=tolerance)
+    apart = answers._replace(score=0.2 + 0.6 * answers.positive)
+    assert np.isnan(calibration(apart, lambda values: resampler.sums(rows, values))["calibration_slope"]).all()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_recalibration_undoes_overconfidence_and_class_weights(classes):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(20_000, classes)) - 1.5 * np.arange(classes)
+    true = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    truth = (rng.random((len(true), 1)) > true.cumsum(axis=1)).sum(axis=1)
+    outputs = 3 * (logits + 1.5 * np.arange(classes))
+    outputs = np.diff(outputs) if classes == 2 else outputs
+    assert np.abs(recalibrated(Decision(), outputs, truth).probabilities(outputs) - true).max() < 0.03
+
+
+@given(st.integers(0, 1000))
+def test_subsets_are_nested_by_patient_and_keep_every_class(seed):
+    samples = [Sample(f"{i}", f"/{i}", f"{i}", i, int(i // 2 % 10 == 0), f"p{i // 2}", "", {}) for i in range(400)]
+    audit = audit_table(cohort := Cohort(Dataset(source="t"), ["no", "yes"], "binary", samples))
+    before = [], []
+    for fraction in (0.01, 0.1, 0.5, 1):
+        parts = fitted_rows(cohort, audit, 0, seed, fraction)
+        for rows, smaller, name in zip(parts, before, ("train", "val"), strict=True):
+            assert set(smaller) < set(rows) <= set(whole := audit.folds[0][name])
+            assert {row ^ 1 for row in rows} == set(rows) and set(cohort.labels(rows)) == {0, 1}
+            assert len(rows) == pytest.approx(fraction * len(whole), abs=4)
+        before = parts
+    assert fitted_rows(cohort, audit, 0, seed, 0.5) != fitted_rows(cohort, audit, 0, seed + 1, 0.5)
+
+
+@pytest.mark.parametrize("patients", [20, 300])
+def test_few_new_patients_are_unfamiliar_though_each_ones_images_are_alike(patients):
+    torch.manual_seed(0)
+    mixing, marked = torch.randn(200, 200) * torch.logspace(0, -2, 200)[:, None], []
+    for _ in range(8):
+        own = torch.randn(patients, 200).repeat_interleave(3, 0) + 0.1 * torch.randn(3 * patients, 200)
+        familiarity = fit_familiarity(own @ mixing, np.arange(patients).repeat(3))
+        new = torch.randn(500, 200) @ mixing
+        marked.append((familiarity.strangeness(new) > 1).float().mean())
+        assert (familiarity.strangeness(new + 2 * new.std() * torch.randn(200)) > 1).float().mean() > 0.9
+    assert np.mean(marked) < 0.055
+
+
+def test_the_strong_heads_tiles_add_up_to_its_score():
+    torch.manual_seed(0)
+    head, x = Head(HeadSettings(**RECIPES["strong"]["head"]), 8, 1), torch.randn(1, 6, 8)
+    keep = torch.tensor([[True] * 4 + [False] * 2])
+    parts = head.evidence(x, keep, usual := torch.randn(16))[0]
+    assert parts[:4].sum().item() == pytest.approx((head(x, keep).outputs - head.classifier(usual)).item(), abs=1e-6)
+    assert parts[:4].abs().min() > 0 and not parts[4:].any()

@@ -1,0 +1,20 @@
+"""An image's colours, with nothing of where they are."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from uwfmil.core.arrays import Array
+from uwfmil.imaging.pixels import open_picture
+from uwfmil.imaging.settings import Decoding
+
+BINS = 32
+HISTOGRAM = 3 * BINS
+
+
+def colour_histogram(path: Path, how: Decoding) -> Array:
+    """Cumulative, so that a forest can split on any level. It is of pixels, not of averages over them."""
+    sample = open_picture(path, how).image.resize((192, 192), Image.Resampling.NEAREST).convert("RGB")
+    counts = np.reshape(sample.histogram(), (3, BINS, -1)).sum(axis=2)
+    return (counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)).ravel()

@@ -1,0 +1,78 @@
+"""Who was studied: the flow from input to result, the cohort by split, and what is missing."""
+
+from collections.abc import Iterator, Sequence
+
+from uwfmil.cohort.given_splits import PARTS
+from uwfmil.imaging.reasons import Reason
+from uwfmil.report.collected import Data
+from uwfmil.report.grid import Grid
+from uwfmil.report.subgroups import columns_of, subgroups
+from uwfmil.stats.bootstrap import MIN_GROUPS
+
+UNKNOWN = "not known"
+
+
+def participant_tables(data: Data) -> Iterator[Grid]:
+    yield from (flow_table(data), _split_table(data), _cohort_table(data), _missing_table(data))
+
+
+def _patients(data: Data, rows: Sequence[int]) -> set[str]:
+    return {data.cohort.samples[row].patient.casefold() for row in rows}
+
+
+def flow_table(data: Data) -> Grid:
+    cohort, used = data.cohort, _patients(data, data.audit.usable)
+    patient_of = cohort.left_out_patients | {sample.name: sample.patient for sample in cohort.samples}
+    reasons: dict[str, list[str]] = {}
+    for image, reason in data.left_out:
+        reasons.setdefault(Reason.read(reason).summary, []).append(patient_of.get(image, "").casefold())
+    steps, counted = [], used | {""}
+    for reason, patients in sorted(reasons.items(), key=lambda item: -len(item[1])):
+        steps.append((f"Left out, {reason}", len(patients), len(set(patients) - counted)))
+        counted |= set(patients)
+    steps = [("Listed", len(data.audit.usable) + len(data.left_out), len(counted) - 1), *steps]
+    steps.append(("Used", len(data.audit.usable), len(used)))
+    rows = [[step, f"{images:,}", f"{people:,}" if data.has_patients else UNKNOWN] for step, images, people in steps]
+    caption = "A patient is left out where none of their images is used, and counts under the first reason."
+    return Grid("counts", "From input to result", ["Step", "Images", "Patients"], rows, caption if reasons else "")
+
+
+def _range(values: Sequence[int]) -> str:
+    return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,}–{max(values):,}"
+
+
+def _over_folds(data: Data) -> str:
+    return "Least to most, over the folds." if len(data.audit.folds) > 1 else ""
+
+
+def _split_table(data: Data) -> Grid:
+    cohort, rows = data.cohort, []
+    for part in PARTS:
+        folds = [fold[part] for fold in data.audit.folds]
+        classes = zip(*(cohort.target.tally(cohort.labels(own)).values() for own in folds), strict=True)
+        patients = _range([len(_patients(data, own)) for own in folds]) if data.has_patients else UNKNOWN
+        rows.append([part, _range([len(own) for own in folds]), patients, *map(_range, classes)])
+    header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
+    return Grid("splits", "The split", header, rows, _over_folds(data))
+
+
+def _cohort_table(data: Data) -> Grid:
+    rows = []
+    for column, value, members in subgroups(data):
+        own = set(members)
+        parts = (_range([len(own.intersection(fold[part])) for fold in data.audit.folds]) for part in PARTS)
+        patients = f"{len(_patients(data, members)):,}" if data.has_patients else UNKNOWN
+        rows.append([column, value, patients, f"{len(own):,} ({len(own) / len(data.audit.usable):.0%})", *parts])
+    caption = (
+        f"Images in each split. Values shared by fewer than {MIN_GROUPS} patients are left out. {_over_folds(data)}"
+    )
+    return Grid("cohort", "The cohort by split", ["Column", "Value", "Patients", "Images", *PARTS], rows, caption, 2)
+
+
+def _missing_table(data: Data) -> Grid:
+    samples = [data.cohort.samples[row] for row in data.audit.usable]
+    gaps = {"patient": sum(not sample.patient for sample in samples)}
+    gaps |= {name: sum(not sample.columns.get(name, "").strip() for sample in samples) for name in columns_of(data)}
+    rows = [[name, f"{count:,} ({count / len(samples):.0%})"] for name, count in gaps.items()]
+    caption = "Among the images used. Those with no label or no usable file are in the flow above. Nothing was imputed."
+    return Grid("missing", "Missing values", ["Column", "Images with none"], rows, caption)

@@ -1,0 +1,103 @@
+"""The subgroups of a data set, from the columns in `by` and the eye."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from uwfmil.cohort.eyes import side_of
+from uwfmil.core.messages import interval_text, metric_title, score_text
+from uwfmil.report.collected import ArmResults, Data
+from uwfmil.report.grid import Grid
+from uwfmil.stats.bootstrap import MIN_GROUPS, Estimate, mean_of_runs
+from uwfmil.targets.labels import identity, spelling
+from uwfmil.targets.regression import number_in
+
+EMPTY = "(empty)"
+MOST_CODES = 10  # a column with more numbers than this holds measurements
+
+
+class Subgroup(NamedTuple):
+    column: str
+    value: str
+    rows: list[int]
+
+
+def columns_of(data: Data) -> list[str]:
+    return list(dict.fromkeys(name for sample in data.cohort.samples for name in sample.columns))
+
+
+@lru_cache(maxsize=4)
+def subgroups(data: Data) -> list[Subgroup]:
+    """A value that only a few patients share could identify them, and says nothing about the model."""
+    found, rows = [], data.audit.usable
+    for column in columns_of(data):
+        cells = [spelling(data.cohort.samples[row].columns.get(column, "")) for row in rows]
+        name_of = _binning(cells, data.clinical.bins.get(column)) or _merging(cells, column)
+        members: dict[tuple[int, str], list[int]] = {}
+        for row, cell in zip(rows, cells, strict=True):
+            members.setdefault(name_of(cell), []).append(row)
+        found += [Subgroup(column, name or EMPTY, own) for (_, name), own in sorted(members.items())]
+    return [each for each in found if _patients(data, each.rows) >= MIN_GROUPS]
+
+
+@lru_cache(maxsize=4)
+def tested_subgroups(data: Data) -> list[Subgroup]:
+    tested = {row for fold in data.audit.folds for row in fold["test"]}
+    found = [each._replace(rows=sorted(tested.intersection(each.rows))) for each in subgroups(data)]
+    return [each for each in found if _patients(data, each.rows) >= MIN_GROUPS]
+
+
+def _patients(data: Data, rows: Sequence[int]) -> int:
+    return len({data.audit.groups[row] for row in rows})
+
+
+Naming = Callable[[str], tuple[int, str]]  # a cell to its subgroup's place in the table, and its name
+
+
+def _merging(cells: list[str], column: str) -> Naming:
+    same, commonest = side_of if column == "eye" else identity, {}
+    for cell, _ in sorted(Counter(cells).items(), key=lambda item: (item[1], item[0])):
+        commonest[same(cell)] = cell
+    return lambda cell: (0, commonest[same(cell)])
+
+
+def _binning(cells: list[str], given: list[float] | None) -> Naming | None:
+    """In thirds, unless edges are given. Text among the numbers, like 90+, is a subgroup of its own."""
+    numbers = [number for cell in cells if (number := number_in(cell)) is not None]
+    if not given and len(set(numbers)) <= MOST_CODES:
+        return None
+    edges = sorted(
+        set(given or (float(f"{edge:.4g}") for edge in np.quantile(numbers, [1 / 3, 2 / 3], method="higher")))
+    )
+    middles = (f"{low:g} to under {high:g}" for low, high in pairwise(edges))
+    names = [f"under {edges[0]:g}", *middles, f"{edges[-1]:g} and over"]
+
+    def name_of(cell: str) -> tuple[int, str]:
+        if (number := number_in(cell)) is None:
+            return len(names), cell
+        return (place := int(np.searchsorted(edges, number, side="right"))), names[place]
+
+    return name_of
+
+
+def subgroup_table(data: Data) -> Grid:
+    rows = []
+    for arm in data.contenders:
+        for column, value, own in tested_subgroups(data):
+            score, low, high, _ = subgroup_score(data, arm, own)
+            rows.append([arm.label, column, value, f"{len(own):,}", score_text(score), interval_text(low, high)])
+    header = ["Encoder", "Column", "Value", "Images", metric_title(data.primary), "95% interval"]
+    caption = (
+        "As the headline is: the mean over runs, here of those in which the score is defined. "
+        f"Values shared by fewer than {MIN_GROUPS} patients are left out."
+    )
+    return Grid("subgroups", "Scores by subgroup", header, rows, caption, labels=3)
+
+
+def subgroup_score(data: Data, arm: ArmResults, rows: list[int]) -> Estimate:
+    scores = [data.resampled(part)[data.primary] for run in arm.runs if len((part := run.tested.among(rows)).rows)]
+    return data.resampler.interval(mean_of_runs(scores)) if scores else Estimate(np.nan, np.nan, np.nan)

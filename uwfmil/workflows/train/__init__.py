@@ -1,0 +1,1 @@
+"""`uwfmil train`: a cross-validation, and then one model on all the data."""

@@ -1,0 +1,83 @@
+"""Narrows a study to one model, and plans its cross-validation and its final fit."""
+
+import os
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.given_splits import PARTS
+from uwfmil.core.errors import InputError, choices, listed
+from uwfmil.core.messages import say
+from uwfmil.workflows.launch import Launch
+from uwfmil.workflows.outputs import ledger_for
+from uwfmil.workflows.sweep.definition import Definition
+from uwfmil.workflows.sweep.preflight import read_cohorts
+from uwfmil.workflows.sweep.start import start_planned
+from uwfmil.workflows.sweep.steps.head import HeadStep
+from uwfmil.workflows.sweep.steps.merge import MergeStep
+from uwfmil.workflows.train.step import TrainStep
+
+SWEEP_CACHE = Path("runs/sweep/cache")
+
+
+def work_folder(model: Path) -> Path:
+    return model.with_suffix(".training")
+
+
+def run_training(
+    definition: Definition, dataset: str | None, variant: str | None, model: Path, cache: Path | None, launch: Launch
+) -> bool:
+    """Whether it has run to its end, well or badly."""
+    if model.suffix != ".safetensors" or model.is_dir():
+        raise InputError(f"{model} is not a model file's name; give --out one like model.safetensors.")
+    ledger = ledger_for(work_folder(model), TrainStep)
+    if model.exists() and not ledger.exists():
+        raise InputError(f"{model} is there already, and was not trained here; move it, or give --out another name.")
+    definition = _narrowed(definition, dataset, variant)
+    name = definition.arms[0].dataset
+    cohorts = {name: _whole(read_cohorts(definition.study)[name])}
+    if not (cache or os.environ.get("UWFMIL_CACHE")) and SWEEP_CACHE.is_dir():
+        cache = SWEEP_CACHE
+    return start_planned(definition, cohorts, ledger, cache, launch, False, lambda plan: _ending_in(model, plan))
+
+
+def _narrowed(definition: Definition, dataset: str | None, variant: str | None) -> Definition:
+    if definition.candidates and variant is None:
+        remedy = f"name the one to train with --variant ({listed(definition.candidates)})"
+        raise InputError(f"This study has a grid; see the chosen column of its results.csv, and {remedy}.")
+    arms = definition.arms
+    for field, wanted in {"dataset": dataset, "variant": variant or definition.base_variant, "encoder": None}.items():
+        found = list(dict.fromkeys(getattr(arm, field) for arm in arms))
+        if wanted is None and len(found) > 1:
+            raise InputError(f"This study has more than one {field} ({listed(found)}); choose with --{field}.")
+        if wanted is not None and wanted not in found:
+            raise InputError(f"This study has no {field} {wanted}; {choices(wanted, found)}.")
+        arms = [arm for arm in arms if wanted in (None, getattr(arm, field))]
+    (arm,), study = arms, definition.study
+    return Definition(
+        study=study.model_copy(update={"sweep": study.sweep.model_copy(update={"label_fractions": [1.0]})}),
+        base_variant=arm.variant,
+        arms=[arm._replace(seeds=arm.seeds[:1])],
+        encoders={arm.encoder: definition.encoders[arm.encoder]},
+        candidates=[],
+    )
+
+
+def _whole(cohort: Cohort) -> Cohort:
+    if cohort.spec.train_on:
+        raise InputError(f"That data set only pairs two others; train on one, with --dataset {cohort.spec.train_on}")
+    if cohort.several:
+        raise InputError(f"A model has one target, and this data has {listed(cohort.several)}; choose with --target.")
+    if cohort.samples[0].split not in PARTS:
+        return cohort
+    say("The data's own split is set aside: the model trains on its test images too, so they are no test of it.")
+    return replace(cohort, samples=[sample._replace(split="") for sample in cohort.samples])
+
+
+def _ending_in(model: Path, plan: Plan) -> Plan:
+    """The final fit reads the features itself, so it waits for what the heads wait for as well as for them."""
+    (_, head), (_, merge) = plan.steps(HeadStep)[0], plan.steps(MergeStep)[0]
+    after = tuple(dict.fromkeys(chain(merge.after, head.after)))
+    return Plan([*plan.tasks[:-1], Task.of(TrainStep(after=after, head=head, merge=merge, model=model.name))])
