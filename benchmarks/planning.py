@@ -2,13 +2,23 @@
 
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
+
+import numpy as np
 
 from benchmarks.timing import Row, Setup, seconds
+from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.graph import Plan
 from uwfmil.cluster.ledger import Job, Ledger
+from uwfmil.cluster.local import Pool, run_locally
+from uwfmil.cluster.step import Outcome, Step
+from uwfmil.core.arrays import read_arrays, write_arrays
+from uwfmil.core.keys import key_of
 from uwfmil.core.spreadsheet import write_csv
+from uwfmil.features.shelf import Shelf
 from uwfmil.workflows.sweep.definition import define
 from uwfmil.workflows.sweep.plan import SweepPlanner
 from uwfmil.workflows.sweep.preflight import check_cohorts, read_cohorts
@@ -32,6 +42,48 @@ def _half_finish(ledger: Ledger, plan: Plan) -> None:
         ledger.finish(task, [], [], {})
     for task in plan.tasks[1::2]:
         ledger.write("failed", task.key, {"cause": "exception", "message": "planted", "log": ""})
+
+
+class Idle(Step):
+    stage = "idle"
+
+    number: int
+
+    def group(self) -> str:
+        return f"idle/{self.number // 1000}"
+
+    def key(self) -> str:
+        return str(self.number)
+
+    def run(self, context: Context) -> Outcome:
+        return Outcome()
+
+
+def _schedule(folder: Path, count: int) -> Row:
+    """Groups of 1,000, each of which waits for the one before. The time includes each task's two records."""
+    groups = [f"idle/{number}" for number in range(count // 1000)]
+    steps = [Idle(number=n, after=tuple(groups[: n // 1000][-1:])) for n in range(count)]
+    plan, start = Plan.of(steps), time.perf_counter()
+    done = run_locally(Ledger(folder / str(count)), plan, Pool(), lambda _: None)
+    return Row(f"Run {count:,} empty tasks locally", time.perf_counter() - start, "s", agrees=done == count)
+
+
+def _read_bags(folder: Path) -> Row:
+    """From the page cache, against the first release's file for each image."""
+    packed, single = Shelf(folder / "packed"), Shelf(folder / "single")
+    hashes, rng = [key_of(number) * 2 for number in range(2000)], np.random.default_rng(0)
+    with packed.writing() as keep:
+        for sha256 in hashes:
+            arrays = {kind: rng.random((25, 768), np.float32) for kind in ("cls", "mean")} | {
+                "places": np.zeros((25, 2))
+            }
+            keep(sha256, arrays, {})
+            write_arrays(single.single_file(sha256), arrays, {})
+    theirs = seconds(lambda: [read_arrays(single.single_file(each), ("mean", "places")) for each in hashes])
+    ours = seconds(
+        lambda: [shelf.read(each, ("mean", "places")) for shelf in [Shelf(packed.folder)] for each in hashes]
+    )
+    return Row("Read and check a bag of ViT-B features", ours / 2, "ms", theirs / 2)
 
 
 def measure(setup: Setup) -> Iterator[Row]:
@@ -59,7 +111,9 @@ def measure(setup: Setup) -> Iterator[Row]:
     )
     yield Row("Plan 2,000 runs on 10,000 images", _uwfmil(*sweep), "s")
     definition = define(None, {"source": str(table)}, {"sweep.encoders": ENCODERS, "sweep.seeds": list(range(SEEDS))})
-    cohorts = read_cohorts(definition.study)
-    planner = SweepPlanner(definition, cohorts, Stamps(out / "state"), out, out / "cache", "cpu")
+    cohorts = (stamps := Stamps(out / "state")).traced(read_cohorts(definition.study))
+    planner = SweepPlanner(definition, cohorts, stamps, out, out / "cache", "cpu")
     _half_finish(Ledger(out / "state"), planner.plan(check_cohorts(definition, cohorts), False))
     yield Row("Their status", _uwfmil("status", out), "s")
+    yield from (_schedule(setup.scratch, count) for count in (4000, 40_000))
+    yield _read_bags(setup.scratch)

@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.timing import Row, Setup, command
-from uwfmil.core.arrays import write_arrays
 from uwfmil.core.keys import hash_file
 from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.registry import parse_encoder
@@ -33,12 +32,13 @@ def _write_inputs(folder: Path, numbers: range) -> None:
         cut(np.zeros((1, 144, 144), np.uint8), METHOD.tiles)[1],
         rng.normal(size=(5000, 768)).astype(np.float32),
     )
-    for number in numbers:
-        path = folder / "images" / str(number % 5) / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(rng.integers(40, 200, (32, 32), dtype=np.uint8)).save(path)
-        arrays = {"mean": pool[rng.integers(len(pool), size=25)], **layout._asdict()}
-        write_arrays(shelf.path(hash_file(path)), arrays, {"pooling": "mean", "kinds": ["mean"]})
+    with shelf.writing() as keep:
+        for number in numbers:
+            path = folder / "images" / str(number % 5) / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(40, 200, (32, 32), dtype=np.uint8)).save(path)
+            arrays = {"mean": pool[rng.integers(len(pool), size=25)], **layout._asdict()}
+            keep(hash_file(path), arrays, {"pooling": "mean", "kinds": ["mean"]})
 
 
 def measure(setup: Setup) -> Iterator[Row]:

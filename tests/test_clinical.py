@@ -62,7 +62,7 @@ def study(tmp_path_factory, encoder):
 
 
 def table(folder, name, **wanted):
-    frame = pd.read_csv(folder / "out" / f"{name}.csv", float_precision="round_trip")
+    frame = pd.read_csv(folder / "out" / f"{name}.csv")
     if "image" in frame:
         frame = frame.merge(pd.read_csv(folder / "t.csv").drop(columns="label"), on="image")
     if "p_severe" in frame:

@@ -1,6 +1,7 @@
 """Sweeps on a real Slurm cluster. Whatever goes wrong, the predictions must be those of an undisturbed local run."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -209,12 +210,9 @@ def test_a_full_disk_and_then_a_truncated_cache_file(cluster, short):
         Path("cluster.toml").write_text(HELD)
         uwfmil(*command, "--slurm")
         wait_for(lambda: status(disk / "out")["stages"]["encode"]["done"], "encoding")
-        os.truncate(next((disk / "out" / "cache" / "features").rglob("*.safetensors")), 900)
+        os.truncate(next((disk / "out" / "cache" / "features").rglob("*.pack")), 900)
         cluster.run("scontrol", "release", heads(disk / "out")[0]["job"].partition("_")[0])
         cluster.drain()
-        assert all("cut short" in task["message"] for task in heads(disk / "out"))
-        Path("cluster.toml").unlink()
-        uwfmil(*command, *SLURM)
         assert predictions(disk / "out") == short.expected
     finally:
         cluster.clear()
@@ -255,12 +253,91 @@ def test_queued_tasks_keep_the_table_and_settings_that_they_were_submitted_with(
     assert predictions("out") == short.expected
 
 
-def test_queued_tasks_refuse_other_code(cluster, short, tmp_path):
-    shutil.copytree(ROOT / "uwfmil", tmp_path / "newer" / "uwfmil")
-    with (tmp_path / "newer" / "uwfmil" / "__init__.py").open("a") as file:
-        file.write("# changed\n")
-    Path("cluster.toml").write_text(f'setup = ["export PYTHONPATH={tmp_path}/newer"]')
-    assert "is installed now" in uwfmil(*short.command, "--out", "out", *SLURM, expect=1).err
+def test_an_edit_to_the_source_does_not_reach_queued_tasks(cluster, short, tmp_path):
+    shutil.copytree(ROOT / "uwfmil", "uwfmil")  # in the folder that jobs start in, and first on their path
+    Path("uwfmil/__init__.py").write_text("half an edit (")
+    Path("cluster.toml").write_text(f'setup = ["export PYTHONPATH={tmp_path}"]')
+    uwfmil(*short.command, "--out", "out", *SLURM[:1])
+    cluster.drain()
+    assert predictions("out") == short.expected
+
+
+def wrap(monkeypatch, program, script):
+    """A site's wrapper, which has the real program in $real."""
+    Path("wrappers").mkdir(exist_ok=True)
+    Path("wrappers", program).write_text(f"#!/bin/bash\nreal={shutil.which(program)}\n{script}\n")
+    Path("wrappers", program).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('wrappers').absolute()}:{os.environ['PATH']}")
+
+
+def test_a_site_with_its_own_variables_wrappers_and_a_slow_sbatch(cluster, short, monkeypatch):
+    name = re.search(r"ClusterName\s*= (\S+)", cluster.run("scontrol", "show", "config"))[1]
+    setup = f"export SLURM_CONF={os.environ['SLURM_CONF']} PATH={shlex.quote(os.environ['PATH'])}"
+    Path("cluster.toml").write_text(f'partition = "main"\nsetup = ["{setup}"]')
+    site = {"EXPORT": "NONE", "PARTITION": "nowhere", "TIMELIMIT": "1", "WAIT": "1", "GRES": "gpu:99", "CLUSTERS": name}
+    timeout = 'touch once; "$real" "$@" >/dev/null; echo "sbatch: error: Socket timed out on send/recv" >&2; exit 1'
+    wrap(
+        monkeypatch,
+        "sbatch",
+        f'if [ ! -e once ]; then {timeout}; fi\necho "Note: job 5 limits"; "$real" --parsable "$@"',
+    )
+    wrap(monkeypatch, "squeue", 'echo "Welcome | to | the | site"; "$real" "$@"')
+    with monkeypatch.context() as patch:
+        for variable, value in site.items():
+            patch.setenv(f"SBATCH_{variable}", value)
+        ran = uwfmil(*short.command, "--out", "out", "--slurm")
+    assert "also takes SBATCH_EXPORT" in ran.err and "Ignoring SBATCH_GRES, SBATCH_PARTITION" in ran.err
+    with monkeypatch.context() as patch:
+        patch.setenv("SLURM_CLUSTERS", "elsewhere")
+        uwfmil("status", "out", "--watch")
+    assert predictions("out") == short.expected
+    jobs = Ledger(Path("out/state")).jobs()
+    assert cluster.run("squeue", "-h", "--states=all", "-n", jobs[0].name, "-o", "%i").split()[-1:] == [jobs[0].id]
+    assert set(times_submitted().values()) == {1} and jobs[0].cluster == name
+
+
+def test_cancelling_and_running_again_at_once(cluster, long):
+    catch_training(cluster, long)
+    uwfmil("cancel", "out")
+    long.finish()
+
+
+def test_jobs_of_a_deleted_or_copied_folder_are_not_taken_for_its_own(cluster, short):
+    Path("cluster.toml").write_text("sbatch.hold = true")
+    theirs = uwfmil(*short.command, "--out", "out", "--slurm").out.split()
+    shutil.move("out", "copy")
+    assert "None of its" in uwfmil("cancel", "copy").err
+    ours = uwfmil(*short.command, "--out", "out", "--slurm").out.split()
+    assert cluster.field(ours[0], "name") == cluster.field(theirs[0], "name")
+    assert status("out")["tasks"][0]["job"] == ours[0]
+    uwfmil("cancel", "out")
+    wait_for(lambda: {job.partition("_")[0] for job in cluster.queued()} == set(theirs), "ours alone to leave")
+
+
+def test_a_site_that_leaves_hopeless_jobs_pending(cluster, short, monkeypatch):
+    wrap(monkeypatch, "sbatch", '"$real" --kill-on-invalid-dep=no "$@"')
+    Path("cluster.toml").write_text("[stages.prepare]\nsbatch.hold = true")
+    cluster.run("scancel", uwfmil(*short.command, "--out", "out", "--slurm").out.split()[0])
+    uwfmil("status", "out", "--watch", expect=1)
+    cluster.drain()
+    assert {task["cause"] for task in heads()} == {"blocked"}
+
+
+def test_waiting_never_shows_another_studys_results(cluster, short):
+    Path("cluster.toml").write_text(HELD)
+    first = spawn(*short.command, "--out", "out", *SLURM)
+    while "merge" not in (line := first.stderr.readline()):
+        assert line
+    uwfmil(*short.command, "--set=head.epochs=1", "--out", "out", "--slurm")
+    out, err = first.communicate()
+    assert (first.returncode, "Another study" in err, "QWK" in out) == (1, True, False)
+
+
+def test_train_gives_the_same_model_on_slurm(cluster, short):
+    command = ["train", *(each for each in short.command[1:] if each not in ("--no-report", "--seeds=1"))]
+    uwfmil(*command, "--out=local.safetensors")
+    uwfmil(*command, "--out=queued.safetensors", *SLURM)
+    assert Path("local.safetensors").read_bytes() == Path("queued.safetensors").read_bytes()
 
 
 def test_an_unknown_partition_is_bad_input_and_a_dead_squeue_is_unknown(cluster, short, monkeypatch):

@@ -15,14 +15,17 @@ from support import CLASSES, SMALL, children, predictions, spawn, stamps, status
 from uwfmil import load_results
 from uwfmil.cohort.synthetic import GRADES, draw_eye
 from uwfmil.core.spreadsheet import read_csv, write_csv
+from uwfmil.features.packs import read_offsets
 
 QUICK = (*CLASSES, *SMALL, "--seeds=1", "--folds=2", "--no-report", "--out", "out", "--workers=1")
 
 
 def changed(before):
-    """How many files of each kind are new or rewritten."""
-    new = [path for path, stamp in stamps("out").items() if before.get(path) != stamp]
-    return [sum(f"out/{kind}/" in str(path) for path in new) for kind in ("cache/prepared", "cache/features", "models")]
+    """How many images have been prepared and encoded anew, and how many models written."""
+    new = [path for path, stamp in stamps("out", "*.*").items() if before.get(path) != stamp]
+    packs = ([path for path in new if f"out/cache/{kind}/" in str(path)] for kind in ("prepared", "features"))
+    images = [sum(len(read_offsets(pack)) for pack in each) for each in packs]
+    return [*images, sum("out/models/" in str(path) and path.suffix == ".safetensors" for path in new)]
 
 
 def test_a_second_run_redoes_only_what_has_changed(own_cohort):
@@ -34,7 +37,7 @@ def test_a_second_run_redoes_only_what_has_changed(own_cohort):
     original, image = predictions("out"), own_cohort.parent / "images" / "synthetic-003-L.jpg"
 
     def again(*extra):
-        before = stamps("out")
+        before = stamps("out", "*.*")
         return uwfmil(*command, *extra).err, changed(before)
 
     everything = stamps("out", "*.csv")

@@ -64,7 +64,7 @@ def test_a_trained_heads_threshold_is_from_its_folds_and_a_given_split_is_set_as
     label_of = {float(row["p_yes"]): row["label"] for row in read_csv(Path("m.training/predictions.csv"))}
     positive = np.array([label_of[p] == "yes" for each in outputs for p in each["probabilities"][:, 1]])
     said = decision.predicted(np.concatenate([each["outputs"] for each in outputs]))
-    assert (len(said), said[positive].mean()) == (32, 0.75)
+    assert (len(said), said[positive].sum()) == (32, np.ceil(0.75 * positive.sum()))
     draw_eye(900, size=(420, 336)).save("new.png")
     graded = load_model("m.safetensors").predict(["new.png", screenshot(), own_cohort.parent / rows[0]["image"]])
     assert (graded.unfamiliar[1], graded.seen_in_training.tolist()) == ("yes", ["", "", "yes"])

@@ -8,6 +8,9 @@ from uwfmil.core.config import Settings
 from uwfmil.encoders.settings import Encoding, Finetune
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Images, Tiles
+from uwfmil.imaging.tiles import offsets
+
+MOST_TILES = 25_000
 
 
 class Method(Settings):
@@ -21,6 +24,8 @@ class Method(Settings):
     def _feasible(self) -> Self:
         if self.images.size != "native" and self.tiles.size > self.images.size:
             raise ValueError("tiles.size is larger than images.size; make the tiles smaller")
+        if self.images.size != "native" and (tiles := len(offsets(self.images.size, self.tiles)) ** 2) > MOST_TILES:
+            raise ValueError(f"an image would have {tiles:,} tiles, over the limit of {MOST_TILES:,}; make them larger")
         if self.finetune.blocks and (self.head.objective == "ridge" or self.head.standardise):
             raise ValueError(
                 "ridge regression and head.standardise need fixed features; use the paper's recipe to fine-tune"

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from uwfmil.cli import data, encoders, models, project, runs, sweeps
+from uwfmil.cli import caches, data, encoders, models, project, runs, sweeps
 from uwfmil.cli.command import add_command
 from uwfmil.core.errors import InputError, WorkError
+from uwfmil.core.files import NO_ROOM, no_room
 from uwfmil.core.messages import say
 from uwfmil.core.version import __version__
 
@@ -22,7 +23,18 @@ app = typer.Typer(
 )
 for function in (
     *(project.demo, project.init, project.doctor, data.check, data.shard, encoders.pretrain, sweeps.sweep),
-    *(runs.status, runs.logs, runs.cancel, sweeps.report, models.train, models.card, models.predict, models.export),
+    *(
+        runs.status,
+        runs.logs,
+        runs.cancel,
+        sweeps.report,
+        models.train,
+        models.card,
+        models.bundle,
+        models.predict,
+        models.export,
+        caches.cache,
+    ),
 ):
     add_command(app, function)
 
@@ -58,6 +70,9 @@ def main() -> int:
     except OSError as error:
         if error.errno is None:
             raise
+        if error.errno in NO_ROOM:
+            say(f"uwfmil: {no_room(error)}")
+            return 1
         place = f" at {error.filename}" if error.filename else ""
         say(f"uwfmil: {error.strerror}{place}; mend that, and run the command again.")
         return 2 if isinstance(error, BAD_PATH) else 1

@@ -72,6 +72,27 @@ def card(model: Annotated[Path, Argument(metavar="MODEL", help="A file from `uwf
     print(description, end="")
 
 
+def bundle(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A run's model, from results.csv.")],
+    out: Annotated[Path, Option(metavar="MODEL.safetensors", help="The file to write.")],
+) -> None:
+    """Copy a sweep's model, with its encoder, into one file.
+
+    uwfmil bundle runs/sweep/models/labels/mae/default/seed0-fold0-1a2b.safetensors --out model.safetensors
+    """
+    from uwfmil.mil.stored import bundle_model
+
+    if not model.is_file():
+        raise InputError(f"There is no file {model}; give a path from results.csv's model column.")
+    if out.exists():
+        raise InputError(f"{out} is there already; give --out another name.")
+    has_encoder = bundle_model(model, out)
+    say(
+        f"Wrote {out}, "
+        + ("with its encoder." if has_encoder else "without its encoder: predict fetches that, or takes --weights.")
+    )
+
+
 def predict(
     model: Annotated[Path, Argument(metavar="MODEL", help="A model's file, or a sweep's folder for an ensemble.")],
     images: Annotated[list[Path], Argument(metavar="IMAGES...", help="A folder, a table, or image files.")],

@@ -13,14 +13,15 @@ if TYPE_CHECKING:
     from uwfmil.workflows.launch import Launch
 
 
-def _positive(text: str | int) -> int:
-    if not str(text).isdecimal() or int(text) < 1:
-        raise typer.BadParameter(f"{text} is not a whole number of 1 or more")
-    return int(text)
+def count_option(text: str, *names: str, most: int = 1_000_000) -> Any:
+    def count(typed: str | int) -> int:
+        if not str(typed).isdecimal() or not str(typed).strip("0"):
+            raise typer.BadParameter(f"{typed} is not a whole number of 1 or more")
+        if len(str(typed)) > 20 or int(typed) > most:
+            raise typer.BadParameter(f"{typed} is over the limit of {most:,}")
+        return int(typed)
 
-
-def count_option(text: str, *names: str) -> Any:
-    return Option(*names, metavar="N", parser=_positive, help=text)
+    return Option(*names, metavar="N", parser=count, help=text)
 
 
 def name_option(text: str, *names: str) -> Any:
@@ -47,7 +48,9 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="The folder that --out nam
 ProfileFile = Annotated[Path | None, Option(metavar="FILE", help="The cluster profile.", show_default="cluster.toml")]
 StudyFile = Annotated[Path | None, Argument(metavar="STUDY", help="A study file (default: uwfmil.toml).")]
 DataFlag = Annotated[str | None, Option("--data", metavar="DATA", help="A table, or class folders.")]
-Workers = Annotated[int | None, count_option("Local workers (default: one a GPU or core).", "--workers", "--processes")]
+Workers = Annotated[
+    int | None, count_option("Local workers (default: one a GPU or core).", "--workers", "--processes", most=1024)
+]
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Runs one task, wherever it has landed, and records how it ended."""
 
-import errno
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,8 @@ from typing import NamedTuple
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.core.errors import InputError, Interrupted, WorkError
+from uwfmil.core.files import NO_ROOM, no_room
+from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import code_version
 
@@ -49,6 +50,9 @@ def attempt(task: Task, context: Context, log: Path) -> bool:
 def _report(task: Task, context: Context, error: Exception, log: Path) -> None:
     expected = isinstance(error, InputError | WorkError)
     message = str(error) if expected else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        expected, message = True, no_room(error)
+        say(message)  # there may be no room to record it
     # On a full disk nothing can be written; `status` then says that no result was recorded.
     with suppress(OSError):
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -72,6 +76,6 @@ def _cause(error: Exception) -> str:
     # torch has a class for a GPU's memory, which is known here by name so as not to import it.
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return "out of memory"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
         return "disk full"
     return "exception"

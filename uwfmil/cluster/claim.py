@@ -1,4 +1,4 @@
-"""Lets one command at a time start work in a folder. It is a hard link, since flock is unsafe on NFS."""
+"""Lets one command at a time start work in a folder. It is a plain file, since flock is unsafe on NFS."""
 
 import os
 import secrets
@@ -39,7 +39,7 @@ def _is_alive(path: Path, owner: str) -> bool:
 def holder(folder: Path) -> str | None:
     """The token of the living holder."""
     with suppress(FileNotFoundError):
-        if _is_alive(folder / "claim", owner := (folder / "claim").read_text()):
+        if (owner := (folder / "claim").read_text()) and _is_alive(folder / "claim", owner):
             return owner.split()[0]
     return None
 

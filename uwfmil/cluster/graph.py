@@ -4,12 +4,15 @@ import pkgutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from uwfmil.cluster.step import Needs, Step
 from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
 from uwfmil.core.version import code_version
+
+if TYPE_CHECKING:
+    from uwfmil.cluster.ledger import Ledger
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 
@@ -30,7 +33,12 @@ class Task:
     @classmethod
     def of(cls, step: Step) -> "Task":
         graph = step.name(), step.stage, step.key(), step.group(), step.after, step.gate(), step.tolerant
-        return cls(*graph, step.needs(), f"{type(step).__module__}:{type(step).__name__}", step.model_dump(mode="json"))
+        task = cls(*graph, step.needs(), f"{type(step).__module__}:{type(step).__name__}", step.model_dump(mode="json"))
+        vars(task)["step"] = step  # to save making it again from its inputs
+        return task
+
+    def stands(self, ledger: "Ledger") -> bool:
+        return not self.maker or self.step.stands(ledger)
 
     @cached_property
     def step(self) -> Step:

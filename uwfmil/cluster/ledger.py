@@ -4,11 +4,12 @@ import os
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import Json, read_json, read_json_if_there, write_json
+from uwfmil.core.files import DamagedFile, Json, read_json, read_json_if_there, write_json
 from uwfmil.core.keys import stamp_of
 
 STATE = "state"
@@ -23,6 +24,8 @@ class Job:
     code: str
     elements: list[list[str]]  # the keys of the tasks that each element runs
     id: str = ""
+    cluster: str = ""
+    folder: str = ""  # the state that it writes to
 
     def element_id(self, index: int) -> str:
         return self.id if len(self.elements) == 1 or not self.id else f"{self.id}_{index}"
@@ -43,6 +46,9 @@ class Ledger:
 
     def read(self, kind: str, key: str) -> Json:
         return read_json_if_there(self._record(kind, key))
+
+    def result(self, key: str) -> Json:
+        return dict(self.read("done", key).get("result", {}))
 
     def write(self, kind: str, key: str, content: Json) -> None:
         write_json(self._record(kind, key), content)
@@ -73,7 +79,7 @@ class Ledger:
                 status = os.stat(name if name[0] == "/" else f"{self.folder.parent}/{name}")  # noqa: PTH116 (speed)
                 if not f"{status.st_size}:{status.st_mtime_ns}".startswith(mark):
                     return False
-        except (FileNotFoundError, InputError):
+        except (FileNotFoundError, PermissionError, InputError):
             return False
         return True
 
@@ -82,7 +88,7 @@ class Ledger:
         wanted, missing = {plan.tasks[-1].group}, []
         for task in reversed(plan.tasks):
             if task.group in wanted:
-                absent = task.key not in done or not self.is_intact(task)
+                absent = task.key not in done or not self.is_intact(task) or not task.stands(self)
                 if absent:
                     missing.append(task)
                 if absent or task.tolerant:
@@ -93,7 +99,7 @@ class Ledger:
 
     def adopt(self, plan: Plan, to_do: Iterable[Task]) -> None:
         """Makes it the plan that `status` describes, and the only one whose results are published."""
-        if not self._record("plans", plan.key).exists():
+        if not self.read("plans", plan.key):
             self.write("plans", plan.key, plan.to_json())
         write_json(self.folder / "current.json", {"plan": plan.key, "to_do": [task.key for task in to_do]})
 
@@ -102,22 +108,35 @@ class Ledger:
         return Plan.from_first_format(content) if "shared" in content else Plan.from_json(content)
 
     def exists(self) -> bool:
-        return (self.folder / "current.json").is_file()
+        return (self.folder / "current.json").is_file() or (self.folder / "plans").is_dir()
 
     def current(self) -> tuple[Plan, set[str]]:
         """The plan, and the keys of the tasks that it had left to do."""
-        pointer = read_json(self.folder / "current.json")
-        return self.plan(pointer["plan"]), set(pointer["to_do"])
+        try:
+            pointer = read_json(self.folder / "current.json")
+            return self.plan(pointer["plan"]), set(pointer["to_do"])
+        except (FileNotFoundError, DamagedFile):
+            remedy = "run the command that made it again, which keeps the finished work"
+            raise DamagedFile(f"{self.folder.parent} has lost the record of its plan; {remedy}.") from None
+
+    def owns(self, job: Job) -> bool:
+        """A copy of a folder has the records of the original's jobs."""
+        return job.folder in ("", self._real_folder)
+
+    @cached_property
+    def _real_folder(self) -> str:
+        return str(self.folder.resolve())
 
     def add_job(self, job: Job) -> None:
+        job.folder = self._real_folder
         previous = self.read("jobs", job.name)
         order = previous.get("order", [len(self.keys("jobs")), time.time()])
         self.write("jobs", job.name, {"job": asdict(job), "order": order})
 
     def jobs(self) -> list[Job]:
         """Oldest first."""
-        records = sorted((self.read("jobs", name) for name in self.keys("jobs")), key=lambda record: record["order"])
-        return [Job(**record["job"]) for record in records]
+        records = filter(None, (self.read("jobs", name) for name in self.keys("jobs")))
+        return [Job(**record["job"]) for record in sorted(records, key=lambda record: record["order"])]
 
     def local_log(self, task: Task) -> Path:
         return self.logs / f"{task.stage}-{task.key[:12]}.log"

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from uwfmil.cluster.attempt import Context, attempt
 from uwfmil.cluster.claim import claimed
-from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cluster.graph import Plan, Task, by_group
 from uwfmil.cluster.ledger import Job, Ledger
 from uwfmil.cluster.processes import Worker, end, run_ranks
-from uwfmil.cluster.status import is_active, placements
+from uwfmil.cluster.status import is_active, settled_placements
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import progress
@@ -34,7 +34,7 @@ def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[T
     with claimed(ledger.folder) as token:
         to_do = ledger.to_do(plan, ledger.keys("done"))
         # On a machine with no Slurm there is nobody to ask, and a second attempt is harmless.
-        placed = placements(ledger, {task.key for task in to_do}) if shutil.which("squeue") else {}
+        placed = settled_placements(ledger, {task.key for task in to_do}) if shutil.which("squeue") else {}
         if any(place.alive for place in placed.values()):
             raise InputError(
                 "Slurm jobs are still working on this; follow them with --slurm --wait, or `uwfmil cancel` them."
@@ -52,9 +52,12 @@ def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[T
 class _Runner:
     def __init__(self, context: Context, to_do: list[Task], pool: Pool) -> None:
         self.context = context
-        self.waiting = [task for task in to_do if task.needs.place in ("thread", "process")]
+        first = [task for task in to_do if task.needs.place in ("thread", "process")]
+        # A group's tasks wait for the same things, so only the first of each is ever looked at.
+        self.waiting = {group: deque(tasks) for group, tasks in by_group(first).items()}
         self.last = [task for task in to_do if task.needs.place in ("main", "ranks")]
-        self.left = Counter(task.group for task in self.waiting)
+        self.left = Counter(task.group for task in first)
+        self.ended = 0
         self.broken: set[str] = set()
         self.running: dict[Future[bool], tuple[Task, Worker | None]] = {}
         self.gates: dict[str, float] = {}
@@ -79,13 +82,13 @@ class _Runner:
                 attempt(task, context, context.ledger.local_log(task))
 
     def _drain(self, threads: ThreadPoolExecutor) -> None:
-        if not (total := len(self.waiting)):
+        if not (total := self.left.total()):
             return
         with progress("Tasks", total) as show:
             while self.waiting or self.running:
-                self.waiting = [task for task in self.waiting if not self._dispose(task, threads)]
+                self._start_what_can(threads)
                 stages = Counter(task.stage for task, _ in self.running.values())
-                show(total - len(self.waiting) - len(self.running), ", ".join(stages) or "waiting for an encoder")
+                show(self.ended, ", ".join(stages) or "waiting for an encoder")
                 if not self.running and self.waiting:
                     time.sleep(0.2)
                 for future in wait(self.running, timeout=1, return_when=FIRST_COMPLETED).done:
@@ -93,7 +96,15 @@ class _Runner:
                     self.idle += [worker] if worker else []
                     self._ended(task, future.result())
 
+    def _start_what_can(self, threads: ThreadPoolExecutor) -> None:
+        for group, tasks in list(self.waiting.items()):
+            while tasks and self._dispose(tasks[0], threads):
+                tasks.popleft()
+            if not tasks:
+                del self.waiting[group]
+
     def _ended(self, task: Task, succeeded: bool) -> None:
+        self.ended += 1
         self.left[task.group] -= 1
         if not succeeded:
             self.broken.add(task.group)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool, model_validator
+from pydantic import AfterValidator, Field, StrictBool, model_validator
 
 from uwfmil.cluster.step import Needs, Step
-from uwfmil.core.config import Settings, read_toml, validated
+from uwfmil.core.config import Count, Settings, SmallCount, read_toml, validated
 from uwfmil.core.errors import InputError, choices
 
 PROFILE_FILE = Path("cluster.toml")
@@ -32,7 +32,7 @@ class Where(Settings):
     qos: Word | None = None
     constraint: Word | None = None
     gpu_type: Word | None = None
-    throttle: PositiveInt | None = None
+    throttle: Count | None = None
     sbatch: dict[Option, StrictBool | Word] = {}
 
     @model_validator(mode="after")
@@ -43,10 +43,10 @@ class Where(Settings):
 
 
 class Resources(Where):
-    minutes: PositiveInt = 60
-    cpus: PositiveInt = 2  # a rank
-    memory_gb: PositiveFloat = 8  # a rank
-    pack: PositiveInt = 1
+    minutes: Count = 60
+    cpus: SmallCount = 2  # a rank
+    memory_gb: Annotated[float, Field(gt=0, le=100_000)] = 8  # a rank
+    pack: Count = 1
 
 
 class Profile(Where):
@@ -56,10 +56,10 @@ class Profile(Where):
     memory_request: Literal["mem", "mem-per-cpu", "none"] = "mem"
     setup: list[str] = []
     python: list[Word] = []
-    max_submit: PositiveInt | None = None
-    max_array_size: PositiveInt | None = None
-    max_requeues: NonNegativeInt = 20
-    warning_seconds: PositiveInt = 90
+    max_submit: Count | None = None
+    max_array_size: Count | None = None
+    max_requeues: Annotated[int, Field(ge=0, le=1_000_000)] = 20
+    warning_seconds: Count = 90
     stages: dict[str, Resources] = {}
 
     def resources(self, stage: str, needs: Needs) -> Resources:

@@ -1,13 +1,13 @@
 """Slurm's own commands. submitit submits, but its view of a job's state is not to be trusted."""
 
 import getpass
-import os
 import re
 import shutil
 import subprocess
 from collections.abc import Collection
 from typing import NamedTuple
 
+from uwfmil.cluster.environment import for_queries
 from uwfmil.core.errors import InputError, WorkError
 
 ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
@@ -19,13 +19,27 @@ class NoAnswer(WorkError):
 
 
 class Queued(NamedTuple):
+    name: str
     id: str
     state: str
     reason: str
 
     @property
+    def array(self) -> str:
+        return self.id.partition("_")[0]
+
+    @property
+    def index(self) -> int:  # type: ignore[override]
+        return int(self.id.partition("_")[2] or 0)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Where a site ignores kill-on-invalid-dep, it would pend for ever."""
+        return (self.state, self.reason) == ("PENDING", "DependencyNeverSatisfied")
+
+    @property
     def alive(self) -> bool:
-        return self.state not in ENDED
+        return self.state not in ENDED and not self.is_stuck
 
 
 def require_slurm() -> None:
@@ -37,10 +51,8 @@ def require_slurm() -> None:
 
 
 def _run(*command: str) -> str:
-    # A user's SQUEUE_PARTITION and its like would hide our jobs from us.
-    environment = {name: v for name, v in os.environ.items() if not name.startswith(("SQUEUE_", "SACCT_", "SCANCEL_"))}
     try:
-        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, env=for_queries(), timeout=120, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise NoAnswer(f"{command[0]} gave no answer ({error}); try again on a login node.") from None
     if done.returncode:
@@ -48,27 +60,27 @@ def _run(*command: str) -> str:
     return done.stdout
 
 
-def queue(names: Collection[str]) -> dict[tuple[str, int], Queued]:
-    """By job name and array index. A name finds a job whose id was never recorded, and outlives a reused id."""
+def _run_on(cluster: str, program: str, *arguments: str) -> str:
+    return _run(program, *([f"--clusters={cluster}"] if cluster else []), *arguments)
+
+
+def queue(names: Collection[str], cluster: str) -> list[Queued]:
+    """Each array element. A name finds a job whose id was never recorded, and outlives a reused id."""
     if not names:
-        return {}
-    text = _run(
-        "squeue", "--all", "--array", "--noheader", "--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%r"
-    )
-    found = {}
-    for line in text.splitlines():
-        name, job_id, state, reason = line.split("|", 3)
-        if match := re.fullmatch(r"\d+(?:_(\d+))?", job_id):
-            found[name, int(match[1] or 0)] = Queued(job_id, state, reason)
-    return found
+        return []
+    which = "--all", "--array", "--noheader", "--states=all", f"--name={','.join(names)}"
+    text = _run_on(cluster, "squeue", *which, "--format=%j|%i|%T|%r")
+    return [Queued(*fields) for fields in re.findall(r"(?m)^(\S+)\|(\d+(?:_\d+)?)\|(\w+)\|(.*)$", text)]
 
 
-def final_states(job_ids: Collection[str]) -> dict[str, str]:
+def final_states(job_ids: Collection[str], cluster: str) -> dict[str, str]:
     """From accounting, on the clusters that have it. A step's memory kill is not always its job's state."""
     if not job_ids:
         return {}
     try:
-        text = _run("sacct", "--noheader", "--parsable2", "--format=JobID,State", f"--jobs={','.join(job_ids)}")
+        text = _run_on(
+            cluster, "sacct", "--noheader", "--parsable2", "--format=JobID,State", f"--jobs={','.join(job_ids)}"
+        )
     except NoAnswer:
         return {}
     states: dict[str, str] = {}
@@ -79,26 +91,25 @@ def final_states(job_ids: Collection[str]) -> dict[str, str]:
     return states
 
 
-def max_array_size() -> int:
-    config = _run("scontrol", "show", "config")
+def max_array_size(cluster: str = "") -> int:
+    config = _run_on(cluster, "scontrol", "show", "config")
     limits = [int(value) for value in re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)]
     return max(1, min(limits, default=1000))
 
 
-def own_job_count() -> int:
-    return len(
-        _run("squeue", "--all", "--array", "--noheader", f"--user={getpass.getuser()}", "--format=%i").splitlines()
-    )
+def own_job_count(cluster: str) -> int:
+    text = _run_on(cluster, "squeue", "--all", "--array", "--noheader", f"--user={getpass.getuser()}", "--format=%i")
+    return len(re.findall(r"(?m)^\d+\S*\s*$", text))
+
+
+def cancel(job_ids: Collection[str], cluster: str) -> None:
+    if job_ids:
+        _run_on(cluster, "scancel", *job_ids)
+
+
+def set_dependency(job_id: str, dependency: str, cluster: str) -> None:
+    _run_on(cluster, "scontrol", "update", f"JobId={job_id}", f"Dependency={dependency}")
 
 
 def partitions() -> list[str]:
     return _run("sinfo", "--noheader", "--format=%P (%D nodes, GPUs: %G, limit: %l)").splitlines()
-
-
-def cancel(job_ids: Collection[str]) -> None:
-    if job_ids:
-        _run("scancel", *job_ids)
-
-
-def set_dependency(job_id: str, dependency: str) -> None:
-    _run("scontrol", "update", f"JobId={job_id}", f"Dependency={dependency}")

@@ -14,10 +14,12 @@ from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Job, Ledger
 from uwfmil.cluster.scheduler import NoAnswer, Queued
 from uwfmil.core.files import Json
+from uwfmil.core.messages import say
 
 STATES = ("done", "running", "pending", "failed", "unknown")
 BLOCKED = "blocked"
 POLL_SECONDS = (2, 30)  # from the first poll to the last: a short job ends soon, and a long one spares the scheduler
+LONGEST_ENDING = 180  # seconds; sites give a cancelled job 30 to 120
 SLURM_CAUSES = {
     "OUT_OF_MEMORY": "out of memory",
     "TIMEOUT": "time limit",
@@ -103,6 +105,19 @@ class Status(NamedTuple):
         }
 
 
+def queued_elements(jobs: Collection[Job]) -> dict[tuple[str, int], Queued]:
+    """By job name and array index. Another study's job of the same name has another id."""
+    found: dict[tuple[str, int], Queued] = {}
+    for cluster in {job.cluster for job in jobs}:
+        ids = {job.name: job.id for job in jobs if job.backend == "slurm" and job.cluster == cluster}
+        queue = sorted(scheduler.queue(ids, cluster), key=lambda queued: int(queued.array))
+        ours = {(queued.name, queued.index): queued for queued in queue if ids.get(queued.name) in ("", queued.array)}
+        with suppress(NoAnswer):  # they may be a colleague's to cancel
+            scheduler.cancel([queued.id for queued in ours.values() if queued.is_stuck], cluster)
+        found |= ours
+    return found
+
+
 def placements(ledger: Ledger, keys: Collection[str] | None = None) -> dict[str, Placement]:
     latest = {
         key: (job, index)
@@ -111,10 +126,26 @@ def placements(ledger: Ledger, keys: Collection[str] | None = None) -> dict[str,
         for key in element
         if keys is None or key in keys
     }
-    queue = scheduler.queue({job.name for job, _ in latest.values() if job.backend == "slurm"})
+    queue = queued_elements({job.name: job for job, _ in latest.values() if ledger.owns(job)}.values())
     if token := holder(ledger.folder):
-        queue[f"local-{token}", 0] = Queued("", "RUNNING", "")
+        queue[f"local-{token}", 0] = Queued("", "", "RUNNING", "")
     return {key: Placement(job, index, queue.get((job.name, index))) for key, (job, index) in latest.items()}
+
+
+def settled_placements(ledger: Ledger, keys: Collection[str] | None = None) -> dict[str, Placement]:
+    """A job that is ending may be cancelled or about to be requeued, and only waiting tells which."""
+    deadline, has_said = time.monotonic() + LONGEST_ENDING, False
+    while True:
+        placed, done = placements(ledger, keys), ledger.keys("done")
+        ending = [
+            key for key, at in placed.items() if at.queued and at.queued.state == "COMPLETING" and key not in done
+        ]
+        if not ending or time.monotonic() > deadline:
+            return placed | {key: placed[key]._replace(queued=None) for key in ending}
+        if not has_said:
+            say("Waiting for earlier jobs that are still ending.")
+        has_said = True
+        time.sleep(POLL_SECONDS[0])
 
 
 def failure_of(ledger: Ledger, key: str, place: Placement | None) -> Json:
@@ -177,7 +208,8 @@ def _unfinished(ledger: Ledger, task: Task, place: Placement | None, started: bo
 def _explained(standings: list[Standing], placed: dict[str, Placement], started: set[str]) -> list[Standing]:
     """Gives a cause to the tasks that ended without recording one."""
     silent = [s for s in standings if s.state == "failed" and not s.cause]
-    accounts = scheduler.final_states({s.job.partition("_")[0] for s in silent if s.job})
+    cluster = next((placed[s.task.key].job.cluster for s in silent if s.job), "")
+    accounts = scheduler.final_states({s.job.partition("_")[0] for s in silent if s.job}, cluster)
     broken: dict[str, str] = {}
     for index, standing in enumerate(standings):
         task = standing.task
@@ -198,7 +230,7 @@ def _diagnosed(standing: Standing, place: Placement, account: str) -> Standing:
     if not log.exists():
         standing = standing._replace(log="")
     if place.job.backend == "local":
-        return standing._replace(cause="cancelled", message="the local run was stopped")
+        return standing._replace(cause="cancelled", message="the local run was stopped, or its record was lost")
     state = account if account in SLURM_CAUSES or not place.queued else place.queued.state
     if state in SLURM_CAUSES:
         return standing._replace(cause=SLURM_CAUSES[state])

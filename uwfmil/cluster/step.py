@@ -10,6 +10,7 @@ from uwfmil.core.files import Json
 
 if TYPE_CHECKING:
     from uwfmil.cluster.attempt import Context
+    from uwfmil.cluster.ledger import Ledger
 
 
 class Needs(NamedTuple):
@@ -44,6 +45,10 @@ class Step(Settings, ABC):
 
     def needs(self) -> Needs:
         return self.usual
+
+    def stands(self, ledger: "Ledger") -> bool:
+        """Whether its finished work still serves, by what its key cannot show. It is asked before each start."""
+        return True
 
     def gate(self) -> str:
         """The state folder of another plan, which must end first."""

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from uwfmil.cluster import scheduler
-from uwfmil.cluster.batch import Refused, Sbatch
+from uwfmil.cluster.batch import Sbatch
 from uwfmil.cluster.claim import claimed
+from uwfmil.cluster.environment import chosen_cluster, sbatch_variables
+from uwfmil.cluster.executor import Refused
 from uwfmil.cluster.graph import Plan, Task, by_group
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.profile import Profile
-from uwfmil.cluster.status import Placement, failure_of, placements
+from uwfmil.cluster.snapshot import take_snapshot
+from uwfmil.cluster.status import Placement, failure_of, placements, queued_elements, settled_placements
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted, say
@@ -25,8 +28,12 @@ class Submission:
             raise InputError(f"Slurm cannot write logs under {ledger.folder.parent}; choose an --out without % or \\.")
         self.ledger, self.plan, self.profile, self.preview = ledger, plan, profile, preview
         # The queue is read first: a task that ends after this is either done below, or was seen alive here.
-        placed: dict[str, Placement] = self._ask(lambda: placements(ledger), {})
+        self.cluster, look = chosen_cluster(profile.sbatch), placements if preview else settled_placements
+        placed: dict[str, Placement] = self._ask(lambda: look(ledger), {})
         self.alive = {key: place for key, place in placed.items() if place.alive}
+        if others := {place.job.cluster for place in self.alive.values() if place.id} - {self.cluster}:
+            name = others.pop() or "this node's cluster"
+            raise InputError(f"This folder has jobs on {name}; submit there again, or `uwfmil cancel` them first.")
         done = ledger.keys("done")
         failed = {key for key in ledger.keys("failed") & self.alive.keys() if failure_of(ledger, key, self.alive[key])}
         # A packed job that has failed one task will end in failure, however well its other tasks go.
@@ -50,13 +57,13 @@ class Submission:
         if not self.fresh:
             return
         groups, packing = by_group(self.fresh), self._packing()
-        longest = self.profile.max_array_size or self._ask(scheduler.max_array_size, 1000)
+        longest = self.profile.max_array_size or self._ask(lambda: scheduler.max_array_size(self.cluster), 1000)
         attempt = len(self.ledger.keys("jobs"))
         for group, tasks in groups.items():
             dependency = self._dependency(tasks[0])
             for elements in _cut(_cut(tasks, self._pack(tasks[0], packing)), longest):
                 name = f"uwfmil-{tasks[0].stage}-{key_of(self.ledger.folder, elements[0][0].key, attempt)[:8]}"
-                batch = Sbatch(self.ledger, self.plan, self.profile, name, elements, dependency)
+                batch = Sbatch(self.ledger, self.plan, self.profile, name, elements, dependency, self.cluster)
                 self.ids.setdefault(group, []).append(job_id := launch(batch))
                 yield batch, job_id
 
@@ -75,7 +82,7 @@ class Submission:
         """The fewest tasks to an element that keep within the submit limit."""
         if not self.profile.max_submit:
             return 1
-        room = self.profile.max_submit - self._ask(scheduler.own_job_count, 0)
+        room = self.profile.max_submit - self._ask(lambda: scheduler.own_job_count(self.cluster), 0)
         groups = by_group(self.fresh).values()
         for least in range(1, max(map(len, groups)) + 1):
             if sum(math.ceil(len(tasks) / self._pack(tasks[0], least)) for tasks in groups) <= room:
@@ -106,7 +113,7 @@ class Submission:
         }
         for job_id, task in waiting.items():
             try:
-                scheduler.set_dependency(job_id, self._dependency(task))
+                scheduler.set_dependency(job_id, self._dependency(task), self.cluster)
             except scheduler.NoAnswer:
                 say(f"Job {job_id} could not be told to wait for the new jobs; run this again when they have ended.")
 
@@ -127,7 +134,10 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
     with claimed(ledger.folder):
         submission = Submission(ledger, plan, profile)
         before(submission.to_do)
-        scheduler.cancel(submission.outdated)  # they would only refuse to run
+        scheduler.cancel(submission.outdated, submission.cluster)  # they have not started, so the new code can run
+        if submission.fresh:
+            take_snapshot(ledger.folder, plan.code)
+            _tell_of_variables(profile, submission.fresh)
         ledger.adopt(plan, submission.to_do)
         ledger.forget(submission.fresh)
         job_ids = []
@@ -151,10 +161,20 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
     return job_ids
 
 
+def _tell_of_variables(profile: Profile, tasks: list[Task]) -> None:
+    each = [sbatch_variables(profile.sbatch_options(*kind)) for kind in {(task.stage, task.needs) for task in tasks}]
+    if kept := sorted({name for passed, _ in each for name in passed}):
+        say(f"sbatch also takes {listed(kept, 20)} from your environment.")
+    if ignored := sorted({name for _, names in each for name in names}):
+        say(f"Ignoring {listed(ignored, 20)} where the profile or uwfmil sets the same; use the profile.")
+
+
 def cancel_jobs(ledger: Ledger) -> int:
     """Every job of this folder, under whichever settings. Returns the number of elements."""
-    queue = scheduler.queue([job.name for job in ledger.jobs() if job.backend == "slurm"])
-    alive = [queued.id for queued in queue.values() if queued.alive]
-    # Last first, or a tolerant task would start as soon as those before it were cancelled.
-    scheduler.cancel(sorted({job_id.partition("_")[0] for job_id in alive}, key=int, reverse=True))
+    jobs = {job.name: job for job in ledger.jobs() if ledger.owns(job)}
+    alive = [queued for queued in queued_elements(jobs.values()).values() if queued.alive]
+    for cluster in {jobs[queued.name].cluster for queued in alive}:
+        arrays = {queued.array for queued in alive if jobs[queued.name].cluster == cluster}
+        # Last first, or a tolerant task would start as soon as those before it were cancelled.
+        scheduler.cancel(sorted(arrays, key=int, reverse=True), cluster)
     return len(alive)

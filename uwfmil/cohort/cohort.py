@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     patient: str
     split: str
     columns: dict[str, str]
+    first_path: str = ""  # where a sweep first saw it, if it has moved since
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Cohort:
         # Neither files that are not in the table, nor fields that it has no use for, may make a study look changed.
         optional = ("several", "columns", "left_out_patients")
         content = {name: value for name, value in content.items() if value or name not in optional}
+        content["samples"] = [sample if sample.first_path else sample[:-1] for sample in self.samples]
         return {**content, "spec": self.spec.model_dump(), "unlisted": []}
 
     @classmethod

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from uwfmil.core.config import Settings, Share, added, one_of
+from uwfmil.core.config import Seeds, Settings, Share, SignedSeed, added, one_of
 from uwfmil.targets.labels import identity
 from uwfmil.targets.registry import TARGETS
 
@@ -62,9 +62,9 @@ class Dataset(Labelling):
     eye_column: str | None = None
     patient_pattern: str | None = None
     any_extension: bool = added(False)
-    folds: Annotated[int, Field(ge=2)] = 5
+    folds: Annotated[int, Field(ge=2, le=1000)] = 5
     validation: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    split_seed: int = 0
+    split_seed: SignedSeed = 0
     group_repeats: bool = False
     allow: list[Literal["missing", "overlap", "conflicts"]] = []
     max_rejected: Share = 0.1
@@ -72,7 +72,7 @@ class Dataset(Labelling):
     train_on: str | None = None
     test_on: str | None = None
     encoders: list[str] | None = None
-    seeds: list[NonNegativeInt] | None = None
+    seeds: Seeds | None = None
 
     @property
     def joins_columns(self) -> bool:

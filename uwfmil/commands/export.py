@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from uwfmil.commands.choose import Choice, narrowed
-from uwfmil.core.arrays import Array, is_whole
+from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, WorkError, require_extra
 from uwfmil.core.files import file_name, publishing
 from uwfmil.core.keys import key_of
@@ -15,8 +15,7 @@ from uwfmil.core.messages import progress
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.core.stop import Stop
 from uwfmil.features.encode import read_bag, read_layout, stored_kind
-from uwfmil.features.prepare import inspect_image
-from uwfmil.workflows.sweep.feature_set import Resolved
+from uwfmil.workflows.sweep.feature_set import Resolved, unsound
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
@@ -44,7 +43,8 @@ def _export_arm(folder: SweepFolder, head: HeadStep, out: Path, kind: str, devic
         raise WorkError(f"The images of {head.dataset} are not prepared yet; see `uwfmil status`.")
     cohort, (audit, facts) = folder.cohort(head.cohort), folder.split(head.split)
     samples, hashes = [cohort.samples[row] for row in audit.usable], [facts[row]["sha256"] for row in audit.usable]
-    _restore(here, {sha256: sample.path for sha256, sample in zip(hashes, samples, strict=True)})
+    sources = {sha256: sample.path for sha256, sample in zip(hashes, samples, strict=True)}
+    here.encode(unsound(here.features, sources), Stop())
     rows, targets = [], {name or "label": each for name, each in cohort.by_target.items()}
     with progress("Exporting", len(samples)) as show:
         for row, sha256, name in zip(audit.usable, hashes, _file_names([s.order for s in samples]), strict=True):
@@ -66,19 +66,9 @@ def _file_names(paths: list[str]) -> list[str]:
     ]
 
 
-def _restore(here: Resolved, sources: dict[str, str]) -> None:
-    """Encodes again whatever has left the cache."""
-    missing = [sha256 for sha256 in sources if not is_whole(here.features.path(sha256))]
-    for sha256 in missing:
-        if inspect_image(sources[sha256], here.method.images, here.prepared).facts["sha256"] != sha256:
-            raise WorkError("An image has changed since the sweep; run the sweep again first.")
-    here.encode(missing, Stop())
-
-
 def _bag(here: Resolved, sha256: str) -> tuple[Array, Array]:
-    path = here.features.path(sha256)
-    kind = stored_kind(path, here.method.encode, here.weights)
-    return read_bag(path, kind)[0].numpy(), read_layout(path).coords.astype(np.int64)
+    kind = stored_kind(here.features, sha256, here.method.encode, here.weights)
+    return read_bag(here.features, sha256, kind)[0].numpy(), read_layout(here.features, sha256).coords.astype(np.int64)
 
 
 def _write(path: Path, features: Array, coords: Array) -> None:

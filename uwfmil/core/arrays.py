@@ -10,14 +10,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from uwfmil.core.errors import InputError
-from uwfmil.core.files import Json, check_format, versioned, write_bytes
+from uwfmil.core.files import DamagedFile, Json, check_format, versioned, write_bytes
 
 Array = NDArray[Any]
-
-
-class DamagedFile(InputError):
-    pass
 
 
 def write_arrays(

@@ -20,7 +20,16 @@ class Settings(BaseModel):
 
 
 Kind = TypeVar("Kind", bound=BaseModel)
+# Every number has a limit, far above real use, so that a slip is refused before it takes the machine's memory.
 Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+SmallCount = Annotated[int, Field(ge=1, le=4096)]
+Rate = Annotated[float, Field(gt=0, le=100)]
+Seconds = Annotated[float, Field(ge=0, le=10**9)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+SignedSeed = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+MOST_SEEDS = 1000
+Seeds = Annotated[list[Seed], Field(max_length=MOST_SEEDS)]
 
 
 def added(default: Any) -> Any:

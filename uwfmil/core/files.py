@@ -1,21 +1,39 @@
 """Files that appear whole or not at all, and carry the version of their format."""
 
+import errno
 import json
 import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
 
 from uwfmil.core.errors import InputError
+from uwfmil.core.sharing import make_shared, share
 from uwfmil.core.version import FORMATS
 
 Json = dict[str, Any]
+
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+EMPTY_SECONDS = 3  # a file that stays empty for this long was not finished by its writer
+
+
+@contextmanager
+def naming_if_full(folder: Path) -> Iterator[None]:
+    """A failed write names no file, and the user must know where to make room."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            error.filename = str(folder)
+        raise
 
 
 @contextmanager
@@ -24,11 +42,12 @@ def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(6)}.part")
     try:
-        yield draft
-        if durable:
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-        draft.replace(path)
+        with naming_if_full(path.parent):
+            yield draft
+            if durable:
+                with draft.open("rb") as file:
+                    os.fsync(file.fileno())
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -49,17 +68,17 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_once(path: Path, text: str) -> str:
-    """The first writer wins, on NFS too. Returns what the file holds."""
-    if not path.exists():
-        draft = path.with_name(f".{secrets.token_hex(6)}.offer")
-        write_text(draft, text)
-        try:
-            os.link(draft, path)
-        except FileExistsError:
-            pass
-        finally:
-            draft.unlink()
-    return path.read_text()
+    """The first writer wins, on NFS too, and with no need of hard links. Returns what the file holds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + EMPTY_SECONDS
+    while True:
+        with suppress(FileExistsError), naming_if_full(path.parent), path.open("x") as file:
+            file.write(text)
+        if found := path.read_text():
+            return found
+        time.sleep(0.05)
+        if time.monotonic() > deadline and not path.read_text():
+            path.unlink(missing_ok=True)
 
 
 def versioned(kind: str, content: Json) -> Json:
@@ -84,17 +103,28 @@ def write_json(path: Path, content: Json, kind: str = "state") -> None:
     write_text(path, json.dumps(versioned(kind, content)))
 
 
+class DamagedFile(InputError):
+    pass
+
+
+def write_shared_json(path: Path, content: Json) -> None:
+    make_shared(path.parent)
+    write_json(path, content)
+    share(path)
+
+
 def read_json(path: Path, kind: str = "state") -> Json:
     try:
         return check_format(kind, json.loads(path.read_bytes()), path)
-    except json.JSONDecodeError:
-        raise InputError(f"{path} is damaged; delete it and run the command that made it again.") from None
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise DamagedFile(f"{path} is damaged; run the command that made it again.") from None
 
 
 def read_json_if_there(path: Path) -> Json:
+    """A crash can leave a file empty, which says no more than a lost one."""
     try:
         return read_json(path)
-    except FileNotFoundError:
+    except (FileNotFoundError, DamagedFile):
         return {}
 
 
@@ -111,3 +141,9 @@ def require_space(folder: Path, needed: float, remedy: str) -> None:
 def file_name(text: str) -> str:
     """Users' text as one harmless part of a path. Different texts can give the same name."""
     return re.sub(r"[^\w.+-]+", "_", text).strip("._-")[-60:].lstrip("._-") or "_"
+
+
+def no_room(error: OSError) -> str:
+    quota = "; a quota can count files as well as bytes" if error.errno == errno.EDQUOT else ""
+    place = f" in {error.filename}" if error.filename else ""
+    return f"{error.strerror}{place}{quota}. Free some (see `uwfmil cache`), and run the command again."

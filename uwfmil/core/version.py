@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import cache
+from importlib import resources
 from pathlib import Path
 
 __version__ = "0.1.0"
@@ -13,10 +14,16 @@ FORMATS = {"study": 1, "profile": 1, "shards": 1, "checkpoint": 1, "encoder": 1,
 REVISIONS = {"prepare": 1, "split": 1, "encode": 1, "head": 1, "shard": 1}
 
 
+PACKAGE = Path(__file__).parents[1]
+VERSION_FILE = "snapshot.txt"  # only the copy that queued jobs run has one
+
+
 @cache
 def code_version() -> str:
     """Names this exact source, since an editable install changes without a new version number."""
+    if not PACKAGE.is_dir():
+        return resources.files("uwfmil").joinpath(VERSION_FILE).read_text()
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in sorted(PACKAGE.rglob("*.py")):
         digest.update(path.read_bytes())
     return f"{__version__}+{digest.hexdigest()[:10]}"

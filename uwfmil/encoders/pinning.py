@@ -1,9 +1,10 @@
 """Fetches weights and pins them by hash, so that compute nodes need no network and a study never drifts."""
 
+import os
 from pathlib import Path
 
 from uwfmil.core.errors import InputError, WorkError
-from uwfmil.core.files import read_json_if_there, write_json
+from uwfmil.core.files import read_json_if_there, write_shared_json
 from uwfmil.core.keys import hash_file, key_of, stamp_of
 from uwfmil.encoders.checkpoints.sniff import require_weights
 from uwfmil.encoders.sources.registry import source_of
@@ -15,13 +16,13 @@ def pin(wanted: Weights, cache: Path | None = None) -> Weights:
     record = cache / "weights" / f"{key_of(wanted)}.json" if cache else None
     known = read_json_if_there(record).get("weights") if record else None
     pinned = Weights(**known) if known else wanted
-    if not (pinned.path and Path(pinned.path).exists()):
+    if not os.access(pinned.path, os.R_OK):  # the record can be another user's, of a copy that only they can read
         if wanted.path:
             raise InputError(f"There are no weights for {wanted.name} at {wanted.path}; check the path.")
         pinned = _download(wanted.model_copy(update={"revision": pinned.revision}))
     pinned = with_hash(pinned)
     if record and pinned.model_dump() != known:
-        write_json(record, {"weights": pinned.model_dump()})
+        write_shared_json(record, {"weights": pinned.model_dump()})
     return pinned
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, model_validator
 
-from uwfmil.core.config import Settings, added
+from uwfmil.core.config import Rate, Settings, added
 from uwfmil.core.errors import InputError
 from uwfmil.encoders.sources.checkpoint import CheckpointSource
 from uwfmil.encoders.sources.registry import parse_encoder, source_of
@@ -30,8 +30,8 @@ class Encoding(Settings):
 
 
 class Finetune(Settings):
-    blocks: NonNegativeInt = 0
-    learning_rate: PositiveFloat = 5e-5
+    blocks: Annotated[int, Field(ge=0, le=100)] = 0
+    learning_rate: Rate = 5e-5
     cache: bool | Literal["auto"] = "auto"
 
 
@@ -43,8 +43,8 @@ class OwnEncoder(Settings):
     heads: Annotated[int, Field(ge=1, le=256)] | None = None
     part: str | None = None
     pooling: Literal["cls", "mean"] | None = None
-    mean: list[float] | None = None
-    std: list[PositiveFloat] | None = None
+    mean: list[Annotated[float, Field(ge=-255, le=255)]] | None = None
+    std: list[Annotated[float, Field(gt=0, le=255)]] | None = None
 
     @model_validator(mode="after")
     def _normalises(self) -> Self:

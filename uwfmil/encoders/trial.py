@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import Json, read_json_if_there, write_json
+from uwfmil.core.files import Json, read_json_if_there, write_shared_json
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import say
 from uwfmil.core.version import REVISIONS
@@ -49,7 +49,7 @@ def _remembered(cache: Path | None, weights: Weights, question: object, ask: Cal
         return ask()
     record = cache / "weights" / f"{key_of(REVISIONS['encode'], identity_of(weights), weights.pooling, question)}.json"
     if not (known := read_json_if_there(record)):
-        write_json(record, known := ask())
+        write_shared_json(record, known := ask())
     return known
 
 

@@ -1,28 +1,14 @@
 """Where prepared images and features are kept: by the hash of the image, under a key of all else that made them."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from uwfmil.core.keys import key_of
 from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.sources.registry import identity_of
 from uwfmil.encoders.weights import Weights
+from uwfmil.features.shelf import Shelf
 from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
-
-
-@dataclass(frozen=True)
-class Shelf:
-    """One file an image, so a killed task loses one image's work and studies share whatever they have in common."""
-
-    folder: Path
-
-    def path(self, sha256: str) -> Path:
-        return self.folder.joinpath(sha256[:2], f"{sha256[2:32]}.safetensors")
-
-    @property
-    def key(self) -> str:
-        return self.folder.name
 
 
 def prepared_shelf(cache: Path, images: Images) -> Shelf:

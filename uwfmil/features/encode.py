@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from uwfmil.core.ahead import map_ahead
-from uwfmil.core.arrays import Array, read_arrays, write_arrays
+from uwfmil.core.arrays import Array
 from uwfmil.core.errors import WorkError
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
@@ -17,8 +16,8 @@ from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.settings import Encoding
 from uwfmil.encoders.sources.base import no_cls
 from uwfmil.encoders.weights import Weights
-from uwfmil.features.cache import Shelf
 from uwfmil.features.prepare import read_pixels
+from uwfmil.features.shelf import Shelf
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import Layout, cut
 
@@ -100,31 +99,30 @@ def encode_prepared(
 def encode_to_shelf(
     encoder: Encoder, prepared: Shelf, shelf: Shelf, hashes: Sequence[str], how: Tiles, stop: Stop
 ) -> None:
-    for sha256, (features, layout) in zip(hashes, encode_prepared(encoder, prepared, hashes, how), strict=True):
-        # NumPy has no bf16, so its bits travel as integers.
-        arrays = {
-            name: (v.view(torch.int16) if v.dtype == torch.bfloat16 else v).numpy() for name, v in features.items()
-        }
-        write_arrays(
-            shelf.path(sha256), arrays | layout._asdict(), {"pooling": encoder.network.pooling, "kinds": list(arrays)}
-        )
-        stop.check()
+    with shelf.writing() as keep:
+        for sha256, (features, layout) in zip(hashes, encode_prepared(encoder, prepared, hashes, how), strict=True):
+            # NumPy has no bf16, so its bits travel as integers.
+            arrays = {
+                name: (v.view(torch.int16) if v.dtype == torch.bfloat16 else v).numpy() for name, v in features.items()
+            }
+            keep(sha256, arrays | layout._asdict(), {"pooling": encoder.network.pooling, "kinds": list(arrays)})
+            stop.check()
 
 
-def stored_kind(path: Path, how: Encoding, weights: Weights) -> str:
-    """Which of a feature file's arrays the settings mean."""
-    about = read_arrays(path, ())[1]
+def stored_kind(shelf: Shelf, sha256: str, how: Encoding, weights: Weights) -> str:
+    """Which of an image's arrays the settings mean."""
+    about = shelf.read(sha256, ())[1]
     if (kind := how.kind(weights.pooling or about["pooling"])) not in about["kinds"]:
         raise no_cls(weights.name)
     return kind
 
 
-def read_bag(path: Path, kind: str) -> tuple[Tensor, Array]:
+def read_bag(shelf: Shelf, sha256: str, kind: str) -> tuple[Tensor, Array]:
     """Features (or tokens), and each tile's place in the grid."""
-    arrays, _ = read_arrays(path, (kind, "places"))
+    arrays, _ = shelf.read(sha256, (kind, "places"))
     values = torch.from_numpy(arrays[kind])
     return values.view(torch.bfloat16) if values.dtype == torch.int16 else values, arrays["places"]
 
 
-def read_layout(path: Path) -> Layout:
-    return Layout(**read_arrays(path, Layout._fields)[0])
+def read_layout(shelf: Shelf, sha256: str) -> Layout:
+    return Layout(**shelf.read(sha256, Layout._fields)[0])

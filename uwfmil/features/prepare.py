@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
+from uwfmil.core.arrays import Array, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
-from uwfmil.core.files import Json
+from uwfmil.core.files import DamagedFile, Json
 from uwfmil.core.keys import stamp_of
-from uwfmil.features.cache import Shelf
+from uwfmil.features.shelf import Keep, Shelf
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.pixels import content_hash, is_dicom, unreadable_source
 from uwfmil.imaging.reasons import Rejected
@@ -47,17 +47,13 @@ def read_facts(paths: Sequence[Path]) -> list[Json]:
     return [fact for path in paths for fact in read_arrays(path, ())[1]["facts"]]
 
 
-def inspect_image(source: str, how: Images, shelf: Shelf | None = None) -> Inspected:
-    """With a shelf, the canvas is kept there, or found there."""
+def inspect_image(source: str, how: Images, shelf: Shelf | None = None, keep: Keep | None = None) -> Inspected:
+    """The canvas is looked for on the shelf, and a new one is given to `keep`."""
     try:
         stamp = stamp_of(source)
         known = {"path": source, "stamp": stamp, "sha256": content_hash(Path(source))}
-        path = shelf.path(known["sha256"]) if shelf else None
-        if path and is_whole(path):
-            arrays, about = read_arrays(path, ("signature",))
-            # The first release kept DICOM files of other modalities, and did not note burned-in text.
-            if "burned_in" in about["facts"] or not is_dicom(Path(source)):
-                return Inspected({**about["facts"], **known}, arrays["signature"])
+        if shelf and (found := _on_shelf(shelf, known)):
+            return found
         try:
             canvas = load_canvas(Path(source), how)
         except Rejected as reason:
@@ -67,10 +63,20 @@ def inspect_image(source: str, how: Images, shelf: Shelf | None = None) -> Inspe
         raise unreadable_source(error) from None
     if changed:  # its pixels would be stored under the hash of other bytes
         raise WorkError("An image changed while it was being read; run the command again once copying has ended.")
-    if path:
-        write_arrays(path, {"pixels": canvas.pixels, "signature": canvas.signature}, {"facts": canvas.facts})
+    if keep:
+        keep(known["sha256"], {"pixels": canvas.pixels, "signature": canvas.signature}, {"facts": canvas.facts})
     return Inspected({**canvas.facts, **known}, canvas.signature)
 
 
+def _on_shelf(shelf: Shelf, known: Json) -> Inspected | None:
+    try:
+        arrays, about = shelf.read(known["sha256"])
+    except DamagedFile:
+        return None
+    # The first release kept DICOM files of other modalities, and did not note burned-in text.
+    is_current = "burned_in" in about["facts"] or not is_dicom(Path(known["path"]))
+    return Inspected({**about["facts"], **known}, arrays["signature"]) if is_current else None
+
+
 def read_pixels(shelf: Shelf, sha256: str) -> Array:
-    return read_arrays(shelf.path(sha256), ("pixels",))[0]["pixels"]
+    return shelf.read(sha256, ("pixels",))[0]["pixels"]

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
-from uwfmil.core.config import Settings, one_of
+from uwfmil.core.config import Count, Rate, Settings, SmallCount, one_of
 from uwfmil.heads.pooling.base import Pooling
 from uwfmil.heads.pooling.registry import POOLINGS
 
@@ -12,14 +12,14 @@ from uwfmil.heads.pooling.registry import POOLINGS
 class HeadSettings(Settings):
     pooling: Annotated[str, one_of(POOLINGS)] = "attention"
     objective: Literal["classes", "ordinal", "ridge"] = "classes"
-    width: PositiveInt = 128
-    position: NonNegativeFloat = 1.0
+    width: SmallCount = 128
+    position: Annotated[float, Field(ge=0, le=1000)] = 1.0
     standardise: bool = False
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
-    learning_rate: PositiveFloat = 1e-3
+    learning_rate: Rate = 1e-3
     class_weights: bool = True
-    epochs: PositiveInt = 100
-    patience: PositiveInt = 15
+    epochs: Count = 100
+    patience: Count = 15
     calibrate: bool = False
 
     @property

@@ -25,7 +25,7 @@ class Images(Decoding):
 
 
 class Tiles(Settings):
-    size: Annotated[int, Field(ge=32)] = 224
+    size: Annotated[int, Field(ge=32, le=8192)] = 224
     overlap: Annotated[float, Field(ge=0, le=0.75)] = 0.125
     cover: bool = False
     max_black: Share = 1.0

@@ -14,17 +14,17 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
 from uwfmil.core.tensors import to_tensors
-from uwfmil.encoders.checkpoints.sniff import tensor_names
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.pinning import pin
-from uwfmil.encoders.sources.registry import identity_of
+from uwfmil.encoders.sources.registry import identity_of, source_of
+from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import Features, encode_bags
 from uwfmil.heads.head import Head
 from uwfmil.imaging.tiles import Layout, cut
 from uwfmil.mil.bags import padded
 from uwfmil.mil.familiar import Familiarity, summary_of
 from uwfmil.mil.learners import Applied, apply_head, through_tail
-from uwfmil.mil.stored import ModelCard, marks_of, read_card
+from uwfmil.mil.stored import CARRIED, ModelCard, carrier_of, marks_of, read_card
 from uwfmil.targets.base import Label
 
 Tag = TypeVar("Tag")
@@ -109,12 +109,23 @@ def _kind(card: ModelCard, chosen: bool) -> str:
 
 def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:
     how = card.precision, card.method.encode.normalise, card.method.finetune.blocks, card.method.encode.depths
-    if "encoder_file" in tensor_names(model):
+    if carrier := carrier_of(model):
         with tempfile.NamedTemporaryFile() as file:
-            read_arrays(model, ("encoder_file",), "model")[0]["encoder_file"].tofile(file.name)
+            read_arrays(carrier, (CARRIED,), "model")[0][CARRIED].tofile(file.name)
             return Encoder(card.encoder.model_copy(update={"path": file.name}), device, *how)
+    if not given and source_of(card.encoder).run_folder(card.encoder):
+        given = _where_it_was_named(card.encoder)
     weights = pin(card.encoder.model_copy(update={"path": given or ""}))
     if weights.sha256 != card.encoder.sha256:
         remedy = "name the right copy with --weights"
         raise InputError(f"These weights of {weights.name} are not those that the model was trained with; {remedy}.")
     return Encoder(weights, device, *how)
+
+
+def _where_it_was_named(weights: Weights) -> str:
+    if found := source_of(weights).recognise(weights.name, Path.cwd()):
+        return found.path
+    remedy = (
+        "make one file of the two with `uwfmil bundle` where its sweep is, or name the encoder's file with --weights"
+    )
+    raise InputError(f"This model was copied out of its sweep without its encoder, {weights.name}; {remedy}.")

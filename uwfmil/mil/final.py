@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from uwfmil.core.arrays import Array
 from uwfmil.mil.fit import Checkpointing
+from uwfmil.mil.stored import carried_encoder
 from uwfmil.mil.training import Run, training_of
 from uwfmil.stats.decision import Decider
 from uwfmil.stats.metrics import Scored
@@ -31,4 +32,4 @@ def fit_final(run: Run, folds: OutOfFold, saving: Checkpointing) -> Final:
         training.fit_for(folds.epochs, saving)
         outputs, labels = folds.outputs, folds.labels
     decision = target.recalibrated(target.decide(outputs, labels, objective, False), outputs, labels)
-    return Final(training.arrays(), decision, decision.scored(outputs, labels))
+    return Final(training.arrays() | carried_encoder(run.weights), decision, decision.scored(outputs, labels))

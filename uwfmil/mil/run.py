@@ -20,7 +20,7 @@ from uwfmil.mil.training import Run, training_of
 MOST_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
 
 
-def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Path) -> None:
+def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Path, encoder_at: Path | None) -> None:
     training = training_of(run)
     decision, held_out, about = training.fit(saving)
     step, model = math.ceil(len(run.test_rows) / MOST_VECTORS), training.arrays()
@@ -28,7 +28,7 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
     if not np.isfinite(applied.outputs).all():
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")
     card = run.card(decision)
-    save_model(model_path, card, model, (run.facts[row] for row in run.seen))
+    save_model(model_path, card, model, (run.facts[row] for row in run.seen), encoder_at)
     arrays = {
         "outputs": applied.outputs,
         "probabilities": decision.probabilities(applied.outputs),
@@ -52,7 +52,7 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
 
 def _layouts(run: Run) -> list[Layout]:
     if run.features:
-        return [read_layout(run.features.path(sha256)) for sha256 in run.hashes(run.test_rows)]
+        return [read_layout(run.features, sha256) for sha256 in run.hashes(run.test_rows)]
     return [cut(read_pixels(run.prepared, sha256), run.method.tiles)[1] for sha256 in run.hashes(run.test_rows)]
 
 

@@ -16,8 +16,8 @@ from uwfmil.core.files import Json
 from uwfmil.core.tensors import to_arrays
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.weights import Weights
-from uwfmil.features.cache import Shelf
 from uwfmil.features.encode import encode_prepared, read_bag, stored_kind
+from uwfmil.features.shelf import Shelf
 from uwfmil.heads.head import Head
 from uwfmil.method import Method
 from uwfmil.mil.bags import Bags, Window, windows_of
@@ -113,15 +113,15 @@ class Training(ABC):
 class FrozenTraining(Training):
     def __init__(self, run: Run) -> None:
         assert run.features is not None
-        self.files = [run.features.path(sha256) for sha256 in run.hashes(range(len(run.facts)))]
-        self.kind = stored_kind(self.files[run.problem.train.rows[0]], run.method.encode, run.weights)
+        self.shelf, self.hashes = run.features, run.hashes(range(len(run.facts)))
+        self.kind = stored_kind(self.shelf, self.hashes[run.problem.train.rows[0]], run.method.encode, run.weights)
         super().__init__(run)
-        self.store = Bags(self.files, self.kind, self.head)
+        self.store = Bags(self.shelf, self.hashes, self.kind, self.head)
         if self.head.how.standardise:
             self.store.standardise_on(run.problem.train.rows)
 
     def bags(self, rows: Array) -> Iterator[tuple[Tensor, Array]]:
-        return (read_bag(self.files[row], self.kind) for row in rows)
+        return (read_bag(self.shelf, self.hashes[row], self.kind) for row in rows)
 
     def learner(self) -> Learner:
         self.store.hold(self.run.seen)
@@ -147,7 +147,7 @@ class TunedTraining(Training):
     def bags(self, rows: Array) -> Iterator[tuple[Tensor, Array]]:
         run = self.run
         if shelf := run.features:
-            return map_ahead(lambda sha256: read_bag(shelf.path(sha256), "tokens"), run.hashes(rows), 2)
+            return map_ahead(lambda sha256: read_bag(shelf, sha256, "tokens"), run.hashes(rows), 2)
         bags = encode_prepared(self.encoder, run.prepared, run.hashes(rows), run.method.tiles)
         return ((features["tokens"], layout.places) for features, layout in bags)
 

@@ -19,7 +19,7 @@ ALL = "all"
 CURVE = np.arange(1, 100) / 100
 
 
-class Pool(NamedTuple):
+class Cases(NamedTuple):
     rows: Array  # one image of each case
     answers: Answers
 
@@ -44,7 +44,7 @@ def _rows(data: Data, arm: ArmResults, level: str) -> Iterator[Json]:
                 yield from (keys | known | figure for figure in _figures(data, pools))
 
 
-def _pools(runs: list[Screened], units: Array, among: list[int] | None) -> list[Pool]:
+def _pools(runs: list[Screened], units: Array, among: list[int] | None) -> list[Cases]:
     """One for each seed."""
     seeds: dict[int, list[tuple[Array, ...]]] = {}
     for each in runs:
@@ -53,10 +53,10 @@ def _pools(runs: list[Screened], units: Array, among: list[int] | None) -> list[
             places, answers = worst_of_each(each.answers.take(kept), units[rows[kept]])
             seeds.setdefault(each.run.seed, []).append((rows[kept][places], *answers))
     joined = ([np.concatenate(part) for part in zip(*folds, strict=True)] for folds in seeds.values())
-    return [Pool(rows, Answers(*parts)) for rows, *parts in joined]
+    return [Cases(rows, Answers(*parts)) for rows, *parts in joined]
 
 
-def _figures(data: Data, pools: list[Pool]) -> Iterator[Json]:
+def _figures(data: Data, pools: list[Cases]) -> Iterator[Json]:
     each = [_resampled(data, pool) for pool in pools]
     for metric in each[0]:
         value, low, high, _ = data.resampler.interval(mean_of_runs([values[metric] for values in each]))
@@ -67,13 +67,13 @@ def _figures(data: Data, pools: list[Pool]) -> Iterator[Json]:
         yield {"metric": metric, "value": value, "low": low, "high": high}
 
 
-def _patients_behind(data: Data, pools: list[Pool], metric: str) -> int:
+def _patients_behind(data: Data, pools: list[Cases], metric: str) -> int:
     counted = (np.any([answers.cells()[cell] for cell in PROPORTIONS[metric]], axis=0) for _, answers in pools)
     drawn = (data.resampler.place[pool.rows[kept]] for pool, kept in zip(pools, counted, strict=True))
     return min(len(np.unique(patients)) for patients in drawn if len(patients))
 
 
-def _resampled(data: Data, pool: Pool) -> dict[str, Array]:
+def _resampled(data: Data, pool: Cases) -> dict[str, Array]:
     sums, answers = partial(data.resampler.sums, pool.rows), pool.answers
     parts = {**answers.cells(), "error": (answers.score - answers.positive) ** 2, "all": np.ones(len(pool.rows))}
     totals = dict(zip(parts, sums(np.column_stack(list(parts.values()))).T, strict=True))

@@ -31,6 +31,13 @@ COMPARISONS = (
 CLINICAL = (*KEYS[:3], "level", "group", "metric", "value", "low", "high", "question", "cases", "positives", "note")
 THRESHOLDS = (*KEYS, "question", "level", "threshold", "cases", "note")
 DECISIONS = (*KEYS[:3], "question", "probability", "net_benefit", "net_benefit_all")
+TABLE_FILES = [
+    f"{name}.csv"
+    for name in (
+        *("results", "splits", "predictions", "validation", "rejected", "summary", "comparisons"),
+        *("clinical", "thresholds", "decision-curve", "subsets"),
+    )
+]
 UNDEFINED = "undefined: the test images hold one class only"
 
 
@@ -58,7 +65,7 @@ def write_results(collected: Collected, out: Path) -> list[Path]:
         write_csv(out / f"{name}.csv", header, (row for data in datasets for row in rows_of(data)))
     once = {data.dataset: data for data in datasets}.values()  # the targets share their folds
     write_csv(out / "splits.csv", ("dataset", "fold", "image", "patient", "split"), chain(*map(_splits, once)))
-    return [out / f"{name}.csv" for name in ("results", "splits", *tables)]
+    return [out / name for name in TABLE_FILES]
 
 
 def _of_each_arm(rows_of: Callable[[Data, ArmResults], Iterable[Json]]) -> Callable[[Data], Iterable[Json]]:

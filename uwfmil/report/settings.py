@@ -10,7 +10,7 @@ from uwfmil.core.config import Settings
 class Report(Settings):
     title: str = "uwfmil report"
     images: bool = True
-    resamples: Annotated[int, Field(ge=100)] = 1000
+    resamples: Annotated[int, Field(ge=100, le=100_000)] = 1000
 
 
 Aim = Annotated[float, Field(ge=0.5, lt=1)]
@@ -20,7 +20,9 @@ class Clinical(Settings):
     referable: str | None = None
     sensitivity: Aim | None = None
     specificity: Aim | None = None
-    bins: dict[str, Annotated[list[float], Field(min_length=1, max_length=20)]] = {}
+    bins: dict[
+        str, Annotated[list[Annotated[float, Field(ge=-1e12, le=1e12)]], Field(min_length=1, max_length=20)]
+    ] = {}
 
     @property
     def aim(self) -> tuple[str, float] | None:

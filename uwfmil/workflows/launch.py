@@ -57,11 +57,13 @@ def start(
     if not launch.slurm:
         if not run_locally(ledger, plan, pool, before):
             say("Everything is already done.")
+        _require_ours(ledger.current()[0], plan, out)
         return True
     from uwfmil.cluster.submit import submit
 
     if job_ids := submit(ledger, plan, launch.cluster(), before):
         print("\n".join(job_ids), flush=True)
+    _require_ours(ledger.current()[0], plan, out)
     if not ledger.current()[1]:
         say("Everything is already done.")
         return True
@@ -70,7 +72,7 @@ def start(
         say(f"You can log out. Follow it with: uwfmil status {folder}")
         return False
     try:
-        _wait(ledger)
+        _wait(ledger, plan, out)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(
             f"The jobs are still running; see `uwfmil status {folder}`, or `uwfmil cancel {folder}`."
@@ -90,9 +92,18 @@ def _preview(ledger: Ledger, plan: Plan, launch: Launch) -> str:
     return "\n".join(lines)
 
 
-def _wait(ledger: Ledger) -> None:
-    with progress("Tasks", len(ledger.current()[0].tasks)) as show:
+def _require_ours(current: Plan, plan: Plan, out: Path) -> None:
+    if current.tasks[-1].key != plan.tasks[-1].key:
+        raise WorkError(
+            f"Another study has since been started in {out}, and its results are not this one's; "
+            "run this command again, with another --out to have both."
+        )
+
+
+def _wait(ledger: Ledger, plan: Plan, out: Path) -> None:
+    with progress("Tasks", len(plan.tasks)) as show:
         for status in poll(ledger):
+            _require_ours(status.plan, plan, out)
             counts = status.counts()
             show(counts["done"], ", ".join(f"{n:,} {state}" for state, n in counts.items() if n and state != "done"))
 

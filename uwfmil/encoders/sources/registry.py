@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from uwfmil.core.errors import InputError, choices
+from uwfmil.core.keys import key_of
 from uwfmil.encoders.presets import PRESETS, preset
 from uwfmil.encoders.sources.base import Source
 from uwfmil.encoders.sources.checkpoint import CheckpointSource
@@ -61,3 +62,10 @@ def load_network(weights: Weights) -> "Network":
     network.normalisation = weights.normalisation or network.normalisation
     network.module.eval().requires_grad_(False)
     return network
+
+
+ENCODERS = "_encoders"  # in a sweep's models/. No data set's folder can start with _
+
+
+def encoder_file_name(weights: Weights) -> str:
+    return f"{key_of(identity_of(weights))}.encoder"

@@ -1,16 +1,21 @@
 """One encoder's features under one method: as they are planned, and as a worker finds them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from uwfmil.core.config import Settings
+from uwfmil.core.errors import WorkError
+from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import resolve_device, resolve_precision
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.pinning import verified
+from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.weights import Weights
-from uwfmil.features.cache import Shelf, feature_recipe, feature_shelf, prepared_shelf
+from uwfmil.features.cache import feature_recipe, feature_shelf, prepared_shelf
+from uwfmil.features.prepare import inspect_image
+from uwfmil.features.shelf import Shelf
 from uwfmil.method import Method
 from uwfmil.workflows.sweep.folder import SweepFolder
 
@@ -29,6 +34,10 @@ class FeatureSet(Settings):
 
     def key(self) -> str:
         return key_of(feature_recipe(self.method), self.token, self.method.encode.precision)
+
+    def stands(self, weights: Callable[[], str | None]) -> bool:
+        """Whether work that used those weights is still this set's. A run's token stays when it is trained again."""
+        return not source_of(self.weights).run_folder(self.weights) or weights() == self.weights.sha256
 
     def resolve(self, folder: SweepFolder, device_name: str | None = None) -> "Resolved":
         device, weights = resolve_device(device_name or self.device), verified(self.weights)
@@ -53,11 +62,29 @@ class Resolved(NamedTuple):
         how, blocks = self.method.encode, self.method.finetune.blocks
         return _encoder(self.weights, self.device, self.precision, how.normalise, blocks, how.depths)
 
-    def encode(self, hashes: Sequence[str], stop: Stop) -> None:
+    def encode(self, sources: Mapping[str, str], stop: Stop) -> None:
+        """`sources` gives each image's file by its hash, for where its pixels have to be prepared again."""
         from uwfmil.features.encode import encode_to_shelf
 
-        if hashes:
-            encode_to_shelf(self.encoder(), self.prepared, self.features, hashes, self.method.tiles, stop)
+        if not sources:
+            return
+        try:
+            encode_to_shelf(self.encoder(), self.prepared, self.features, list(sources), self.method.tiles, stop)
+        except DamagedFile:
+            self.prepare(left := unsound(self.features, sources), stop)
+            encode_to_shelf(self.encoder(), self.prepared, self.features, list(left), self.method.tiles, stop)
+
+    def prepare(self, sources: Mapping[str, str], stop: Stop) -> None:
+        self.prepared.mark_changed(lacking := unsound(self.prepared, sources))
+        with self.prepared.writing() as keep:
+            for sha256, path in lacking.items():
+                stop.check()
+                if inspect_image(path, self.method.images, None, keep).facts["sha256"] != sha256:
+                    raise WorkError("An image has changed since it was prepared; run the sweep again.")
+
+
+def unsound(shelf: Shelf, sources: Mapping[str, str]) -> dict[str, str]:
+    return {sha256: path for sha256, path in sources.items() if not shelf.sound_file(sha256)}
 
 
 @lru_cache(maxsize=1)  # a worker's next task usually wants the same one

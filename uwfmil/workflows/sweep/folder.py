@@ -10,11 +10,12 @@ from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.step import Outcome, Step
 from uwfmil.cohort.audit import Audit
 from uwfmil.cohort.cohort import Cohort
-from uwfmil.core.arrays import DamagedFile
 from uwfmil.core.errors import WorkError
-from uwfmil.core.files import Json, file_name, read_json, write_json, write_once
+from uwfmil.core.files import DamagedFile, Json, file_name, read_json, read_json_if_there, write_json, write_once
 from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
+from uwfmil.encoders.sources.registry import ENCODERS, encoder_file_name
+from uwfmil.encoders.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class SweepFolder:
     def model_folder(self, *names: str) -> Path:
         return self.out.joinpath("models", *map(file_name, filter(None, names)))
 
+    def encoder_file(self, weights: Weights) -> Path:
+        """The one copy of an encoder that cannot be fetched again, for all the runs' models."""
+        return self.out / "models" / ENCODERS / encoder_file_name(weights)
+
     @classmethod
     def holding(cls, model: Path) -> "SweepFolder | None":
         """The sweep whose models/ this file lies in."""
@@ -45,7 +50,7 @@ class SweepFolder:
         return _read_cohort(self.path("cohorts", key, "json"))
 
     def keep_cohort(self, key: str, cohort: Cohort) -> None:
-        if not (path := self.path("cohorts", key, "json")).exists():
+        if not read_json_if_there(path := self.path("cohorts", key, "json")):
             write_json(path, {"cohort": cohort.to_json()})
 
     def split(self, key: str) -> tuple[Audit, list[Json]]:

@@ -11,9 +11,9 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from uwfmil.cluster.graph import Plan, Task
-from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.step import Step
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.core.errors import InputError
 from uwfmil.core.files import free_bytes
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import say
@@ -34,6 +34,7 @@ from uwfmil.workflows.sweep.steps.weights import AwaitStep
 
 # About sixteen chunks: enough to share out, and few enough that starting a job is not most of its time.
 CHUNKS, SMALLEST_CHUNK, LARGEST_CHUNK = 16, 48, 2048
+MOST_RUNS = 200_000
 
 
 class SweepPlanner:
@@ -44,15 +45,21 @@ class SweepPlanner:
         self.pins = {
             name: pin_encoder(each, definition.uses(name), cache) for name, each in definition.encoders.items()
         }
-        self.ledger = Ledger(out / STATE)
         self.cache_name = str(cache.relative_to(out) if cache.is_relative_to(out) else cache)
-        self.tokens = {name: stamps.tokens(s.path for s in cohort.samples) for name, cohort in cohorts.items()}
+        self.tokens = {name: [stamps.token(s.path) for s in cohort.samples] for name, cohort in cohorts.items()}
         self.cohort_keys = {name: key_of(cohort.to_json()) for name, cohort in cohorts.items()}
+        self.unmoved = {name: stamps.unmoved(name, cohort) for name, cohort in cohorts.items()}
         self.groups: dict[str, list[Step]] = {}
         self.splits: dict[str, SplitStep] = {}
         self.bytes: Counter[str] = Counter()  # that each group adds to the cache
 
     def plan(self, folds: dict[str, int], draw: bool) -> Plan:
+        runs = sum(
+            len(arm.seeds) * folds[arm.dataset] * len(self.cohorts[arm.dataset].by_target)
+            for arm in self.definition.arms
+        )
+        if (runs := runs * len(self.definition.study.sweep.label_fractions)) > MOST_RUNS:
+            raise InputError(f"This study has {runs:,} runs, over the limit of {MOST_RUNS:,}; split it into several.")
         # Fine-tuning last: whether its tokens are cached depends on the room that the rest leaves.
         for arm in sorted(self.definition.arms, key=lambda arm: arm.method.finetune.blocks > 0):
             self._heads(arm, folds[arm.dataset])
@@ -82,7 +89,7 @@ class SweepPlanner:
         return list(dict.fromkeys(name or dataset for name in (spec.train_on, spec.test_on)))
 
     def _prepare(self, dataset: str, images: Images) -> str:
-        paths, tokens = [sample.path for sample in self.cohorts[dataset].samples], self.tokens[dataset]
+        paths, tokens = [sample.path for sample in self.unmoved[dataset].samples], self.tokens[dataset]
         size = self.definition.study.sweep.chunk or min(
             max(math.ceil(len(paths) / CHUNKS), SMALLEST_CHUNK), LARGEST_CHUNK
         )
@@ -95,7 +102,7 @@ class SweepPlanner:
 
     def _split(self, dataset: str) -> SplitStep:
         if dataset not in self.splits:
-            cohort, images = self.cohorts[dataset], self.definition.base_method().images
+            cohort, images = self.unmoved[dataset], self.definition.base_method().images
             after = tuple(self._prepare(part, images) for part in self._parts(dataset))
             how = cohort.spec.model_dump(include={"folds", "validation", "split_seed", "group_repeats"})
             samples = [(s.path, s.order, s.label, s.patient, s.split) for s in cohort.samples]
@@ -106,6 +113,7 @@ class SweepPlanner:
                 after=after,
                 dataset=dataset,
                 cohort=self.cohort_keys[dataset],
+                unmoved=key_of(cohort.to_json()),
                 identity=key_of(REVISIONS["split"], samples, tokens, classes, cohort.task, how, images),
                 manifests=[step.key() for group in after for step in self.groups[group]],
                 shards={name: found for name in used if (found := shards_behind(self.pins[name].weights))},
@@ -173,8 +181,4 @@ class SweepPlanner:
             self.cohorts[arm.dataset].by_target, fractions, arm.seeds, range(folds)
         ):
             run = first.model_copy(update={"target": target, "fraction": fraction, "seed": seed, "fold": fold})
-            self.groups.setdefault(first.group(), []).append(self._repeated_if_lacking(run))
-
-    def _repeated_if_lacking(self, run: HeadStep) -> HeadStep:
-        done = self.ledger.read("done", run.key()) if run.needs_validation else {}
-        return run.model_copy(update={"is_repeat": True}) if done and not done["result"].get("validation") else run
+            self.groups.setdefault(first.group(), []).append(run)

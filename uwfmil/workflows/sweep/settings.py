@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field
 
 from uwfmil.cohort.settings import Dataset
-from uwfmil.core.config import Settings
+from uwfmil.core.config import Count, Seconds, Seeds, Settings
 from uwfmil.encoders.settings import OwnEncoder
 from uwfmil.method import Method, Recipe
 from uwfmil.report.settings import Clinical, Report
@@ -17,7 +17,7 @@ class Variant(Settings):
     recipe: Recipe | None = None
     datasets: list[str] | None = None
     encoders: list[str] | None = None
-    seeds: list[NonNegativeInt] | None = None
+    seeds: Seeds | None = None
     images: dict[str, Any] = {}
     tiles: dict[str, Any] = {}
     encode: dict[str, Any] = {}
@@ -27,12 +27,12 @@ class Variant(Settings):
 
 class Sweep(Settings):
     encoders: Annotated[list[str], Field(min_length=1)] = ["vit-b-dinov3"]
-    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] = [0, 1, 2]
+    seeds: Annotated[Seeds, Field(min_length=1)] = [0, 1, 2]
     recipe: Recipe = "paper"
     weights: dict[str, str] = {}
     label_fractions: Annotated[list[Fraction], Field(min_length=1, max_length=20)] = [1.0]
-    chunk: PositiveInt | None = None
-    checkpoint_seconds: NonNegativeFloat = 300
+    chunk: Count | None = None
+    checkpoint_seconds: Seconds = 300
 
 
 class Study(Method):

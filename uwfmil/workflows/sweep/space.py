@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from uwfmil.encoders.weights import Weights
-from uwfmil.features.cache import Shelf, feature_shelf, prepared_shelf
+from uwfmil.features.cache import feature_shelf, prepared_shelf
 from uwfmil.imaging.settings import Images
 from uwfmil.imaging.tiles import offsets
 from uwfmil.method import Method
@@ -17,10 +17,6 @@ def _side(how: Images) -> int:
     return NATIVE_SIDE if how.size == "native" else how.size
 
 
-def _stored(shelf: Shelf) -> int:
-    return sum(1 for _ in shelf.folder.glob("*/*.safetensors"))
-
-
 def _width(weights: Weights) -> float:
     """A 12-block ViT of width w has 144 w² numbers."""
     path = Path(weights.path)
@@ -29,11 +25,11 @@ def _width(weights: Weights) -> float:
 
 
 def prepared_bytes(cache: Path, how: Images, images: int) -> float:
-    return max(0, images - _stored(prepared_shelf(cache, how))) * how.channels * _side(how) ** 2
+    return max(0, images - len(prepared_shelf(cache, how))) * how.channels * _side(how) ** 2
 
 
 def feature_bytes(cache: Path, method: Method, weights: Weights, images: int) -> float:
-    stored = max(_stored(feature_shelf(cache, method, weights, precision)) for precision in ("fp32", "bf16", "fp16"))
+    stored = max(len(feature_shelf(cache, method, weights, precision)) for precision in ("fp32", "bf16", "fp16"))
     number_size = 4 if method.encode.precision == "fp32" else 2
     each = _width(weights) * (TOKENS * number_size if method.finetune.blocks else 2 * 4)
     return max(0, images - stored) * len(offsets(_side(method.images), method.tiles)) ** 2 * each

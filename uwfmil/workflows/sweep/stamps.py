@@ -1,9 +1,12 @@
-"""Tells which images have changed from their sizes and times, and reads only those whose time alone has."""
+"""Tells which images have changed from their sizes and times, and reads only those whose time or place alone has."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from uwfmil.cohort.cohort import Cohort, Sample
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.files import read_json_if_there, write_json
 from uwfmil.core.keys import stamp_of
@@ -12,38 +15,91 @@ from uwfmil.imaging.pixels import PLAIN_SUFFIXES, content_hash
 
 MOST_HASHED = 2000  # past this, a login node leaves the reading to the tasks, which then find nothing to redo
 
+MOST_NAMESAKES = 8  # files of one name and size. More, as in a folder for each patient, are not searched
+
+
+class Known(NamedTuple):
+    stamp: str
+    token: str  # the first stamp that its present content had
+    first: str = ""  # and the first path, if that was another
+
+
+def size_in(stamp: str) -> str:
+    return stamp.partition(":")[0]
+
 
 class Stamps:
-    """An image's token is the first stamp that its present content had."""
+    """Task keys are made of first paths and tokens, so they outlast a move, a copy or a touch."""
 
     def __init__(self, state: Path) -> None:
-        self.state, self.hashed = state, 0
-        self.known: dict[str, list[str]] = read_json_if_there(state / "stamps.json").get("images", {})
-        self.changed = False
+        stored = read_json_if_there(state / "stamps.json")
+        self.state, self.hashed, self.all_agreed = state, 0, True
+        self.before = {path: Known(*values) for path, values in stored.get("images", {}).items()}
+        self.known, self.sources = dict(self.before), dict(stored.get("sources", {}))
+        self.stored_sources = dict(self.sources)
+
+    def traced(self, cohorts: Mapping[str, Cohort]) -> dict[str, Cohort]:
+        """With the first path of each image that has moved."""
+        paths = {sample.path for cohort in cohorts.values() for sample in cohort.samples}
+        taken = set(paths)  # no two images may go by one first path
+        for path in sorted(paths):
+            known = self._look(path, paths)
+            self.known[path] = known._replace(first="") if known.first in taken else known
+            taken.add(known.first or path)
+
+        def placed(sample: Sample) -> Sample:
+            return sample._replace(first_path=self.known[sample.path].first)
+
+        return {name: replace(cohort, samples=[*map(placed, cohort.samples)]) for name, cohort in cohorts.items()}
+
+    def unmoved(self, name: str, cohort: Cohort) -> Cohort:
+        """As it would be where it first lay."""
+        places = self.sources.setdefault(name, cohort.spec.model_dump(include={"source", "image_root"}))
+        samples = [s._replace(path=s.first_path, first_path="") if s.first_path else s for s in cohort.samples]
+        return replace(cohort, spec=cohort.spec.model_copy(update=places), samples=samples)
+
+    def token(self, path: str) -> str:
+        """Marked for the formats whose decoding has been corrected, so that they are looked at again."""
+        return self.known[path].token + ("" if path.lower().endswith(PLAIN_SUFFIXES) else ":2")
+
+    def _look(self, path: str, present: set[str]) -> Known:
+        now = stamp_of(path)
+        if known := self.before.get(path):
+            is_same = known.stamp == now or self._same_content(path, now, known.first or path, known)
+            return known._replace(stamp=now) if is_same else Known(now, now, known.first)
+        for old in self._namesakes.get((Path(path).name, size_in(now)), []) if self.before else []:
+            if old not in present and self._has_moved(path, now, old):
+                first = self.before[old].first or old
+                return Known(now, self.before[old].token, "" if first == path else first)
+        return Known(now, now)
+
+    @cached_property
+    def _namesakes(self) -> dict[tuple[str, str], list[str]]:
+        found: dict[tuple[str, str], list[str]] = {}
+        for path, known in self.before.items():
+            found.setdefault((Path(path).name, size_in(known.stamp)), []).append(path)
+        return {key: paths for key, paths in found.items() if len(paths) <= MOST_NAMESAKES}
+
+    def _has_moved(self, path: str, now: str, old: str) -> bool:
+        known = self.before[old]
+        if self.hashed >= MOST_HASHED:  # with that many found the same, the rest are judged by their times
+            return self.all_agreed and known.stamp == now
+        is_same = self._same_content(path, now, known.first or old, known)
+        self.all_agreed &= is_same
+        return is_same
 
     @cached_property
     def _hashes(self) -> dict[tuple[str, str], str]:
         manifests = [path for path in (self.state / "prepared").glob("*.safetensors") if is_whole(path)]
-        return {(fact["path"], fact["stamp"]): fact["sha256"] for fact in read_facts(manifests)}
+        return {(fact.get("first") or fact["path"], fact["stamp"]): fact["sha256"] for fact in read_facts(manifests)}
 
-    def tokens(self, paths: Iterable[str]) -> list[str]:
-        """Marked for the formats whose decoding has been corrected, so that they are looked at again."""
-        return [self._token(path) + ("" if path.lower().endswith(PLAIN_SUFFIXES) else ":2") for path in paths]
-
-    def _token(self, path: str) -> str:
-        now = stamp_of(path)
-        stamp, token = self.known.get(path, ("", now))
-        if stamp != now:
-            token = token if stamp and self._same_content(path, now, stamp, token) else now
-            self.known[path], self.changed = [now, token], True
-        return token
-
-    def _same_content(self, path: str, now: str, stamp: str, token: str) -> bool:
-        if now.partition(":")[0] != stamp.partition(":")[0] or self.hashed >= MOST_HASHED:
+    def _same_content(self, path: str, now: str, first: str, known: Known) -> bool:
+        if size_in(now) != size_in(known.stamp) or self.hashed >= MOST_HASHED:
             return False
         self.hashed += 1
-        return content_hash(Path(path)) == (self._hashes.get((path, stamp)) or self._hashes.get((path, token)))
+        expected = self._hashes.get((first, known.stamp)) or self._hashes.get((first, known.token))
+        return content_hash(Path(path)) == expected
 
     def save(self) -> None:
-        if self.changed:
-            write_json(self.state / "stamps.json", {"images": self.known})
+        if (self.known, self.sources) != (self.before, self.stored_sources):
+            write_json(self.state / "stamps.json", {"images": self.known, "sources": self.sources})

@@ -13,13 +13,15 @@ from uwfmil.core.machine import cores, gpu_names
 from uwfmil.core.messages import counted, say
 from uwfmil.workflows.launch import Launch, start
 from uwfmil.workflows.outputs import ledger_for
+from uwfmil.workflows.sweep.cache_users import register
 from uwfmil.workflows.sweep.definition import Definition
+from uwfmil.workflows.sweep.earlier import keep_earlier_tables
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.plan import SweepPlanner
 from uwfmil.workflows.sweep.preflight import check_cohorts, read_cohorts
 from uwfmil.workflows.sweep.stamps import Stamps
 from uwfmil.workflows.sweep.steps.head import HeadStep
-from uwfmil.workflows.sweep.steps.merge import MergeStep
+from uwfmil.workflows.sweep.steps.merge import MERGED, MergeStep
 
 MOST_CPU_WORKERS = 8  # each holds a copy of torch and of its run's features
 
@@ -43,12 +45,17 @@ def start_planned(
     device, out, stamps = launch.checked_device(), ledger.folder.parent, Stamps(ledger.folder)
     cache = Path(cache or os.environ.get("UWFMIL_CACHE") or out / "cache").absolute()
     folds = check_cohorts(definition, cohorts)
+    cohorts = stamps.traced(cohorts)
     planner = SweepPlanner(definition, cohorts, stamps, out.absolute(), cache, device)
     plan = finished(planner.plan(folds, draw))
 
     def before(to_do: list[Task]) -> None:
         needed = sum(planner.bytes[task.group] / len(plan.groups[task.group]) for task in to_do)
         require_space(cache, needed, "free some, or put the cache elsewhere with --cache")
+        keep_earlier_tables(SweepFolder(ledger), cohorts, stamps)
+        if any(task.stage == HeadStep.stage for task in to_do):
+            ledger.folder.joinpath(MERGED).unlink(missing_ok=True)  # the tables no longer speak for this plan
+        register(cache, out.absolute(), plan)
         stamps.save()
         for name, cohort in cohorts.items():
             SweepFolder(ledger).keep_cohort(planner.cohort_keys[name], cohort)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from uwfmil.cluster.attempt import Context
+from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Needs, Outcome, Step
 from uwfmil.core.errors import WorkError
 from uwfmil.core.keys import key_of
@@ -43,6 +44,9 @@ class TrainStep(Step):
     def key(self) -> str:
         return key_of(self.stage, REVISIONS["head"], self.merge.runs, self.merge.asked(), self.model)
 
+    def stands(self, ledger: Ledger) -> bool:
+        return self.head.features.stands(lambda: ledger.result(self.key()).get("weights"))
+
     def run(self, context: Context) -> Outcome:
         import torch
 
@@ -57,23 +61,25 @@ class TrainStep(Step):
         if collected.missing:
             raise WorkError("Some of the folds' heads are missing; run the command again to make them.")
         (data,) = collected.datasets
-        run, folds = self._on_everything(folder, data), _out_of_fold(data)
+        here = self.head.features.resolve(folder)
+        run, folds = self._on_everything(self.head.run_of(folder, here), data), _out_of_fold(data)
         torch.set_num_threads(cores() if run.method.finetune.blocks else 1)
         saving = Checkpointing(folder.path("checkpoints", self.key()), self.head.checkpoint_seconds, context.stop)
-        final = fit_final(run, folds, saving)
+        final = self.head.mending(folder, here, context.stop, lambda: fit_final(run, folds, saving))
         require_current(self, context)
         model: Path = folder.out.parent / self.model
         card = _card(run, final, data, folds.epochs, context.plan.code)
         save_model(model, card, final.arrays, (run.facts[row] for row in run.seen))
         saving.path.unlink(missing_ok=True)
-        return Outcome(published=[model, *write_results(collected, folder.out)])
+        return Outcome(
+            published=[model, *write_results(collected, folder.out)], result={"weights": here.weights.sha256}
+        )
 
-    def _on_everything(self, folder: SweepFolder, data: Data) -> "Run":
+    def _on_everything(self, run: "Run", data: Data) -> "Run":
         from uwfmil.mil.fit import Part, Problem
 
         rows, labels = np.array(data.audit.usable), data.labels(data.audit.usable)
         target, nothing = data.cohort.target.fitted_to(labels), Part(rows[:0], labels[:0])
-        run = self.head.run_of(folder, self.head.features.resolve(folder))
         return replace(run, problem=Problem(target, Part(rows, labels), nothing, self.head.seed), test_rows=rows[:0])
 
 

@@ -1,23 +1,34 @@
 """Trains and tests the head of one seed and fold."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from safetensors import SafetensorError
 
+from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Needs, Outcome
 from uwfmil.cohort.subsets import fitted_rows
-from uwfmil.core.arrays import is_whole
+from uwfmil.core.arrays import is_whole, read_arrays, write_arrays
+from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
+from uwfmil.core.messages import counted, say
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
-from uwfmil.features.cache import Shelf
+from uwfmil.encoders.weights import Weights
+from uwfmil.features.shelf import Shelf
 from uwfmil.report.collected import has_held_out
-from uwfmil.workflows.sweep.feature_set import FeatureSet, Resolved
+from uwfmil.workflows.sweep.feature_set import FeatureSet, Resolved, unsound
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 if TYPE_CHECKING:
     from uwfmil.mil.training import Run
+
+
+Done = TypeVar("Done")
+MOST_MENDED = 512
 
 
 class HeadStep(SweepStep):
@@ -38,7 +49,6 @@ class HeadStep(SweepStep):
     checkpoint_seconds: float
     # The first release kept no validation outputs. Its runs stand, unless the study has a use for those.
     needs_validation: bool = False
-    is_repeat: bool = False
 
     @property
     def encoder(self) -> str:
@@ -60,8 +70,17 @@ class HeadStep(SweepStep):
         return self.usual._replace(gpu=self.features.device != "cpu")
 
     def key(self) -> str:
-        key = key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
-        return key_of(key, "again") if self.is_repeat else key
+        return key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
+
+    def stands(self, ledger: Ledger) -> bool:
+        def outputs() -> Path:
+            return Path(ledger.folder.parent, ledger.result(self.key())["outputs"])
+
+        try:
+            is_lacking = self.needs_validation and not has_held_out(outputs())
+            return not is_lacking and self.features.stands(lambda: read_arrays(outputs(), ())[1]["weights"])
+        except (DamagedFile, SafetensorError):
+            return False
 
     def _recipe(self) -> tuple[object, ...]:
         method = self.features.method
@@ -79,14 +98,31 @@ class HeadStep(SweepStep):
         name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
         model = folder.model_folder(self.dataset, self.target, self.encoder, self.variant, self._share) / name
         outputs = folder.path("outputs", key)
+        encoder = _keep_encoder(folder, here.weights)
         is_there = is_whole(model, "model") and is_whole(outputs)
         if not is_there or (self.needs_validation and not has_held_out(outputs)):
             # One thread is the fastest for steps this small, and gives the same bits in any allocation.
             torch.set_num_threads(cores() if here.method.finetune.blocks else 1)
             checkpoint = folder.path("checkpoints", key_of(self.name(), key))
-            execute(run, Checkpointing(checkpoint, self.checkpoint_seconds, stop), model, outputs)
+            saving = Checkpointing(checkpoint, self.checkpoint_seconds, stop)
+            self.mending(folder, here, stop, lambda: execute(run, saving, model, outputs, encoder))
         paths = {"model": str(model.relative_to(folder.out)), "outputs": str(outputs.relative_to(folder.out))}
-        return Outcome([model, outputs], result={**paths, "validation": has_held_out(outputs)})
+        return Outcome([model, outputs, *filter(None, [encoder])], result=paths)
+
+    def mending(self, folder: SweepFolder, here: Resolved, stop: Stop, work: Callable[[], Done]) -> Done:
+        """Makes again what fails its check. After a purge, that is left to the encode tasks, which share it out."""
+        try:
+            return work()
+        except DamagedFile:
+            samples, (audit, facts) = folder.cohort(self.cohort).samples, folder.split(self.split)
+            shelf = here.features if self.cached else here.prepared
+            lacking = unsound(shelf, {facts[row]["sha256"]: samples[row].path for row in audit.usable})
+            if len(lacking) > MOST_MENDED:
+                shelf.mark_changed(lacking)
+                raise
+        say(f"The cache failed its check for {counted(len(lacking), 'image')}; making that again.")
+        (here.encode if self.cached else here.prepare)(lacking, stop)
+        return work()
 
     def run_of(self, folder: SweepFolder, here: Resolved) -> "Run":
         from uwfmil.mil.fit import Part, Problem
@@ -117,3 +153,13 @@ class HeadStep(SweepStep):
         groups = np.unique(run.groups[run.seen], return_inverse=True)[1]
         data = fitted, groups.tolist(), run.hashes(run.test_rows), target.classes, target.task, *run.columns
         return key_of(REVISIONS["head"], features.key, run.weights.pooling, self._recipe(), data, seed)
+
+
+def _keep_encoder(folder: SweepFolder, weights: Weights) -> Path | None:
+    from uwfmil.mil.stored import carried_encoder
+
+    if not is_whole(path := folder.encoder_file(weights), "model"):
+        if not (carried := carried_encoder(weights)):
+            return None
+        write_arrays(path, carried, {}, "model")
+    return path

@@ -1,7 +1,7 @@
 """Gathers whatever runs have finished into the tables and the report."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from uwfmil.cluster.attempt import Context
@@ -9,9 +9,11 @@ from uwfmil.cluster.graph import Plan
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Needs, Outcome, Step
 from uwfmil.cohort.folders import OUTPUT_MARK
+from uwfmil.core.arrays import is_whole
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import read_json_if_there, write_json
 from uwfmil.core.keys import key_of
+from uwfmil.core.messages import counted
 from uwfmil.core.version import code_version
 from uwfmil.report.collected import ArmResults, Collected, Data
 from uwfmil.report.results import write_results
@@ -21,6 +23,9 @@ from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.split import SplitStep
+
+MERGED = "merged.json"
+REPORT_FOLDERS = ("tables", "figures", "attention")
 
 
 class MergeStep(Step):
@@ -59,7 +64,7 @@ class PlannedSweep:
     def __init__(self, ledger: Ledger, plan: Plan, last: MergeStep) -> None:
         self.ledger, self.plan, self.folder, self.last = ledger, plan, SweepFolder(ledger), last
         merged = [task.key for task in plan.tasks if task.stage in (SplitStep.stage, HeadStep.stage)]
-        self._key, self._record = key_of(merged, *last.asked()), ledger.folder / "merged.json"
+        self._key, self._record = key_of(merged, *last.asked()), ledger.folder / MERGED
 
     @classmethod
     def open(cls, out: Path) -> "PlannedSweep":
@@ -79,7 +84,7 @@ class PlannedSweep:
         return [
             f"{step.dataset}: {note}"
             for task, step in self.plan.steps(SplitStep)
-            for note in self.ledger.read("done", task.key).get("result", {}).get("notes", [])
+            for note in self.ledger.result(task.key).get("notes", [])
         ]
 
     def _data(self) -> Iterator[Data]:
@@ -97,12 +102,13 @@ class PlannedSweep:
             key = head.dataset, head.target, head.encoder, head.variant, head.fraction
             arm = arms.setdefault(key, self._empty_arm(head))
             arm.planned += 1
-            if (data := datasets.get((head.dataset, head.target))) and self.ledger.is_intact(task):
-                result = self.ledger.read("done", task.key)["result"]
-                outputs = self.folder.out / result["outputs"]
+            data, result = datasets.get((head.dataset, head.target)), self.ledger.result(task.key)
+            # The tables need its outputs alone, and not its model.
+            if data and result and is_whole(outputs := self.folder.out / result["outputs"]):
                 arm.runs.append(data.read_run(head.seed, head.fold, head.fraction, result["model"], outputs))
             else:
                 missing.append(task.id.removeprefix("head/"))
+        _require_one_set_of_weights(arms.values())
         for names, data in datasets.items():
             own = (arm for key, arm in arms.items() if key[:2] == names)
             data.every_arm = sorted(own, key=lambda arm: not arm.is_base)
@@ -128,10 +134,16 @@ class PlannedSweep:
         # With nothing to show, the tables of an earlier study are worth more than empty ones.
         if not collected.datasets:
             raise WorkError("No data set has passed its checks, so there is nothing to merge.")
-        if self.missing_from_tables() != collected.missing:
+        if (before := self.missing_from_tables()) is not None and (lost := set(collected.missing) - set(before)):
+            remedy = "so the tables are left as they are; run the sweep again to make them"
+            raise WorkError(
+                f"The outputs of {counted(len(lost), 'run')} have been lost since the last merge, {remedy}."
+            )
+        if before != collected.missing:
             _remove_report(out)
         written = write_results(collected, out)
         write_json(self._record, {"key": self._key, "missing": collected.missing})
+        written.append(self._record)
         if draw and any(data.finished for data in collected.datasets):
             from uwfmil.report.page import write_report
 
@@ -141,9 +153,17 @@ class PlannedSweep:
         return written
 
 
+def _require_one_set_of_weights(arms: Iterable[ArmResults]) -> None:
+    used: dict[str, set[str]] = {}
+    for arm in arms:
+        used.setdefault(arm.encoder, set()).update(run.about["weights"] for run in arm.runs)
+    if mixed := [name for name, hashes in used.items() if len(hashes) > 1]:
+        raise WorkError(f"{mixed[0]} was trained again during this sweep, so its runs are mixed; run the sweep again.")
+
+
 def _remove_report(out: Path) -> None:
     """A report must never stand beside tables that it does not describe."""
     (out / "report.html").unlink(missing_ok=True)
-    for folder in (out / name for name in ("tables", "figures", "attention")):
+    for folder in (out / name for name in REPORT_FOLDERS):
         if (folder / OUTPUT_MARK).exists():
             shutil.rmtree(folder)

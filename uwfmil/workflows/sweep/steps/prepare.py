@@ -37,11 +37,13 @@ class PrepareStep(SweepStep):
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         shelf, path = prepared_shelf(folder.out / self.cache, self.images), folder.path("prepared", self.key())
         samples = folder.cohort(self.cohort).samples[self.chunk * self.size : (self.chunk + 1) * self.size]
+        with shelf.writing() as keep:
 
-        def prepare(sample: Sample) -> Inspected:
-            stop.check()
-            return inspect_image(sample.path, self.images, shelf)
+            def prepare(sample: Sample) -> Inspected:
+                stop.check()
+                image = inspect_image(sample.path, self.images, shelf, keep)
+                return image._replace(facts={**image.facts, "first": sample.first_path or sample.path})
 
-        manifest = Manifest.of(map_ahead(prepare, samples, min(cores(), 16)))
+            manifest = Manifest.of(map_ahead(prepare, samples, min(cores(), 16)))
         manifest.write(path)
-        return Outcome([path, *(shelf.path(fact["sha256"]) for fact in manifest.facts if "rejected" not in fact)])
+        return Outcome([path], shelf.files(fact["sha256"] for fact in manifest.facts if "rejected" not in fact))

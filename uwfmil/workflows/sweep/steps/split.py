@@ -18,6 +18,7 @@ class SplitStep(SweepStep):
 
     dataset: str
     cohort: str
+    unmoved: str = ""  # the cohort's key where it first lay
     identity: str  # what the heads depend on. The step also runs again for a new note or subgroup column
     manifests: list[str]
     shards: dict[str, str]  # by encoder: what it pretrained on
@@ -26,13 +27,13 @@ class SplitStep(SweepStep):
         return f"split/{self.dataset}"
 
     def key(self) -> str:
-        return key_of(self.group(), self.identity, self.cohort, self.shards)
+        return key_of(self.group(), self.identity, self.unmoved or self.cohort, self.shards)
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         cohort = folder.cohort(self.cohort)
         manifest = Manifest.read([folder.path("prepared", key) for key in self.manifests])
-        places = {fact["path"]: place for place, fact in enumerate(manifest.facts)}
-        order = [places[sample.path] for sample in cohort.samples]
+        places = {fact.get("first", fact["path"]): place for place, fact in enumerate(manifest.facts)}
+        order = [places[sample.first_path or sample.path] for sample in cohort.samples]
         facts, signatures = [manifest.facts[place] for place in order], manifest.signatures[order]
         audit = audit_pixels(cohort, facts, signatures)
         audit.require_sound(self.dataset)
