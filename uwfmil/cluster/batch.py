@@ -87,7 +87,7 @@ class Sbatch:
         job = Job(self.name, "slurm", self.plan.code, elements, cluster=self.cluster)
         self.ledger.add_job(job)
         executor = SiteExecutor(self.ledger.logs, python=self._python())
-        executor.cluster = self.cluster
+
         executor.update_parameters(**self._parameters())
         calls = [
             (str(self.ledger.folder), self.plan.key, keys, job.name, self.profile.max_requeues) for keys in elements

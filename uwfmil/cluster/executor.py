@@ -4,6 +4,7 @@ import re
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import submitit
 from submitit.slurm.slurm import _make_sbatch_string
@@ -26,11 +27,14 @@ def script_text(command: str, folder: Path, **parameters: Any) -> str:
 class SiteExecutor(submitit.SlurmExecutor):
     """A failure of sbatch must not end the submission: the job may be queued, and would then wait for its pickle."""
 
-    cluster = ""
-
     @classmethod
     def name(cls) -> str:
         return "slurm"
+
+    def _internal_process_submissions(self, delayed_submissions: list[Any]) -> list[Any]:
+        # For an array, submitit makes a second executor, by its own class's name.
+        with mock.patch("submitit.slurm.slurm.SlurmExecutor", SiteExecutor):
+            return super()._internal_process_submissions(delayed_submissions)
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         return ["sh", "-c", f'sbatch "$0" 2>&1; printf "\\n{_STATUS}%s" "$?"', str(submission_file_path)]
@@ -46,10 +50,9 @@ class SiteExecutor(submitit.SlurmExecutor):
         raise Refused(" ".join(said.replace("sbatch: error:", "").split()))
 
     def _look_in_queue(self) -> str:
+        name, cluster = self.parameters["job_name"], self.parameters["additional_parameters"].get("clusters", "")
         for _ in range(LOOKS):
             time.sleep(SECONDS_BETWEEN)
-            if alive := [
-                job.array for job in scheduler.queue([self.parameters["job_name"]], self.cluster) if job.alive
-            ]:
+            if alive := [job.array for job in scheduler.queue([name], cluster) if job.alive]:
                 return max(alive, key=int)
         return ""

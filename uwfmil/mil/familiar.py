@@ -15,6 +15,7 @@ from uwfmil.core.arrays import Array
 MOST_IMAGES, FEWEST_PATIENTS = 1000, 5
 MOST_DIRECTIONS, FOLDS = 64, 5
 MARKED = 0.03  # of held-out training images. Under 5%, since the limit is itself an estimate
+MARGIN = 1.1  # on the squared distance: a patient's unknown other visits make held-out images look nearer
 PREFIX = "familiar."
 
 
@@ -54,7 +55,7 @@ def fit_familiarity(summaries: Tensor, groups: Array) -> Familiarity | None:
         return None
     folds = torch.from_numpy(patients % FOLDS)
     held_out = torch.cat([_fit(summaries[folds != n]).strangeness(summaries[folds == n]) for n in range(FOLDS)])
-    limit = np.quantile(held_out.numpy(), 1 - MARKED, method="weibull")
+    limit = MARGIN * np.quantile(held_out.numpy(), 1 - MARKED, method="weibull")
     return _fit(summaries)._replace(limit=torch.tensor(limit, dtype=torch.float32))
 
 
