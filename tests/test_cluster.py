@@ -83,7 +83,7 @@ def test_a_claim_from_another_host_holds_until_its_heartbeat_stops():
 
 def test_the_first_worker_settles_the_precision(encoder, monkeypatch):
     def resolved(asked, here):
-        monkeypatch.setattr("uwfmil.core.machine.has_bf16", lambda _: here == "bf16")
+        monkeypatch.setattr("uwfmil.workflows.sweep.feature_set.resolve_precision", lambda *_: here)
         method = Method(encode={"precision": asked})
         features = FeatureSet(weights=pinned(str(encoder)), token="t", method=method, cache="c", device="cpu")
         return features.resolve(SweepFolder(Ledger(Path("state")))).precision

@@ -281,7 +281,7 @@ def test_a_site_with_its_own_variables_wrappers_and_a_slow_sbatch(cluster, short
         "sbatch",
         f'if [ ! -e once ]; then {timeout}; fi\necho "Note: job 5 limits"; "$real" --parsable "$@"',
     )
-    wrap(monkeypatch, "squeue", 'echo "Welcome | to | the | site"; "$real" "$@"')
+    wrap(monkeypatch, "squeue", '[[ $* == *--format* ]] && echo "Welcome | to | the | site"; "$real" "$@"')
     with monkeypatch.context() as patch:
         for variable, value in site.items():
             patch.setenv(f"SBATCH_{variable}", value)

@@ -13,7 +13,7 @@ from uwfmil.cluster import scheduler
 from uwfmil.cluster.profile import PROFILE_FILE, load_profile
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import free_bytes
-from uwfmil.core.machine import cores, has_bf16
+from uwfmil.core.machine import cores, gpu_fault, has_bf16, resolve_precision
 from uwfmil.core.version import code_version
 from uwfmil.encoders.pinning import pin
 from uwfmil.workflows.stages import STEPS
@@ -49,8 +49,10 @@ def _compute() -> Iterator[Finding]:
 
     versions = f"uwfmil {code_version()}, Python {platform.python_version()}, torch {torch.__version__}"
     yield Finding(True, "Versions", versions)
-    yield Finding(True, "CPU", f"{cores()} cores, {'with' if has_bf16(torch.device('cpu')) else 'without'} bf16")
-    if torch.cuda.is_available():
+    yield Finding(True, "CPU", f"{cores()} cores, faster in {resolve_precision('auto', torch.device('cpu'))}")
+    if fault := gpu_fault():
+        yield Finding(False, "GPUs", fault)
+    elif torch.cuda.is_available():
         names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
         yield Finding(True, "GPUs", f"{names}, {'with' if has_bf16(torch.device('cuda')) else 'without'} bf16")
     else:

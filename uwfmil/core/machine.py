@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import sys
+import timeit
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,9 +46,30 @@ def no_gpu() -> InputError:
     return InputError("A GPU was asked for, and torch sees none here; pass --device cpu, or see `uwfmil doctor`.")
 
 
+def gpu_fault() -> str:
+    """Why a GPU that is here cannot be used. Only running a kernel shows that one can."""
+    import torch
+
+    if not torch.cuda.is_available():
+        cause = "the driver is too old for it, or cannot start" if torch.cuda.device_count() else ""
+    else:
+        try:
+            cause = "" if torch.ones(2, device="cuda").sum().item() == 2 else "it gives wrong answers"
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            if "no kernel image" not in cause and "driver" not in cause:
+                return f"There is a GPU here that cannot be used ({cause}); see nvidia-smi, or pass --device cpu."
+    return cause and (
+        f"There is a GPU here that torch {torch.__version__} cannot use ({cause}); install torch's cu126 build, "
+        "which runs on older cards and drivers (cu118, up to torch 2.7, for a CUDA 11 driver), or pass --device cpu."
+    )
+
+
 def resolve_device(asked: str) -> "torch.device":
     import torch
 
+    if asked != "cpu" and (fault := gpu_fault()):
+        raise InputError(fault)
     if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -64,8 +87,25 @@ def has_bf16(device: "torch.device") -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+@cache
+def _cpu_gains_from_bf16() -> bool:
+    """The flag does not say: a Xeon with it and no AMX is slower in bf16. A near tie goes to fp32."""
+    import torch
+
+    def seconds(dtype: torch.dtype) -> float:
+        x, weight = torch.ones(400, 768, dtype=dtype), torch.ones(768, 768, dtype=dtype)
+        return min(timeit.repeat(lambda: torch.nn.functional.linear(x, weight), number=1, repeat=20))
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy node, threads would time their waiting for each other
+    try:
+        return seconds(torch.float32) > 1.2 * seconds(torch.bfloat16)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def resolve_precision(asked: str, device: "torch.device") -> str:
     """For encoding. It never picks fp16, which overflows in some ViTs."""
     if asked != "auto":
         return asked
-    return "bf16" if has_bf16(device) else "fp32"
+    return "bf16" if has_bf16(device) and (device.type == "cuda" or _cpu_gains_from_bf16()) else "fp32"

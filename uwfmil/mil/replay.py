@@ -31,7 +31,8 @@ def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         work()
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # A capture that fails leaves its own stream current, which the outer block undoes.
+    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
         outputs = work()
 
     def replay() -> Tensor:
@@ -42,7 +43,11 @@ def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 class Replayer:
-    """Before a graph is trusted, it must reproduce the plain step from the same state."""
+    """Before a graph is trusted, it must repeat the steps that it recorded, on other inputs and from the same state.
+
+    Those are the same kernels, so they agree closely. The plain step rounds differently, and 64 of Adam's steps can
+    magnify that without limit, so it is compared over one.
+    """
 
     def __init__(self, step: Update, plain: Update, state: list[Tensor]) -> None:
         self.step, self.plain, self.state = step, plain, state
@@ -55,21 +60,30 @@ class Replayer:
             self._record(inputs)
         if not self.trusted or shape not in self.graphs:
             return run_masked(self.step if self.trusted else self.plain, inputs)
-        static, replay = self.graphs[shape]
+        return self._replay(inputs)
+
+    def _replay(self, inputs: Inputs) -> Tensor:
+        static, replay = self.graphs[inputs[0].shape]
         for buffer, values in zip(static, inputs, strict=True):
             buffer.copy_(values)
         return replay()
 
     def _record(self, inputs: Inputs) -> None:
-        static = (inputs[0].clone(), inputs[1].clone(), inputs[2].clone(), inputs[3].clone())
-        before = [tensor.clone() for tensor in self.state]
-        expected = run_masked(self.plain, inputs)
+        x, keep, targets, weights = (values.roll(1, 0) for values in inputs)  # so that a stale buffer shows
+        static, before = (x, keep, targets, weights), [tensor.clone() for tensor in self.state]
+
+        def outcome(work: Callable[[], Tensor]) -> list[Tensor]:
+            torch._foreach_copy_(self.state, before)
+            return [work(), *(tensor.clone() for tensor in self.state)]
+
         try:
-            torch._foreach_copy_(self.state, before)
-            replay = capture(lambda: run_masked(self.step, static))
-            torch._foreach_copy_(self.state, before)
-            self.trusted = torch.allclose(replay(), expected, rtol=0.01, atol=0.01)
-            self.graphs[inputs[0].shape] = static, replay
+            self.graphs[x.shape] = static, capture(lambda: run_masked(self.step, static))
+            first = [values[0] for values in inputs]
+            # Adam's first step is by the gradient's sign, which rounding can flip, so only outputs are compared.
+            one = outcome(lambda: self.step(*first))[:1], outcome(lambda: self.plain(*first))[:1]
+            window = outcome(lambda: self._replay(inputs)), outcome(lambda: run_masked(self.step, inputs))
+            pairs = (pair for ours, theirs in (one, window) for pair in zip(ours, theirs, strict=True))
+            self.trusted = all(torch.allclose(*pair, rtol=1e-3, atol=1e-4) for pair in pairs)
         except RuntimeError:
             self.trusted = False
         torch._foreach_copy_(self.state, before)

@@ -42,7 +42,7 @@ class FeatureSet(Settings):
     def resolve(self, folder: SweepFolder, device_name: str | None = None) -> "Resolved":
         device, weights = resolve_device(device_name or self.device), verified(self.weights)
         asked = self.method.encode.precision
-        precision = folder.precision(self.token, resolve_precision(asked, device)) if asked == "auto" else asked
+        precision = folder.precision(self.token, lambda: resolve_precision(asked, device)) if asked == "auto" else asked
         cache = folder.out / self.cache
         shelves = prepared_shelf(cache, self.method.images), feature_shelf(cache, self.method, weights, precision)
         return Resolved(self.method, weights, device, precision, *shelves)

@@ -1,6 +1,7 @@
 """Where a sweep keeps what its steps hand to each other."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -42,9 +43,10 @@ class SweepFolder:
         found = (cls(Ledger(above.parent / STATE)) for above in model.resolve().parents if above.name == "models")
         return next((folder for folder in found if folder.ledger.exists()), None)
 
-    def precision(self, token: str, here: str) -> str:
-        """The first worker settles what `auto` means, so one feature set never mixes GPUs' precisions."""
-        return write_once(self.ledger.folder / "precision" / key_of(token), here)
+    def precision(self, token: str, here: Callable[[], str]) -> str:
+        """The first worker settles what `auto` means, so one feature set never mixes nodes' precisions."""
+        path = self.ledger.folder / "precision" / key_of(token)
+        return (path.is_file() and path.read_text()) or write_once(path, here())
 
     def cohort(self, key: str) -> Cohort:
         return _read_cohort(self.path("cohorts", key, "json"))

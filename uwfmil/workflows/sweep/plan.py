@@ -19,6 +19,7 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.messages import say
 from uwfmil.core.version import REVISIONS
 from uwfmil.imaging.settings import Images
+from uwfmil.method import Method
 from uwfmil.workflows.stages import STEPS
 from uwfmil.workflows.sweep import space
 from uwfmil.workflows.sweep.definition import Arm, Definition
@@ -34,6 +35,7 @@ from uwfmil.workflows.sweep.steps.weights import AwaitStep
 
 # About sixteen chunks: enough to share out, and few enough that starting a job is not most of its time.
 CHUNKS, SMALLEST_CHUNK, LARGEST_CHUNK = 16, 48, 2048
+TILES_A_GPU_JOB = 800_000  # two minutes at 7,000 tiles a second, and within the hour on a card twenty times slower
 MOST_RUNS = 200_000
 
 
@@ -61,8 +63,8 @@ class SweepPlanner:
         if (runs := runs * len(self.definition.study.sweep.label_fractions)) > MOST_RUNS:
             raise InputError(f"This study has {runs:,} runs, over the limit of {MOST_RUNS:,}; split it into several.")
         # Fine-tuning last: whether its tokens are cached depends on the room that the rest leaves.
-        for arm in sorted(self.definition.arms, key=lambda arm: arm.method.finetune.blocks > 0):
-            self._heads(arm, folds[arm.dataset])
+        for place, arm in enumerate(sorted(self.definition.arms, key=lambda arm: arm.method.finetune.blocks > 0)):
+            self._heads(arm, place, folds[arm.dataset])
         steps = sorted(chain(*self.groups.values()), key=lambda step: STEPS.index(type(step)))
         tasks = [Task.of(step) for step in steps]
         merged = [task for task in tasks if task.stage in (SplitStep.stage, HeadStep.stage)]
@@ -90,9 +92,7 @@ class SweepPlanner:
 
     def _prepare(self, dataset: str, images: Images) -> str:
         paths, tokens = [sample.path for sample in self.unmoved[dataset].samples], self.tokens[dataset]
-        size = self.definition.study.sweep.chunk or min(
-            max(math.ceil(len(paths) / CHUNKS), SMALLEST_CHUNK), LARGEST_CHUNK
-        )
+        size = self._chunk_size(dataset)
         step = partial(PrepareStep, dataset=dataset, cohort=self.cohort_keys[dataset], cache=self.cache_name, size=size)
         steps = [
             step(images=images, chunk=chunk, files=key_of(paths[start : start + size], tokens[start : start + size]))
@@ -129,10 +129,21 @@ class SweepPlanner:
         prepared = self._prepare(part, arm.method.images)
         # After the pixel checks too, so that no GPU is spent on a data set that they refuse.
         after = (prepared, self._split(arm.dataset).group(), *self._weights(arm.encoder))
+        keys, each = [step.key() for step in self.groups[prepared]], self._chunks_a_job(part, arm.method)
         return [
-            EncodeStep(after=after, dataset=part, features=features, chunk=chunk, manifest=step.key())
-            for chunk, step in enumerate(self.groups[prepared])
+            EncodeStep(after=after, dataset=part, features=features, chunk=chunk, manifests=keys[start : start + each])
+            for chunk, start in enumerate(range(0, len(keys), each))
         ]
+
+    def _chunks_a_job(self, dataset: str, method: Method) -> int:
+        """A GPU gets through a chunk in less time than its job takes to start. Resuming is still by the image."""
+        if self.device != "cuda" or self.definition.study.sweep.chunk:
+            return 1
+        return max(1, TILES_A_GPU_JOB // (space.tiles_in_image(method) * self._chunk_size(dataset)))
+
+    def _chunk_size(self, dataset: str) -> int:
+        usual = min(max(math.ceil(len(self.tokens[dataset]) / CHUNKS), SMALLEST_CHUNK), LARGEST_CHUNK)
+        return self.definition.study.sweep.chunk or usual
 
     def _feature_bytes(self, step: EncodeStep) -> float:
         if step.group() in self.groups:
@@ -151,7 +162,7 @@ class SweepPlanner:
             say(f"Fine-tuning {arm.encoder} on {arm.dataset}: the frozen blocks' output is {decimal(size)}; {choice}.")
         return fits
 
-    def _heads(self, arm: Arm, folds: int) -> None:
+    def _heads(self, arm: Arm, place: int, folds: int) -> None:
         split, (weights, token, _) = self._split(arm.dataset), self.pins[arm.encoder]
         features = FeatureSet(
             weights=weights, token=token, method=arm.method, cache=self.cache_name, device=self.device
@@ -171,6 +182,7 @@ class SweepPlanner:
             features=features,
             cached=cached,
             variant=arm.variant,
+            place=place,
             seed=0,
             fold=0,
             checkpoint_seconds=study.sweep.checkpoint_seconds,

@@ -17,6 +17,10 @@ def _side(how: Images) -> int:
     return NATIVE_SIDE if how.size == "native" else how.size
 
 
+def tiles_in_image(method: Method) -> int:
+    return len(offsets(_side(method.images), method.tiles)) ** 2
+
+
 def _width(weights: Weights) -> float:
     """A 12-block ViT of width w has 144 w² numbers."""
     path = Path(weights.path)
@@ -32,4 +36,4 @@ def feature_bytes(cache: Path, method: Method, weights: Weights, images: int) ->
     stored = max(len(feature_shelf(cache, method, weights, precision)) for precision in ("fp32", "bf16", "fp16"))
     number_size = 4 if method.encode.precision == "fp32" else 2
     each = _width(weights) * (TOKENS * number_size if method.finetune.blocks else 2 * 4)
-    return max(0, images - stored) * len(offsets(_side(method.images), method.tiles)) ** 2 * each
+    return max(0, images - stored) * tiles_in_image(method) * each

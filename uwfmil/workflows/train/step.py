@@ -61,7 +61,7 @@ class TrainStep(Step):
         if collected.missing:
             raise WorkError("Some of the folds' heads are missing; run the command again to make them.")
         (data,) = collected.datasets
-        here = self.head.features.resolve(folder)
+        here = self.head.features.resolve(folder, self.head.device)
         run, folds = self._on_everything(self.head.run_of(folder, here), data), _out_of_fold(data)
         torch.set_num_threads(cores() if run.method.finetune.blocks else 1)
         saving = Checkpointing(folder.path("checkpoints", self.key()), self.head.checkpoint_seconds, context.stop)

@@ -18,7 +18,7 @@ class EncodeStep(SweepStep):
     dataset: str
     features: FeatureSet
     chunk: int
-    manifest: str
+    manifests: list[str]
 
     def group(self) -> str:
         return f"encode/{self.dataset}/{self.features.weights.name}/{self.features.key()[:6]}"
@@ -30,7 +30,7 @@ class EncodeStep(SweepStep):
         return self.usual._replace(gpu=self.features.device != "cpu")
 
     def key(self) -> str:
-        return key_of(self.group(), self.manifest, self.features.key())
+        return key_of(self.group(), *self.manifests, self.features.key())
 
     def stands(self, ledger: Ledger) -> bool:
         return self.features.stands(lambda: ledger.result(self.key()).get("weights"))
@@ -38,7 +38,10 @@ class EncodeStep(SweepStep):
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         import torch
 
-        here, facts = self.features.resolve(folder), read_facts([folder.path("prepared", self.manifest)])
+        here, facts = (
+            self.features.resolve(folder),
+            read_facts([folder.path("prepared", key) for key in self.manifests]),
+        )
         sources = {fact["sha256"]: fact["path"] for fact in facts if "rejected" not in fact}
         missing = unsound(here.features, sources)
         say(f"Encoding {len(missing):,} of {counted(len(sources), 'image')} on {here.device.type} in {here.precision}.")

@@ -43,6 +43,7 @@ class HeadStep(SweepStep):
     cached: bool  # false where fine-tuning recomputes the frozen blocks
     target: str = ""  # where the data set has several
     variant: str
+    place: int = 0  # of its encoder and variant, among the study's
     seed: int
     fold: int
     fraction: float = 1.0  # of the training and validation patients
@@ -54,7 +55,16 @@ class HeadStep(SweepStep):
     def encoder(self) -> str:
         return self.features.weights.name
 
+    @property
+    def device(self) -> str:
+        """Ridge regression is NumPy's work."""
+        return "cpu" if self.features.method.head.objective == "ridge" else self.features.device
+
     def group(self) -> str:
+        return self.family() + ("" if self.device == self.features.device else "-cpu")
+
+    def family(self) -> str:
+        """The heads that read the same features."""
         return f"head/{self.dataset}/{self.encoder}/{self.features.key()[:6]}{'' if self.cached else '-recomputed'}"
 
     def name(self) -> str:
@@ -67,7 +77,7 @@ class HeadStep(SweepStep):
         return f"fraction{self.fraction:g}" if self.fraction < 1 else ""
 
     def needs(self) -> Needs:
-        return self.usual._replace(gpu=self.features.device != "cpu")
+        return self.usual._replace(gpu=self.device != "cpu")
 
     def key(self) -> str:
         return key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
@@ -92,7 +102,7 @@ class HeadStep(SweepStep):
         from uwfmil.mil.fit import Checkpointing
         from uwfmil.mil.run import execute
 
-        here = self.features.resolve(folder)
+        here = self.features.resolve(folder, self.device)
         run = self.run_of(folder, here)
         key = self._content_key(run, here.features)
         name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
@@ -117,7 +127,8 @@ class HeadStep(SweepStep):
             samples, (audit, facts) = folder.cohort(self.cohort).samples, folder.split(self.split)
             shelf = here.features if self.cached else here.prepared
             lacking = unsound(shelf, {facts[row]["sha256"]: samples[row].path for row in audit.usable})
-            if len(lacking) > MOST_MENDED:
+            # Features from a CPU must not be put among a GPU's.
+            if len(lacking) > MOST_MENDED or (self.features.device, self.device) == ("cuda", "cpu"):
                 shelf.mark_changed(lacking)
                 raise
         say(f"The cache failed its check for {counted(len(lacking), 'image')}; making that again.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from uwfmil.cluster.attempt import Context
-from uwfmil.cluster.graph import Plan
+from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Needs, Outcome, Step
 from uwfmil.cohort.folders import OUTPUT_MARK
@@ -95,10 +95,17 @@ class PlannedSweep:
                     how = self.last.report.resamples, self.last.clinical
                     yield Data(step.dataset, target, cohort, audit, facts, [], *how)
 
+    def _heads(self) -> list[tuple[Task, HeadStep]]:
+        """In an order that does not depend on which of them had a GPU."""
+        families: dict[str, list[tuple[Task, HeadStep]]] = {}
+        for task, head in sorted(self.plan.steps(HeadStep), key=lambda pair: pair[1].place):
+            families.setdefault(head.family(), []).append((task, head))
+        return [pair for family in families.values() for pair in family]
+
     def collect(self) -> Collected:
         datasets, missing = {(data.dataset, data.target_name): data for data in self._data()}, []
         arms: dict[tuple[object, ...], ArmResults] = {}
-        for task, head in self.plan.steps(HeadStep):
+        for task, head in self._heads():
             key = head.dataset, head.target, head.encoder, head.variant, head.fraction
             arm = arms.setdefault(key, self._empty_arm(head))
             arm.planned += 1
