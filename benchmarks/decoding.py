@@ -1,6 +1,9 @@
 """Preparing images, and feeding pretraining. One thread on each side."""
 
-from collections.abc import Iterator
+import io
+import os
+import zlib
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -10,13 +13,17 @@ from scipy import ndimage
 
 from benchmarks import plain
 from benchmarks.timing import Row, Setup, seconds, timed
+from benchmarks.turns import in_turns
 from uwfmil.core.machine import reuse_freed_memory
 from uwfmil.core.stop import Stop
+from uwfmil.encoders.weights import TILE
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.repeats import SIGNATURE, THUMBNAIL, gaussian_blur
 from uwfmil.imaging.resize import resize_grey
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.crops import Crops, draw_crops
+from uwfmil.pretrain.crops import find_crops
+from uwfmil.pretrain.feed import Feed
+from uwfmil.pretrain.pretext import Batch, Pretext, build_pretext
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import Index
 from uwfmil.shards.pack import pack_shard
@@ -31,7 +38,8 @@ def measure(setup: Setup) -> Iterator[Row]:
 
     def crops_of(number: int) -> list[np.ndarray]:
         pixels = np.asarray(plain.prepare(paths[number]))
-        return draw_crops(pixels, how.crops, how.max_black, np.random.default_rng([0, 0, 0, 1 + number]))
+        corners = find_crops(pixels[None], how.crops, how.max_black, np.random.default_rng([0, 0, 0, 1 + number]))
+        return [pixels[y : y + TILE, x : x + TILE] for y, x in corners]
 
     preparing = seconds(lambda: [plain.prepare(path) for path in paths])
     feeding = seconds(lambda: [crops_of(number) for number in range(len(paths))])
@@ -42,31 +50,54 @@ def measure(setup: Setup) -> Iterator[Row]:
     ours = seconds(lambda: [load_canvas(path, Images()) for path in paths])
     yield Row("Prepare an image", ours * each, "ms", preparing * each, f"{gap:.2f} grey levels apart", gap < 0.3)
     yield from _against_libraries(np.asarray(Image.open(paths[0]).convert("L").reduce(2)))
-    for kind in ("png", "jpeg"):
-        packed = pack_shard(
-            setup.scratch / "train-000000.tar",
-            list(map(str, paths)),
-            Sharding(format=kind),
-            np.zeros((0, SIGNATURE)),
-            Stop(),
-        )
-        batch = partial(
-            Crops(Index(setup.scratch, [packed.shard], {}), "train", how, 196).batch, 0, 0, len(paths) * how.crops
-        )
-        gap = np.median(
-            [
-                np.abs(crop.numpy().astype(int) - crops_of(n)[0]).mean()
-                for n, crop in enumerate(batch().crops[:: how.crops])
-            ]
-        )
-        yield Row(
-            f"Feed an image from {kind.upper()} shards",
-            seconds(batch) * each,
-            "ms",
-            feeding * each,
-            f"crops {gap:.2f} grey levels apart",
-            gap < 1,
-        )
+    expected = [crops_of(number)[0] for number in range(len(paths))]
+    yield from _feeds(setup, feeding * each, expected)
+
+
+def _shard(setup: Setup, name: str, how: Sharding, first_format: bool = False) -> Index:
+    sources, path = list(map(str, setup.images())), setup.scratch / name / "train-000000.tar"
+    return Index(
+        path.parent, [pack_shard(path, sources, how, np.zeros((0, SIGNATURE)), Stop(), first_format).shard], {}
+    )
+
+
+def _feeds(setup: Setup, from_originals: float, expected: list[np.ndarray]) -> Iterator[Row]:
+    mae, dino = (build_pretext(Pretraining(method=name, model="tiny"), None, 1) for name in ("mae", "dino"))
+    png, jpeg = _shard(setup, "png", Sharding()), _shard(setup, "jpeg", Sharding(format="jpeg"))
+
+    def fed(index: Index, pretext: Pretext) -> Batch:
+        feed = Feed(index, "train", pretext)
+        return next(feed.batches(0, [(0, feed.total)], 0, torch.device("cpu")))
+
+    by_offset = partial(_read_by_offset, _shard(setup, "first", Sharding(), first_format=True), mae)
+    works: list[Callable[[], object]] = [
+        partial(fed, png, mae),
+        partial(fed, jpeg, mae),
+        partial(fed, png, dino),
+        by_offset,
+    ]
+    lossless, lossy, views, before = (1000 * seconds / len(expected) for seconds in in_turns(works, 9))
+    for kind, index, taken in (("PNG", png, lossless), ("JPEG", jpeg, lossy)):
+        firsts = fed(index, mae).views["crops"][:: mae.how.crops, 0].numpy().astype(int)
+        gap = np.median(np.abs(firsts - expected).mean(axis=(1, 2)))
+        check = f"crops {gap:.2f} grey levels apart"
+        yield Row(f"Feed an image from {kind} shards", taken, "ms", from_originals, check, gap < 1)
+    is_same = np.array_equal(by_offset(), fed(png, mae).views["crops"])
+    yield Row("PNG, against Pillow's filters and decoder", lossless, "ms", before, "the same crops", is_same)
+    yield Row("DINO's ten views of a crop, from PNG shards", views / dino.how.crops, "ms")
+
+
+def _read_by_offset(index: Index, mae: Pretext) -> np.ndarray:
+    """As shards of the first format were fed."""
+    crops = []
+    for number, (offset, length, crc) in enumerate(index.shards[0].members):
+        with (index.folder / index.shards[0].name).open("rb", buffering=0) as file:
+            content = os.pread(file.fileno(), length, offset)
+        assert zlib.crc32(content) == crc
+        pixels = np.asarray(Image.open(io.BytesIO(content)))[None]
+        drawn = mae.draw_views(pixels, np.random.default_rng([0, 0, 0, 1 + number]))
+        crops += [views["crops"] for views in drawn] + [mae.blank()["crops"]] * (mae.how.crops - len(drawn))
+    return np.stack(crops)
 
 
 def _against_libraries(grey: np.ndarray) -> Iterator[Row]:

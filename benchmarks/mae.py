@@ -12,8 +12,8 @@ from benchmarks.timing import Row, Setup, seconds
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
 from uwfmil.encoders.encoder import DTYPES, computing_in
 from uwfmil.pretrain.mae import MaskedAutoencoder, build_mae
-from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.train import make_optimiser
+from uwfmil.pretrain.optimiser import make_optimiser
+from uwfmil.pretrain.pretext import Batch, Sums
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or some versions call home on import
 from lightly.models import utils
@@ -40,27 +40,29 @@ class Lightly(nn.Module):
         self.decoder.mask_token.data.copy_(ours.mask_token)
         self.decoder.decoder_pos_embed.data.copy_(ours.decoder_positions)
 
-    def forward(self, crops: Tensor, order: Tensor, shown: int) -> Tensor:
-        images = crops[:, None] / 127.5 - 1
+    def forward(self, batch: Batch) -> Sums:
+        images, order, shown = batch.views["crops"] / 127.5 - 1, batch.views["order"], SHOWN
         kept, masked = nn.functional.pad(order[:, :shown] + 1, (1, 0)), order[:, shown:] + 1
         encoded = self.decoder.embed(self.backbone.encode(images, idx_keep=kept))
         tokens = utils.repeat_token(self.decoder.mask_token, (len(images), 197))
         decoded = self.decoder.decode(utils.set_at_index(tokens, kept, encoded.type_as(tokens)))
         predicted = self.decoder.predict(utils.get_at_index(decoded, masked))
-        return nn.functional.mse_loss(predicted, utils.get_at_index(utils.patchify(images, 16), masked - 1))
+        target = utils.get_at_index(utils.patchify(images, 16), masked - 1)
+        return {"loss": nn.functional.mse_loss(predicted, target) * batch.size}
 
 
 def measure(setup: Setup) -> Iterator[Row]:
     device = resolve_device(setup.device)
     size, dtype = 512 if device.type == "cuda" else 16, DTYPES[resolve_precision("auto", device)]
-    crops = torch.randint(256, (size, 224, 224), dtype=torch.uint8, device=device)
+    crops = torch.randint(256, (size, 1, 224, 224), dtype=torch.uint8, device=device)
     order = torch.rand(size, 196, device=device).argsort(dim=1)
+    batch = Batch({"crops": crops, "order": order}, torch.ones(size, device=device), torch.arange(size), size)
     ours = build_mae("small", None, False)[0]
     theirs = Lightly(ours).to(device)
 
     def step(model: nn.Module, optimiser: torch.optim.Optimizer) -> Tensor:
         with computing_in(dtype, device):
-            loss = model(crops, order, SHOWN).mean()
+            loss = model(batch)["loss"] / size
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -70,7 +72,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     first, baseline = step(theirs, plain), seconds(lambda: step(theirs, plain), 5)
     reuse_freed_memory()
     ours.suit_attention_to(device, resolve_precision("auto", device))
-    fused = make_optimiser(ours.to(device), Pretraining())
+    fused = make_optimiser(ours.to(device))
     gap, elapsed = abs(step(ours, fused) / first - 1).item(), seconds(lambda: step(ours, fused), 5)
     check = f"losses {gap:.0e} apart; {share_of_rate(6 * MACS * size, elapsed, device, dtype)}"
     yield Row(

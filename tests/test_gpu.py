@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from bag_files import parameters, trainer, write_bags
+from pretexts import metrics
 from support import CLASSES, SMALL, cosine, noise, pinned, uwfmil
 
 from uwfmil import load_model, load_results
@@ -40,6 +41,15 @@ def test_pretraining_on_every_gpu(shards, setting):
     uwfmil("pretrain", "--shards", shards, *recipe, "--gpus", torch.cuda.device_count(), "--set", setting)
     losses = [json.loads(line)["val_loss"] for line in Path("runs/pretrain/metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("setting", ["precision=auto", "precision=fp16", "compile=true"])
+def test_dino_on_every_gpu_gives_the_cpus_losses(shards, encoder, cohort, setting):
+    command = ("pretrain", "--shards", shards, "--model=tiny", "--epochs=2", "--method=dino", "--init", encoder)
+    command += ("--probe", cohort, *CLASSES)
+    uwfmil(*command, "--gpus", torch.cuda.device_count(), "--set", setting, "--out", "gpu")
+    uwfmil(*command, "--device=cpu", "--out", "cpu")
+    np.testing.assert_allclose(*([line["val_loss"] for line in metrics(run)[1:]] for run in ("gpu", "cpu")), rtol=0.05)
 
 
 def test_a_sweep_and_its_models(cohort, encoder):

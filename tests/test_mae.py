@@ -1,24 +1,22 @@
 """The model, the schedule and the crops."""
 
 import math
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
-from safetensors.torch import save_file
-from support import noise, pinned
+from pretexts import timm_start, tiny
+from support import noise
 
-from uwfmil.core.errors import WorkError
-from uwfmil.pretrain.crops import Crops, draw_crops, load
+from uwfmil.encoders.sources.registry import load_network
+from uwfmil.pretrain.crops import find_crops
 from uwfmil.pretrain.mae import build_mae
+from uwfmil.pretrain.pretext import Batch, build_pretext
 from uwfmil.pretrain.schedule import Schedule
-from uwfmil.pretrain.settings import Pretraining
-from uwfmil.shards.index import read_index
+from uwfmil.pretrain.settings import Pretraining, with_first_defaults
+from uwfmil.pretrain.vit import patchify
 
-CROPS = torch.from_numpy(noise(2, 224, 224))
+CROPS = torch.from_numpy(noise(2, 1, 224, 224))
 ORDER = torch.rand(2, 196, generator=torch.Generator().manual_seed(0)).argsort(dim=1)
 
 
@@ -26,7 +24,7 @@ ORDER = torch.rand(2, 196, generator=torch.Generator().manual_seed(0)).argsort(d
 def test_the_loss_is_that_of_the_plain_model():
     """Which embeds every patch, puts the tokens back in order, and decodes them all."""
     mae, _ = build_mae("tiny", None, False)
-    vit, image, losses = mae.encoder, CROPS[:, None] / 127.5 - 1, []
+    vit, image, losses = mae.encoder, CROPS / 127.5 - 1, []
     for one, order in zip(image, ORDER, strict=True):
         tokens = vit._pos_embed(vit.patch_embed(one[None]))[0]
         latent = mae.to_decoder(vit.norm(vit.blocks(tokens[None, [0, *(order[:49] + 1)]])))[0]
@@ -35,7 +33,9 @@ def test_the_loss_is_that_of_the_plain_model():
         predicted = mae.to_pixels(mae.decoder_norm(mae.decoder(full[None] + mae.decoder_positions)))[0, 1:]
         target = torch.nn.functional.unfold(one, 16, stride=16).T
         losses.append((predicted - target)[order[49:]].square().mean())
-    torch.testing.assert_close(mae(CROPS, ORDER, 49), torch.stack(losses))
+    batch = Batch({"crops": CROPS, "order": ORDER}, torch.ones(2), torch.arange(2), 2)
+    found = [mae(batch._replace(weight=weight))["loss"] for weight in torch.eye(2)]
+    torch.testing.assert_close(found, losses)
 
 
 def test_the_default_is_the_papers_vit_s():
@@ -52,14 +52,13 @@ def test_the_default_is_the_papers_vit_s():
 
 
 @torch.no_grad()
-def test_init_folds_published_weights_to_one_channel():
-    name = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-    published = timm.create_model(name).eval()
-    save_file(published.state_dict(), "w.safetensors")
-    mae, _ = build_mae("tiny", pinned(f"timm:{name}", "w.safetensors"), False)
-    expected = published.forward_features((CROPS[:, None] / 127.5 - 1).expand(-1, 3, -1, -1))
+def test_a_start_in_the_first_format_is_folded_to_one_channel(monkeypatch):
+    start = timm_start("vit_tiny_patch16_224.augreg_in21k_ft_in1k", monkeypatch)
+    mae = build_pretext(tiny(**with_first_defaults({"init": start.name})), start, 1, first_format=True)
+    expected = load_network(start).module.forward_features((CROPS / 127.5 - 1).expand(-1, 3, -1, -1))
     every = torch.arange(196).expand(2, -1)
-    torch.testing.assert_close(mae.encode(mae.patchify(CROPS) / 127.5 - 1, every), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(mae.encode(patchify(CROPS, 16), every), expected, atol=1e-4, rtol=1e-4)
+    assert (mae.recipe["pooling"], mae.recipe["arguments"]["in_chans"]) == ("mean", 1)
 
 
 def test_the_schedule():
@@ -71,34 +70,27 @@ def test_the_schedule():
         Pretraining(batch_size=2048, learning_rate=1.5e-4, scale_learning_rate=True, warmup_epochs=0), 80_000
     )
     assert math.isclose(scaled.learning_rate(0), 1.2e-3)
-    assert [scaled.passes(ranks) for ranks in (1, 3, 8)] == [8, 3, 1]
+    assert [len(scaled.passes(0, ranks, 1)) for ranks in (1, 3, 8)] == [8, 3, 1]
+    assert Schedule(Pretraining(batch_size=40, micro_batch=9), 100).passes(1, 2, 16) == [(40, 56), (56, 72), (72, 80)]
+
+
+def test_the_defaults_suit_the_run():
+    assert [Pretraining(epochs=epochs).warmup_epochs for epochs in (50, 2)] == [5, 0.2]
+    assert [Pretraining(batch_size=batch).learning_rate for batch in (128, 512)] == [1e-5, 2e-5]
+    assert Pretraining(batch_size=512, learning_rate=3e-5, epochs=2, warmup_epochs=1).learning_rate == 3e-5
+    adapting = Schedule(Pretraining(init="vit-b-dinov3", epochs=1), 1600)
+    shares = [adapting.encoder_rate(step) / adapting.learning_rate(step) for step in (0, 9, 10, 19, 99)]
+    assert shares == pytest.approx([0, 0, 0.01, 0.1, 0.1])
+    long = Schedule(Pretraining(init="vit-b-dinov3"), 80_000)
+    assert long.encoder_rate(400) == pytest.approx(0.1 * long.learning_rate(400))
 
 
 def test_crops_that_are_over_30_percent_black_are_drawn_again():
-    image = np.zeros((448, 448), np.uint8)
-    image[:, 200:] = 11
-    crops = draw_crops(image, 8, 0.3, np.random.default_rng(0))
-    assert len(crops) == 8
-    assert all((crop <= 10).mean() <= 0.3 for crop in crops)
-    assert draw_crops(np.full((448, 448), 10), 8, 0.3, np.random.default_rng(0)) == []
-
-
-def test_each_epoch_sees_each_image_once_in_a_new_order_on_any_ranks(shards):
-    index, how = read_index(shards), Pretraining(batch_size=20)
-    data, schedule = Crops(index, "train", how, 196), Schedule(how, index.count("train"))
-    orders = [data.image_order(epoch).tolist() for epoch in (1, 2, 1)]
-    assert orders[0] == orders[2] != orders[1]
-    assert sorted(orders[1]) == list(range(index.count("train")))
-    whole = data.batch(1, *schedule.span(1, 0, 1))
-    parts = [data.batch(1, *schedule.span(1, rank, 3)) for rank in range(3)]
-    assert all(torch.equal(torch.cat(pieces), tensor) for tensor, *pieces in zip(whole, *parts, strict=True))
-    assert data.batch(1, 5, 5).weight.tolist() == [0]
-
-
-def test_damage_that_appears_during_a_run_is_named(shards):
-    index = read_index(Path(shutil.copytree(shards, "s")))
-    with Path("s/val-000000.tar").open("r+b") as file:
-        file.seek(1000)
-        file.write(b"damage")
-    with pytest.raises(WorkError, match=r"^Damaged shards: val-000000\.tar"):
-        list(load(Crops(index, "val", Pretraining(), 196), [(0, 0, 8)], 1, False))
+    image = np.zeros((1, 448, 448), np.uint8)
+    image[..., 200:] = 11
+    corners = find_crops(image, 8, 0.3, np.random.default_rng(0))
+    assert len(corners) == 8
+    assert all((image[0, y : y + 224, x : x + 224] <= 10).mean() <= 0.3 for y, x in corners)
+    assert find_crops(np.full((1, 448, 448), 10), 8, 0.3, np.random.default_rng(0)) == []
+    no_blue = np.concatenate([image, image, 0 * image])
+    assert find_crops(no_blue, 8, 0.3, np.random.default_rng(0)) == corners

@@ -1,22 +1,29 @@
 """Pretraining on real ranks."""
 
-import json
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import webdataset
 from PIL import Image
-from support import children, noise, spawn, status, uwfmil, wait_for
+from pretexts import history, metrics, progress, tiny, trainer_for
+from support import CLASSES, children, noise, spawn, status, uwfmil, wait_for
 
 from uwfmil.core.arrays import read_arrays
 from uwfmil.core.errors import Interrupted, WorkError
+from uwfmil.core.files import write_json
 from uwfmil.core.stop import Stop
+from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.tracking import start_tracker
 from uwfmil.pretrain.train import Pretrainer
-from uwfmil.shards.index import read_index
+from uwfmil.shards.foreign import index_foreign
 
 pytestmark = pytest.mark.xdist_group("pretrain")
 
@@ -30,15 +37,11 @@ RECIPE = (
 )
 
 
-def history(folder):
-    lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    return [[line[name] for name in ("epoch", "train_loss", "val_loss")] for line in lines]
+DINO = ("--method=dino", "--batch-size=32", "--set=crops=4", "--set=prototypes=64", "--set=local_views=2")
 
 
-def progress(folder="out"):
-    path = Path(folder, "checkpoint.safetensors")
-    found = read_arrays(path, (), "checkpoint")[1]["progress"] if path.exists() else {"epoch": 0, "step": 0}
-    return found["epoch"], found["step"]
+def losses(folder):
+    return [[line["train_loss"], line["val_loss"]] for line in metrics(folder) if line["epoch"]]
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +52,20 @@ def unbroken(shards, tmp_path_factory):
     return out
 
 
+@pytest.fixture(scope="module", params=["mae", "dino"])
+def whole(request, shards, encoder, cohort, tmp_path_factory):
+    """A command, and what it leaves on two ranks when nothing stops it. DINO adapts a start, with a probe."""
+    command = ("pretrain", "--shards", shards, *RECIPE)
+    if request.param == "mae":
+        return command, request.getfixturevalue("unbroken")
+    command += (*DINO, "--init", encoder, "--set=teacher_momentum=0.5", "--probe", cohort, *CLASSES)
+    uwfmil(*command, "--processes=2", "--out", out := tmp_path_factory.mktemp("whole") / "run")
+    assert (out / "views.png").stat().st_size > 5000
+    return command, out
+
+
 def test_a_run_leaves_what_people_look_at(unbroken, shards):
-    losses = history(unbroken)
-    assert losses[-1][2] < losses[0][2]
+    assert losses(unbroken)[-1][1] < losses(unbroken)[0][1]
     assert all((unbroken / name).stat().st_size > 5000 for name in ("loss.png", "reconstructions.png"))
     assert list(unbroken.rglob("events.out.tfevents*"))
     assert "Epoch 3 of at most 3" in uwfmil("status", unbroken).out
@@ -70,10 +84,11 @@ def frozen_while_saving(rank):
     return False
 
 
-def test_killed_twice_once_during_a_save_it_ends_bit_identical(unbroken, shards):
-    command = ("pretrain", "--shards", shards, *RECIPE, "--processes=2", "--out", "out", "--set=checkpoint_seconds=0")
+@pytest.mark.slow
+def test_killed_twice_once_during_a_save_it_ends_bit_identical(whole):
+    command, unbroken = (*whole[0], "--processes=2", "--out", "out", "--set=checkpoint_seconds=0"), whole[1]
     process = spawn(*command)
-    wait_for(lambda: progress() >= (0, 3), "the third step")
+    wait_for(lambda: progress() >= (0, 2), "the second step")
     os.kill(children(process)[1], signal.SIGKILL)
     assert process.wait() == 1  # which it could not, were the other rank left waiting
     assert status("out")["failures"][0]["cause"] in ("killed", "exception")
@@ -90,11 +105,14 @@ def test_killed_twice_once_during_a_save_it_ends_bit_identical(unbroken, shards)
     uwfmil(*command)
     assert history("out") == history(unbroken)
     assert Path("out/encoder.safetensors").read_bytes() == (unbroken / "encoder.safetensors").read_bytes()
+    ours, theirs = (read_arrays(Path(run, "checkpoint.safetensors"), kind="checkpoint")[0] for run in ("out", unbroken))
+    assert all(ours[name].tobytes() == theirs[name].tobytes() for name in theirs)
     assert not list(Path("out").glob(".*.part"))
 
 
-def test_one_rank_with_accumulation_agrees_with_two_and_can_hand_over(unbroken, shards):
-    command = ("pretrain", "--shards", shards, *RECIPE, "--out", "out", "--set=micro_batch=7")
+@pytest.mark.slow
+def test_one_rank_with_accumulation_agrees_with_two_and_can_hand_over(whole):
+    command, unbroken = (*whole[0], "--out", "out", "--set=micro_batch=7"), whole[1]
     process = spawn(*command)
     wait_for(lambda: progress() >= (1, 0), "the first epoch")
     process.terminate()
@@ -102,7 +120,22 @@ def test_one_rank_with_accumulation_agrees_with_two_and_can_hand_over(unbroken, 
     assert progress() > (1, 0)  # saved on the signal, in the middle of the epoch
     process = spawn(*command, "--processes=2")
     assert "It was on 1 rank in fp32, and is now on 2" in process.communicate()[1]
-    np.testing.assert_allclose(history("out"), history(unbroken), rtol=1e-4)
+    np.testing.assert_allclose(losses("out"), losses(unbroken), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_three_ranks_resume_bit_for_bit_too(shards):
+    """Unlike two, whose sum is the same in either order."""
+    command = ("pretrain", "--shards", shards, *RECIPE, *DINO, "--epochs=1", "--batch-size=6", "--set=crops=1")
+    command += ("--processes=3", "--set=checkpoint_seconds=0")
+    uwfmil(*command, "--out", "whole")
+    process = spawn(*command, "--out", "out")
+    wait_for(lambda: progress() >= (0, 1), "the first step")
+    process.terminate()
+    assert process.wait() == 130 and progress() < (0, 4)
+    uwfmil(*command, "--out", "out")
+    ours, theirs = (read_arrays(Path(run, "checkpoint.safetensors"), kind="checkpoint")[0] for run in ("out", "whole"))
+    assert all(ours[name].tobytes() == theirs[name].tobytes() for name in theirs)
 
 
 def test_it_stops_early_with_black_images_and_more_ranks_than_crops():
@@ -136,7 +169,12 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shards, cohor
         (["--nodes", "2"], "needs --slurm"),
         (["--shards", "nowhere"], "uwfmil shard"),
         (["--set=epoch=1"], "did you mean epochs"),
-        (["--init", "resnet18"], "takes a timm ViT"),
+        (["--init", "resnet18"], "takes a ViT"),
+        (["--method", "dinov2"], "did you mean dino"),
+        (["--set=batch_size=0"], "batch_size cannot be 0"),
+        (["--set=colour=rgb"], "has its own colour"),
+        (["--classes", "a,b"], "name that with --probe"),
+        (["--probe", "x.csv", "--set=probe.clases=a"], "did you mean classes"),
     ],
 )
 def test_bad_input(shards, arguments, message):
@@ -148,7 +186,7 @@ def test_a_stop_during_validation_is_saved_and_changes_nothing(shards):
     how = Pretraining(model="tiny", epochs=1, batch_size=104, workers=0)
 
     def trainer(folder, stop):
-        return Pretrainer(Path(folder), read_index(shards), how, None, Ranks(how, "cpu", 1, Path(folder)), stop)
+        return trainer_for(shards, how, folder, stop=stop)
 
     stopped = trainer("out", stop := Stop())
     stopped._train_epoch()
@@ -163,8 +201,8 @@ def test_a_compiled_model_is_checked_against_the_plain_one(shards, monkeypatch):
     how = Pretraining(model="tiny", batch_size=104, workers=0, compile=True)
 
     def train(error):
-        monkeypatch.setattr("torch.compile", lambda model: lambda *inputs: model(*inputs) * error)
-        Pretrainer(Path("out"), read_index(shards), how, None, Ranks(how, "cpu", 1, Path("out")), Stop())._train_epoch()
+        monkeypatch.setattr("torch.compile", lambda model: lambda batch: {"loss": model(batch)["loss"] * error})
+        trainer_for(shards, how)._train_epoch()
 
     train(1)
     with pytest.raises(WorkError, match="compile=false"):
@@ -175,9 +213,57 @@ def test_fused_attention_is_compared_with_the_plain_kind_at_the_start(shards, mo
     how = Pretraining(model="tiny", workers=0)
 
     def said():
-        Pretrainer(Path("out"), read_index(shards), how, None, Ranks(how, "cpu", 1, Path("out")), Stop())
+        trainer_for(shards, how)
         return capsys.readouterr().err
 
     assert "to plain fp32" not in said()
     monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda query, key, value, **_: -value)
     assert "to plain fp32" in said()
+
+
+def test_a_resumed_run_continues_its_tracker_run(shards, monkeypatch):
+    from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+    how = tiny(epochs=2, crops=1, tracker="tensorboard")
+    first = trainer_for(shards, how)
+    first._train_epoch(), first._end_epoch()
+    runs = set(Path("out/uwfmil").glob("*/"))
+    trainer_for(shards, how).run()
+    assert set(Path("out/uwfmil").glob("*/")) == runs
+    events = EventMultiplexer().AddRunsFromDirectory("out/uwfmil").Reload()
+    assert [event.step for event in events.Scalars(".", "val_loss")] == [1, 2]
+
+    write_json(Path("out/run.json"), {"id": "abc"})
+    start_tracker(accelerator := mock.Mock(), tiny(tracker="wandb"), Path("out"))
+    assert accelerator.init_trackers.call_args.args[2] == {"wandb": {"id": "abc", "resume": "allow"}}
+
+
+def test_unreadable_images_in_foreign_shards_are_counted_and_too_many_stop_the_run(capsys):
+    def train(broken):
+        with webdataset.TarWriter(f"{broken}.tar") as tar:
+            for number in range(20):
+                tar.write({"__key__": str(number), "png": b"broken" if number < broken else noise(32, 32, seed=number)})
+        index, how = (
+            index_foreign([Path(f"{broken}.tar").absolute()], Images(size=224), Path()),
+            tiny(epochs=1, crops=1),
+        )
+        Pretrainer(Path(str(broken)), index, how, None, Ranks(how, "cpu", 1, Path()), Stop()).run()
+
+    train(1)
+    assert "1 of 18 training images are damaged" in capsys.readouterr().err
+    with pytest.raises(WorkError, match="3 of 18"):
+        train(3)
+
+
+def test_a_setting_that_the_run_does_not_read_is_pointed_out(shards):
+    ran = uwfmil("pretrain", "--shards", shards, "--set=prototypes=9", "--set=lora_rank=2", "--dry-run")
+    assert "does not read prototypes, lora_rank" in ran.err
+
+
+@pytest.mark.slow
+def test_planning_imports_no_torch(shards, cohort):
+    arguments = ["pretrain", "--method=dino", f"--shards={shards}/*.tar", f"--probe={cohort}", *CLASSES, "--dry-run"]
+    script = f"import sys, uwfmil.cli.main as m; m.run({arguments}); assert 'torch' not in sys.modules"
+    assert (
+        "1 to do" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    )

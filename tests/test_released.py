@@ -13,7 +13,7 @@ from support import ROOT, parsed, stamps, status, uwfmil
 import uwfmil as api
 from uwfmil.core.arrays import read_arrays
 from uwfmil.core.stop import Stop
-from uwfmil.pretrain.mae import SIZES, Size
+from uwfmil.pretrain.backbone import SIZES, Size
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.pretrain.train import Pretrainer
@@ -83,6 +83,30 @@ def test_its_shards_and_pretrain_runs_open():
     assert "Epoch 1 of at most 2" in uwfmil("status", "stopped").out
     assert "already done" in uwfmil("pretrain", "recipe.toml", "--device=cpu", "--out", "pretrain").err
     assert "to do  pretrain" in uwfmil("pretrain", "recipe.toml", "--device=cpu", "--out", "stopped", "--dry-run").out
+
+
+def test_its_runs_keep_their_identity_where_the_defaults_have_moved():
+    """With no warm-up or rate named, it used the paper's, whatever its length and batch."""
+    run = json.loads(Path("stopped/run.json").read_text())
+    run["identity"] |= {"warmup_epochs": 5.0, "learning_rate": 1e-5}
+    Path("stopped/run.json").write_text(json.dumps(run))
+    flags = ("--model=tiny", "--epochs=2", "--set=crops=4", "--set=max_black=0.6", "--dry-run", "--out", "stopped")
+    ran = uwfmil("pretrain", *flags, "--batch-size=2")
+    assert "to do  pretrain" in ran.out and not ran.err
+    assert "(batch_size, which was 2)" in uwfmil("pretrain", *flags, expect=2).err
+
+
+@pytest.mark.slow
+def test_a_shard_that_it_wrote_is_packed_again_to_the_same_bytes():
+    """Its fixtures name no machine, so here the set is given the paths that it would have had."""
+    command = ("shard", "data/labels.csv", "--set=size=224", "--set=shard_size=5", "--workers=1")
+    uwfmil(*command, "--out", "again")
+    origin, theirs = (json.loads(Path(s, "private/state/origin.json").read_text()) for s in ("again", "shards"))
+    assert origin["origin"]["settings"] == theirs["origin"]["settings"]
+    Path("again/private/state/origin.json").write_text(json.dumps(theirs | {"origin": origin["origin"]}))
+    Path("again/train-000001.tar").unlink()
+    uwfmil(*command, "--out", "again")
+    assert Path("again/train-000001.tar").read_bytes() == Path("shards/train-000001.tar").read_bytes()
 
 
 def test_its_checkpoint_resumes_to_its_encoder(monkeypatch, capsys):

@@ -12,11 +12,17 @@ from support import stamps, uwfmil
 
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv
+from uwfmil.core.stop import Stop
 from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.repeats import SIGNATURE
 from uwfmil.imaging.settings import Images
-from uwfmil.shards.index import read_index
+from uwfmil.shards.codec import decompressed
+from uwfmil.shards.index import Index, read_index
 from uwfmil.shards.layout import Original, lay_out
+from uwfmil.shards.order import stored_order
+from uwfmil.shards.pack import pack_shard
 from uwfmil.shards.settings import Sharding
+from uwfmil.shards.stream import stream_images
 
 SMALL = ("--set=size=224", "--workers=1")
 
@@ -30,6 +36,17 @@ def test_stock_webdataset_reads_every_image_losslessly_with_no_names(shards, coh
     assert (np.asarray(Image.open(io.BytesIO(samples[0]["png"]))) == expected).all()
     assert not any(b"synthetic" in path.read_bytes() for path in shards.iterdir() if path.is_file())
     assert len({(row["patient"], row["shard"].partition("-")[0]) for row in sources.values()}) == 16
+
+
+@pytest.mark.parametrize(("colour", "format", "most"), [("rgb", "png", 0), ("red-green", "jpeg", 2)])
+def test_colour_shards(cohort, colour, format, most):
+    source, how = next(cohort.parent.glob("images/*")), Sharding(size=224, colour=colour, format=format)
+    packed = pack_shard(Path("train-000000.tar"), [str(source)], how, np.zeros((0, SIGNATURE)), Stop())
+    index = Index(Path(), [packed.shard], how.model_dump())
+    found = decompressed(next(stream_images(index, "train", stored_order([1]))))
+    expected = load_canvas(source, Images(size=224, colour=colour)).pixels
+    assert found.shape == (index.canvas.channels, 224, 224) == expected.shape
+    assert np.abs(found.astype(int) - expected).mean() <= most
 
 
 @pytest.mark.parametrize(("count", "expected"), [(3, [1, 1, 1]), (30, [24, 3, 3]), (5000, [4000, 500, 500])])

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from pretexts import history, progress
 from support import CLASSES, SMALL, status, uwfmil, wait_for
 
 from uwfmil.core.arrays import read_arrays
@@ -56,3 +57,30 @@ def test_two_nodes_survive_preemption_and_the_time_limit_while_a_sweep_waits(
     assert [json.loads(line)["epoch"] for line in Path("mae/metrics.jsonl").read_text().splitlines()] == [*range(1, 9)]
     assert "Submitted" not in uwfmil(*sweep, "--wait").err
     assert status("runs/sweep")["stages"]["head"]["done"] == 4
+
+
+@pytest.mark.parametrize("method", ["mae", "dino"])
+def test_a_real_start_adapts_to_real_images_on_two_nodes_and_survives_two_kills(
+    cluster, hub, real_data, method, monkeypatch
+):
+    monkeypatch.setenv("UWFMIL_CORES", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    uwfmil("shard", real_data / "optos-native", "--set=size=400", "--workers=1")
+    rows = (real_data / "tumour" / "labels.csv").read_text().splitlines()
+    Path("few.csv").write_text("\n".join([rows[0], *rows[1::20]]))
+    command = ("pretrain", "--method", method, "--init", hub("hf:facebook/dinov2-small").name, "--device=cpu")
+    command += ("--probe", "few.csv", "--image-root", real_data / "tumour", "--model=tiny", "--epochs=2")
+    command += ("--batch-size=3", "--set=crops=1", "--set=checkpoint_seconds=0", "--set=max_black=0.6")
+    uwfmil(*command, "--processes=2", "--out", "local")
+    for moment in ((0, 1), (1, 1)):
+        job = uwfmil(*command, "--nodes", 2, "--slurm", "--out", "out").out.strip()
+        wait_for(lambda moment=moment: progress() >= moment, "the step to kill it after")
+        cluster.kill_task(job)
+        wait_for(lambda: status("out")["failed"], "the job to end")
+        assert progress() < (2, 0)
+    uwfmil(*command, "--nodes", 2, "--slurm", "--wait", "--out", "out")
+    assert history("out") == history("local")
+    assert Path("out/encoder.safetensors").read_bytes() == Path("local/encoder.safetensors").read_bytes()
+    ours, theirs = (read_arrays(Path(run, "checkpoint.safetensors"), kind="checkpoint")[0] for run in ("out", "local"))
+    assert all(ours[name].tobytes() == theirs[name].tobytes() for name in theirs)
+    assert ours["model.encoder.blocks.0.attn.qkv.parametrizations.weight.0.up"].any()

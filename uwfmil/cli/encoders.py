@@ -1,24 +1,37 @@
 """The command that makes an encoder."""
 
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from uwfmil.cli.options import Device, LaunchFlags, Out, count_option, given, set_option
-from uwfmil.core.messages import counted, say
+from uwfmil.cli.options import Device, LabelFlags, LaunchFlags, Out, count_option, given, name_option, set_option
+from uwfmil.core.messages import say
+
+
+@dataclass
+class ProbeFlags(LabelFlags):
+    targets: Annotated[list[str] | None, Option("--target", metavar="COLUMN", help="The column to predict.")] = None
+    split_column: Annotated[str | None, name_option("The table's column of train, val and test.")] = None
+    classes: Annotated[str | None, Option(metavar="A,B", help="In order, lowest or negative first.")] = None
+    task: Annotated[str | None, Option(metavar="KIND", help="binary, graded or multiclass.")] = None
+    preset: Annotated[Literal["mmrdr", "deepdrid", "tumour"] | None, Option(help="A public data set's layout.")] = None
 
 
 def pretrain(
     where: LaunchFlags,
+    labels: ProbeFlags,
     recipe: Annotated[Path | None, Argument(metavar="RECIPE", help="A file of settings, if not the paper's.")] = None,
-    shards: Annotated[Path, Option(metavar="DIR", help="What `uwfmil shard` wrote.")] = Path("shards"),
+    shards: Annotated[Path, Option(metavar="DIR", help="A WebDataset: a folder, or 'a/{0..9}.tar'.")] = Path("shards"),
+    method: Annotated[str | None, Option(metavar="NAME", help="mae (the default) or dino.")] = None,
+    probe: Annotated[str | None, Option(metavar="DATA", help="Labelled images to score after each epoch.")] = None,
     gpus: Annotated[int | None, count_option("GPUs on each node (default: 1).")] = None,
     nodes: Annotated[int, count_option("Nodes, with --slurm.")] = 1,
     processes: Annotated[int | None, count_option("Ranks on each node, on the CPU.")] = None,
     model: Annotated[Literal["tiny", "small", "base", "large"] | None, Option(help="The ViT (default: small).")] = None,
-    init: Annotated[str | None, Option(metavar="timm:NAME", help="Continue from a published ViT.")] = None,
+    init: Annotated[str | None, Option(metavar="ENCODER", help="Adapt this ViT, named as for a sweep.")] = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="A copy on disk of what --init names.")] = None,
     epochs: Annotated[int | None, count_option("The most passes over the images.")] = None,
     batch_size: Annotated[int | None, count_option("Crops a step, over all ranks.")] = None,
@@ -27,19 +40,18 @@ def pretrain(
     changes: Annotated[list[str] | None, set_option("learning_rate=1e-4")] = None,
     out: Out = Path("runs/pretrain"),
 ) -> None:
-    """Pretrain a masked autoencoder on shards.
+    """Pretrain an encoder on shards, or adapt one to them. The flags for columns and labels describe --probe.
 
-    uwfmil pretrain --gpus 4 --slurm
+    uwfmil pretrain --method dino --init vit-b-dinov3 --probe grades.csv --gpus 4 --slurm
     """
-    from uwfmil.core.config import parse_assignments
+    from uwfmil.core.config import merged, nested, parse_assignments
+    from uwfmil.pretrain.verdicts import describe_run
     from uwfmil.workflows.pretrain.plan import Hardware, load_recipe, run_pretraining
 
-    flags = given(model=model, init=init, epochs=epochs, batch_size=batch_size, tracker=tracker)
-    how = load_recipe(recipe, parse_assignments(changes or ()) | flags)
+    flags = given(method=method, model=model, init=init, epochs=epochs, batch_size=batch_size, tracker=tracker)
+    flags |= given(probe=labels.settings(probe) or None)
+    how = load_recipe(recipe, merged(nested(parse_assignments(changes or ())), flags), out)
     if result := run_pretraining(how, shards, out, Hardware(gpus, processes, nodes), where.launch(device), weights):
-        test = "undefined" if result["test_loss"] is None else f"{result['test_loss']:.5f}"
-        print(
-            f"Best of {counted(result['epochs'], 'epoch')}: epoch {result['best_epoch']}, with validation loss "
-            f"{result['val_loss']:.5f} (predicting the mean: {result['val_loss_of_mean']:.5f}) and test loss {test}."
-        )
-        say(f"Use it with: uwfmil sweep --encoder {shlex.quote(str(out))}")
+        print(describe_run(result))
+        fed = [f"--set={name}={value}" for name, value in result.get("sweep_settings", {}).items()]
+        say(f"Use it with: {shlex.join(['uwfmil', 'sweep', '--encoder', str(out), *fed])}")

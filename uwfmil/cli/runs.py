@@ -1,6 +1,7 @@
 """The commands that follow work once it has started. None of them imports torch or reads the data."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -42,11 +43,14 @@ def status(
 
 
 def _epoch_line(folder: Path, epoch: dict[str, float]) -> str:
+    from uwfmil.encoders.sources.pretrained import BEST_FILE, ENCODER_FILE
+    from uwfmil.pretrain.verdicts import describe_epoch
     from uwfmil.workflows.pretrain.step import planned_run
 
     most = f" of at most {run.how.epochs}" if (run := planned_run(folder)) else ""
-    losses = f"training loss {epoch['train_loss']:.5f}, validation loss {epoch['val_loss']:.5f}"
-    return f"\n\nEpoch {epoch['epoch']}{most}: {losses}"
+    running = run and not (folder / ENCODER_FILE).exists() and (folder / BEST_FILE).exists()
+    best = f"\nSweep the best so far with --encoder {shlex.quote(str(folder / BEST_FILE))}" if running else ""
+    return f"\n\nEpoch {epoch['epoch']}{most}: {describe_epoch(epoch)}{best}"
 
 
 def _describe(found: "Status", epoch: str) -> str:

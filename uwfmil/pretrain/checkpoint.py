@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from uwfmil.core.arrays import Array, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json
 from uwfmil.core.tensors import optimiser_arrays, restore_optimiser, to_arrays, to_tensors
+from uwfmil.pretrain.pretext import Pretext
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -25,23 +25,38 @@ class Progress:
     history: list[Json] = field(default_factory=list)
     ranks: int = 0
     precision: str = ""
+    unreadable: int = 0  # images, in that epoch so far
+    start_rank: float = 0.0  # the effective rank before the first step
+    collapsed: bool = False
+    first_format: bool = False  # the run began in it, and keeps its order of images
+
+    def best_line(self) -> Json:
+        return next((line for line in self.history if line["epoch"] == self.best_epoch), {})
+
+    def has_ended(self, epochs: int, patience: int) -> bool:
+        return self.collapsed or self.epoch >= epochs or self.epoch - self.best_epoch >= patience
+
+    def start_next_epoch(self) -> None:
+        self.epoch, self.step, self.loss, self.crops, self.unreadable = self.epoch + 1, 0, 0.0, 0.0, 0
 
 
 @dataclass
 class State:
-    model: nn.Module
+    model: Pretext
     optimiser: torch.optim.Optimizer
     scaler: Any
     progress: Progress = field(default_factory=Progress)
     best: dict[str, Array] = field(default_factory=dict)
+    scores: dict[str, Array] = field(default_factory=dict)  # the probe's, of the start and of the best
 
     def require_finite(self) -> None:
         if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
             raise diverged(self.progress)
 
     def save(self, folder: Path) -> None:
-        arrays = to_arrays(self.model.state_dict(), "model.") | optimiser_arrays(self.optimiser)
+        arrays = to_arrays(self.model.learnt(), "model.") | optimiser_arrays(self.optimiser)
         arrays |= {f"best.{name}": values for name, values in self.best.items()}
+        arrays |= {f"scores.{name}": values for name, values in self.scores.items()}
         about = {"progress": asdict(self.progress), "scaler": self.scaler.state_dict() if self.scaler else None}
         write_arrays(folder / CHECKPOINT, arrays, about, "checkpoint", durable=True)
 
@@ -49,13 +64,25 @@ class State:
         if not (folder / CHECKPOINT).exists():
             return False
         arrays, about = read_arrays(folder / CHECKPOINT, kind="checkpoint")
-        self.model.load_state_dict(to_tensors(arrays, "model."))
+        self.model.restore(to_tensors(arrays, "model."))
         restore_optimiser(self.optimiser, arrays)
         if self.scaler and about["scaler"]:
             self.scaler.load_state_dict(about["scaler"])
         self.progress = Progress(**about["progress"])
-        self.best = {name.removeprefix("best."): values for name, values in arrays.items() if name.startswith("best.")}
+        self.best = _under("best.", arrays)
+        self.scores = _under("scores.", arrays)
         return True
+
+
+def _under(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
+
+
+def began_in_first_format(folder: Path) -> bool:
+    if not (folder / CHECKPOINT).exists():
+        return False
+    about = read_arrays(folder / CHECKPOINT, (), "checkpoint")[1]
+    return about["version"] == 1 or about["progress"]["first_format"]
 
 
 def diverged(progress: Progress) -> WorkError:

@@ -1,137 +1,118 @@
-"""The one-channel masked autoencoder (He et al. 2022), around a plain timm ViT."""
+"""The masked autoencoder (He et al. 2022), around a timm ViT."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
-import timm
+import numpy as np
 import torch
-from timm.models.vision_transformer import Block, VisionTransformer
+from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from uwfmil.core.errors import InputError
+from uwfmil.core.arrays import Array
+from uwfmil.core.files import Json
 from uwfmil.encoders.positions import grid_embedding
-from uwfmil.encoders.sources.registry import load_network
 from uwfmil.encoders.weights import TILE, Weights
+from uwfmil.pretrain.backbone import SIZES, Backbone
+from uwfmil.pretrain.crops import find_crops
+from uwfmil.pretrain.pictures import draw_rows
+from uwfmil.pretrain.pretext import Batch, Pretext, Sums, Views, build_pretext
+from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.vit import patchify, through_blocks, with_places
 
 
-class Size(NamedTuple):
-    architecture: str
-    changes: dict[str, int]
-    decoder_width: int
-    decoder_depth: int
+def build_mae(model: str, init: Weights | None, normalise_targets: bool) -> tuple[Any, Json]:
+    """For grey images. Also returns how to create its encoder again with timm."""
+    how = Pretraining.model_validate({"model": model, "normalise_targets": normalise_targets})
+    mae = build_pretext(how, init, channels=1)
+    return mae, mae.recipe
 
 
-SIZES = {
-    "tiny": Size("vit_tiny_patch16_224", {"embed_dim": 96, "depth": 4}, 64, 1),
-    "small": Size("vit_small_patch16_224", {}, 512, 8),
-    "base": Size("vit_base_patch16_224", {}, 512, 8),
-    "large": Size("vit_large_patch16_224", {}, 512, 8),
-}
+class MaskedAutoencoder(Pretext):
+    pooling, loss_ranks_epochs, loss_title = "mean", True, "mean squared error on masked patches"
+    betas = (0.9, 0.95)
 
-
-def build_mae(model: str, init: Weights | None, normalise_targets: bool) -> tuple["MaskedAutoencoder", dict[str, Any]]:
-    """Also returns how to create its encoder again with timm."""
-    size = SIZES[model]
-    recipe: dict[str, Any] = {
-        "architecture": init.architecture.partition(".")[0] if init else size.architecture,
-        "arguments": {"in_chans": 1, "num_classes": 0, **({"img_size": TILE} if init else size.changes)},
-    }
-    encoder = timm.create_model(recipe["architecture"], **recipe["arguments"])
-    _require_plain_vit(encoder, recipe["architecture"])
-    mae = MaskedAutoencoder(encoder, size.decoder_width, size.decoder_depth, normalise_targets)
-    if init:
-        published = load_network(init).module.state_dict()
-        state = {name: value for name, value in published.items() if not name.startswith("head.")}
-        # The sum over colours answers a grey image exactly as the original answers it three times over.
-        state["patch_embed.proj.weight"] = state["patch_embed.proj.weight"].sum(dim=1, keepdim=True)
-        encoder.load_state_dict(state)
-    return mae, recipe
-
-
-def _require_plain_vit(model: Any, name: str) -> None:
-    plain = type(model) is VisionTransformer and model.global_pool == "token" and model.pos_embed is not None
-    if not (
-        plain and isinstance(getattr(model.patch_embed, "proj", None), nn.Conv2d) and hasattr(model.patch_embed, "norm")
-    ):
-        raise InputError(
-            f"{name} is not a plain ViT with a CLS token; --init takes one like timm:vit_small_patch16_224.dino."
-        )
-
-
-def _take(tokens: Tensor, index: Tensor) -> Tensor:
-    return tokens.gather(1, index[..., None].expand(-1, -1, tokens.shape[-1]))
-
-
-class MaskedAutoencoder(nn.Module):
-    def __init__(self, encoder: Any, width: int, depth: int, normalise_targets: bool) -> None:
-        super().__init__()
-        self.encoder, self.normalise_targets = encoder, normalise_targets
-        self.patch = encoder.patch_embed.patch_size[0]
-        side = TILE // self.patch
-        self.patches = side * side
-        self.to_decoder = nn.Linear(encoder.embed_dim, width)
+    def __init__(self, backbone: Backbone, how: Pretraining) -> None:
+        super().__init__(backbone, how)
+        width, depth, side = SIZES[how.model].decoder_width, SIZES[how.model].decoder_depth, TILE // self.patch
+        self.shown = max(1, int(self.patches * (1 - how.mask_ratio)))
+        self.to_decoder = nn.Linear(self.encoder.embed_dim, width)
         self.mask_token = nn.Parameter(torch.randn(1, 1, width) * 0.02)
-        # Not a buffer, which DDP would broadcast at every step.
         self.decoder_positions = nn.Parameter(grid_embedding(side, width), requires_grad=False)
         self.decoder = nn.Sequential(*[Block(width, width // 32, qkv_bias=True) for _ in range(depth)])
         self.decoder_norm = nn.LayerNorm(width)
-        self.to_pixels = nn.Linear(width, self.patch**2)
+        self.to_pixels = nn.Linear(width, self.channels * self.patch**2)
         self._initialise(side)
 
     @torch.no_grad()
     def _initialise(self, side: int) -> None:
+        kept = set() if self.is_new else set(self.encoder.modules())
         for module in self.modules():
-            if isinstance(module, nn.Linear | nn.Conv2d):
+            if isinstance(module, nn.Linear | nn.Conv2d) and module not in kept:
                 nn.init.xavier_uniform_(module.weight.view(len(module.weight), -1))
                 if module.bias is not None:
                     module.bias.zero_()
-        nn.init.normal_(self.encoder.cls_token, std=0.02)
-        positions = self.encoder.pos_embed.requires_grad_(False).zero_()
-        positions[:, -self.patches :] = grid_embedding(side, self.encoder.embed_dim)[:, 1:]
+        if self.is_new:
+            nn.init.normal_(self.encoder.cls_token, std=0.02)
+            self.encoder.pos_embed.requires_grad_(False).copy_(grid_embedding(side, self.encoder.embed_dim))
 
-    def suit_attention_to(self, device: torch.device, precision: str) -> None:
-        """Fused attention is the faster everywhere but in bf16 on a CPU, where its backward pass is slow."""
-        self.fuse_attention(not (device.type == "cpu" and precision == "bf16"))
+    def draw_views(self, pixels: Array, rng: np.random.Generator) -> list[Views]:
+        """An `order` has the visible patches, then the masked ones."""
+        corners = find_crops(pixels, self.how.crops, self.how.max_black, rng)
+        return [
+            {"crops": pixels[:, y : y + TILE, x : x + TILE], "order": rng.permutation(self.patches)} for y, x in corners
+        ]
 
-    def fuse_attention(self, fused: bool) -> None:
-        for block in (*self.encoder.blocks, *self.decoder):
-            block.attn.fused_attn = fused
+    def blank(self) -> Views:
+        return {"crops": np.zeros((self.channels, TILE, TILE), np.uint8), "order": np.arange(self.patches)}
 
-    def patchify(self, crops: Tensor) -> Tensor:
-        """[crops, 224, 224] to [crops, patches, pixels]."""
-        return crops.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch).flatten(3).flatten(1, 2)
+    def tiles(self, batch: Batch) -> Tensor:
+        return batch.views["crops"]
 
-    def encode(self, pixels: Tensor, visible: Tensor) -> Tensor:
-        """Embeds the visible patches alone: [crops, visible, pixels] to [crops, prefix + visible, width]."""
+    def encode(self, patches: Tensor, visible: Tensor) -> Tensor:
+        """Embeds the visible patches alone: [crops, visible, channels, pixels] to [crops, prefix + visible, width]."""
         vit = self.encoder
-        x = F.linear(pixels, vit.patch_embed.proj.weight.flatten(1), vit.patch_embed.proj.bias)
-        x = vit.patch_embed.norm(x) + vit.pos_embed[0, -self.patches :][visible]
-        prefix = torch.cat([token for token in (vit.cls_token, vit.reg_token) if token is not None], dim=1)
-        if not vit.no_embed_class:
-            prefix = prefix + vit.pos_embed[:, : -self.patches]
-        return vit.norm(vit.blocks(vit.norm_pre(torch.cat([prefix.expand(len(x), -1, -1), x], dim=1))))
+        return vit.fc_norm(through_blocks(vit, with_places(vit, self.embedded(vit, patches), visible)))
 
-    def decode(self, latent: Tensor, order: Tensor, shown: int) -> Tensor:
+    def decode(self, latent: Tensor, order: Tensor) -> Tensor:
         """The masked patches' pixels. Attention ignores order, so the tokens stay shuffled and carry their places."""
-        x = self.to_decoder(torch.cat([latent[:, :1], latent[:, -shown:]], dim=1))
-        x = torch.cat([x, self.mask_token.expand(len(x), self.patches - shown, -1)], dim=1)
+        summary = latent.mean(dim=1, keepdim=True) if self.encoder.cls_token is None else latent[:, :1]
+        x = self.to_decoder(torch.cat([summary, latent[:, -self.shown :]], dim=1))
+        x = torch.cat([x, self.mask_token.expand(len(x), self.patches - self.shown, -1)], dim=1)
         x = x + self.decoder_positions[0][F.pad(order + 1, (1, 0))]
         x = self.decoder[:-1](x)
         # Only the masked tokens' outputs are used, so only they go through the last MLP.
         last: Any = self.decoder[-1]
-        x = (x + last.attn(last.norm1(x)))[:, 1 + shown :]
+        x = (x + last.attn(last.norm1(x)))[:, 1 + self.shown :]
         return self.to_pixels(self.decoder_norm(x + last.mlp(last.norm2(x))))
 
-    def predict(self, crops: Tensor, order: Tensor, shown: int) -> tuple[Tensor, Tensor]:
-        """The masked patches as predicted, and their targets. The first `shown` of each `order` are visible."""
-        patches = _take(self.patchify(crops), order).float() / 127.5 - 1
-        latent = self.encode(patches[:, :shown], order[:, :shown])
-        target = patches[:, shown:]
-        if self.normalise_targets:
+    def predict(self, crops: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+        """The masked patches as predicted, and their targets: each [crops, masked, pixels], from −1 to 1."""
+        patches = patchify(crops, self.patch)[torch.arange(len(crops), device=crops.device)[:, None], order]
+        latent = self.encode(patches[:, : self.shown], order[:, : self.shown])
+        target = patches[:, self.shown :].flatten(2).float() / 127.5 - 1
+        if self.how.normalise_targets:
             target = F.layer_norm(target, target.shape[-1:], eps=1e-6)
-        return self.decode(latent, order, shown).float(), target
+        return self.decode(latent, order).float(), target
 
-    def forward(self, crops: Tensor, order: Tensor, shown: int) -> Tensor:
-        """Each crop's mean squared error on its masked patches."""
-        predicted, target = self.predict(crops, order, shown)
-        return (predicted - target).square().mean(dim=(1, 2))
+    def forward(self, batch: Batch) -> Sums:
+        predicted, target = self.predict(**batch.views)
+        each = {"loss": (predicted - target).square(), "target": target, "square": target.square()}
+        return {name: (values.mean(dim=(1, 2)) * batch.weight).sum() for name, values in each.items()}
+
+    def figures(self, sums: dict[str, Any], crops: float) -> Json:
+        """The loss of predicting every masked pixel as their mean."""
+        return {"val_loss_of_mean": sums["square"] / crops - (sums["target"] / crops) ** 2}
+
+    @torch.no_grad()
+    def draw(self, batch: Batch, folder: Path) -> None:
+        crops, order = batch.views["crops"], batch.views["order"]
+        predicted = self.predict(crops, order)[0].cpu()
+        original = patchify(crops.cpu(), self.patch).flatten(2).float() / 127.5 - 1
+        hidden = torch.arange(len(crops))[:, None], order[:, self.shown :].cpu()
+        if self.how.normalise_targets:  # the model predicts each patch's pattern; its level and contrast are borrowed
+            predicted = predicted * original[hidden].std(-1, keepdim=True) + original[hidden].mean(-1, keepdim=True)
+        rows = {"original": original, "masked": original.clone(), "reconstructed": original.clone()}
+        rows["masked"][hidden], rows["reconstructed"][hidden] = torch.nan, predicted
+        images = {name: F.fold(row.transpose(1, 2), TILE, self.patch, stride=self.patch) for name, row in rows.items()}
+        draw_rows({name: (row.numpy() + 1) / 2 for name, row in images.items()}, folder / "reconstructions.png")

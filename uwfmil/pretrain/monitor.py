@@ -4,35 +4,48 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 from uwfmil.core import messages
+from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json, write_text
-from uwfmil.core.messages import counted, say
+from uwfmil.core.messages import counted, metric_title, say
 from uwfmil.pretrain.checkpoint import Progress
-from uwfmil.pretrain.crops import Batch, Crops
-from uwfmil.pretrain.mae import MaskedAutoencoder
-from uwfmil.pretrain.pictures import draw_losses, draw_reconstructions
+from uwfmil.pretrain.feed import Feed
+from uwfmil.pretrain.pictures import draw_curves
+from uwfmil.pretrain.pretext import Batch
+from uwfmil.pretrain.probe_set import ProbeSet
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
-from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.tracking import start_tracker
+from uwfmil.pretrain.verdicts import describe_epoch
 
 PICTURE_SECONDS = 60  # drawing holds up every rank, so short epochs share one drawing
+EXAMPLES = 8
+MOST_UNREADABLE = 0.1
+
+Steps = Iterator[list[Batch]]
 
 
 class Monitor:
-    def __init__(self, folder: Path, ranks: Ranks, how: Pretraining, schedule: Schedule) -> None:
-        self.folder, self.ranks, self.how, self.schedule = folder, ranks, how, schedule
-        self.speaks = ranks.rank == 0
+    def __init__(self, folder: Path, ranks: Ranks, schedule: Schedule, val: Feed, probe: ProbeSet | None) -> None:
+        self.folder, self.ranks, self.how, self.schedule = folder, ranks, schedule.how, schedule
+        self.examples, self.speaks = replace(val, rank=0, ranks=1), ranks.rank == 0
+        self.probe_title = metric_title(probe.target.primary) if probe else None
         self.steps, self.seconds, self.waited, self.drawn_at = 0, 0.0, 0.0, time.monotonic()
-        if how.tracker:
-            ranks.accelerator.init_trackers("uwfmil", {k: v for k, v in how.science().items() if v is not None})
+        if self.how.tracker and self.speaks:
+            start_tracker(ranks.accelerator, self.how, folder)
         self._say(
             f"Pretraining on {counted(ranks.count, 'rank')} ({ranks.device.type}, {ranks.precision}): "
             f"{schedule.images:,} images, {counted(schedule.steps, 'step')} of {schedule.batch:,} crops an epoch, "
             f"with {counted(schedule.remainder, 'image')} left over each time."
         )
+        if (images := schedule.batch // self.how.crops) < ranks.count > 1:
+            self._say(f"Warning: a step has {counted(images, 'whole image')}, so some ranks idle; raise batch_size.")
+        for caution in val.pretext.cautions(schedule.total):
+            self._say(f"Warning: {caution}.")
 
     def _say(self, text: str) -> None:
         if self.speaks:
@@ -48,17 +61,17 @@ class Monitor:
             )
 
     @contextmanager
-    def epoch(self, progress: Progress) -> Iterator[Callable[[Iterator[Batch]], Iterator[Batch]]]:
+    def epoch(self, progress: Progress) -> Iterator[Callable[[Steps], Steps]]:
         """Yields a wrapper for the loader, which times it."""
         title = f"Epoch {progress.epoch + 1}/{self.how.epochs}"
         bar = messages.progress(title, self.schedule.steps, progress.step, shown=self.speaks)
         self.steps, self.seconds, self.waited = 0, 0.0, 0.0
 
-        def timed(batches: Iterator[Batch]) -> Iterator[Batch]:
+        def timed(steps: Steps) -> Steps:
             start = asked = time.monotonic()
-            for batch in batches:
+            for passes in steps:
                 self.waited += time.monotonic() - asked
-                yield batch
+                yield passes
                 asked = time.monotonic()
                 self.steps, self.seconds = self.steps + 1, asked - start
                 show(progress.step, self._detail(progress))
@@ -76,26 +89,39 @@ class Monitor:
         speed, steps_left = (self.speed(), (self.how.epochs - progress.epoch) * self.schedule.steps - progress.step)
         left = timedelta(seconds=round(steps_left * self.seconds / self.steps))
         return (
-            f"{speed['images_per_second']:,.0f} images/s, {speed['data_wait']:.0%} waiting for data, up to {left} left"
+            f"{speed['images_per_second']:,.1f} images/s, {speed['data_wait']:.0%} waiting for data, up to {left} left"
         )
 
-    def ended(self, progress: Progress, mae: MaskedAutoencoder, data: Crops, shown: int) -> None:
+    def unreadable(self, progress: Progress) -> None:
+        text = f"{progress.unreadable:,} of {self.schedule.images:,} training images are damaged, blank or unsupported"
+        if progress.unreadable > max(1, MOST_UNREADABLE * self.schedule.images):
+            raise WorkError(f"{text}; unpack the tars, and `uwfmil shard` will say which and why.")
+        if progress.unreadable:
+            self._say(f"Warning: {text}, and were skipped.")
+
+    def ended(self, progress: Progress) -> None:
         if not self.speaks:
             return
-        line, star = progress.history[-1], " (best)" if progress.best_epoch == progress.epoch else ""
-        losses = f"training loss {line['train_loss']:.5f}, validation loss {line['val_loss']:.5f}"
-        say(f"Epoch {progress.epoch}: {losses}{star}")
-        self.ranks.accelerator.log(line, step=progress.epoch)
+        line = progress.history[-1]
+        is_ranked = progress.epoch and (self.probe_title or self.examples.pretext.loss_ranks_epochs)
+        star = " (best)" if is_ranked and progress.best_epoch == progress.epoch else ""
+        say(f"Epoch {progress.epoch}: {describe_epoch(line)}{star}")
+        self.ranks.accelerator.log({name: v for name, v in line.items() if v is not None}, step=progress.epoch)
         self._write_metrics(progress)
-        if time.monotonic() - self.drawn_at > PICTURE_SECONDS:
-            self.finished(progress, mae, data, shown)
+        if progress.epoch and time.monotonic() - self.drawn_at > PICTURE_SECONDS:
+            self.draw(progress)
 
     def _write_metrics(self, progress: Progress) -> None:
         # Written whole from the checkpoint's history, so a resumed run neither repeats nor loses a line.
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in progress.history))
 
-    def finished(self, progress: Progress, mae: MaskedAutoencoder, data: Crops, shown: int) -> None:
+    def draw(self, progress: Progress) -> None:
+        feed = self.examples
         self._write_metrics(progress)
-        draw_losses(progress.history, self.folder / "loss.png")
-        draw_reconstructions(mae, data, shown, self.folder / "reconstructions.png")
+        draw_curves(progress.history, feed.pretext.loss_title, self.probe_title, self.folder / "loss.png")
+        batch = next(feed.batches(0, [(0, min(feed.total, EXAMPLES * self.how.crops))], 0, self.ranks.device))
+        if batch.usable:
+            picks = batch.weight.nonzero()[:: max(1, batch.usable // EXAMPLES), 0][:EXAMPLES]
+            views = {name: values[picks] for name, values in batch.views.items()}
+            feed.pretext.draw(Batch(views, batch.weight[picks], batch.places[picks], batch.size), self.folder)
         self.drawn_at = time.monotonic()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from torch import distributed
+from torch import Tensor, distributed
 
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.machine import has_bf16, resolve_device
@@ -20,6 +20,14 @@ def pretraining_precision(asked: str, device: torch.device) -> str:
     if asked != "auto":
         return asked
     return "fp32" if device.type == "cpu" else "bf16" if has_bf16(device) else "fp16"
+
+
+def summed_on_device(values: Tensor) -> Tensor:
+    """Over the ranks, without the host waiting for it."""
+    if distributed.is_initialized():
+        values = values.clone()
+        distributed.all_reduce(values)
+    return values
 
 
 class Ranks:
@@ -46,11 +54,18 @@ class Ranks:
         # Agreeing through the CPU never makes the host wait for a GPU.
         self._hosts: Any = distributed.new_group(backend="gloo") if self.count > 1 else None
 
-    def total(self, values: Sequence[float]) -> list[float]:
-        sums = torch.tensor(values, dtype=torch.float64)
+    def summed(self, values: Tensor) -> Tensor:
+        """In place, on the CPU."""
         if self._hosts is not None:
-            distributed.all_reduce(sums, group=self._hosts)
-        return sums.tolist()
+            distributed.all_reduce(values, group=self._hosts)
+        return values
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        return self.summed(torch.tensor(values, dtype=torch.float64)).tolist()
+
+    def first(self, values: Sequence[float]) -> list[float]:
+        """The first rank's."""
+        return self.total(values if self.rank == 0 else [0.0] * len(values))
 
     def meet(self) -> None:
         self.total([0])

@@ -1,97 +1,120 @@
-"""The one training loop, for one process or many nodes."""
+"""The one training loop, for any method, on one process or many nodes."""
 
 import math
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from uwfmil.core.arrays import write_arrays
 from uwfmil.core.errors import Interrupted, WorkError
 from uwfmil.core.files import Json, remove_drafts
-from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
 from uwfmil.core.tensors import to_arrays, to_tensors
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE
-from uwfmil.encoders.weights import TILE, Weights
-from uwfmil.pretrain.checkpoint import State, diverged
-from uwfmil.pretrain.crops import Batch, Crops, load
-from uwfmil.pretrain.mae import MaskedAutoencoder, build_mae
+from uwfmil.encoders.weights import Weights
+from uwfmil.pretrain.checkpoint import State, began_in_first_format, diverged
+from uwfmil.pretrain.evaluation import Evaluation
+from uwfmil.pretrain.export import publish_best, sweep_settings, write_encoder
+from uwfmil.pretrain.feed import Feed, loaders
 from uwfmil.pretrain.monitor import Monitor
-from uwfmil.pretrain.ranks import Ranks
+from uwfmil.pretrain.optimiser import make_optimiser
+from uwfmil.pretrain.pretext import Batch, Sums, added_up, build_pretext
+from uwfmil.pretrain.probe import Prober, Reading, gain
+from uwfmil.pretrain.probe_set import ProbeSet
+from uwfmil.pretrain.ranks import Ranks, summed_on_device
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.self_check import compare_with_plain
 from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.verdicts import collapse_error, has_collapsed
 from uwfmil.shards.index import SPLITS, Index
 
 SYNC_STEPS = 20  # the loss is read from the device this often
-EVALUATION_BATCH = {"cpu": 32, "cuda": 256}
-
-
-def make_optimiser(model: MaskedAutoencoder, how: Pretraining) -> torch.optim.AdamW:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": how.weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, how.learning_rate, betas=(0.9, 0.95), fused=True)
 
 
 class Pretrainer:
     def __init__(
-        self, folder: Path, index: Index, how: Pretraining, init: Weights | None, ranks: Ranks, stop: Stop
+        self,
+        folder: Path,
+        index: Index,
+        how: Pretraining,
+        init: Weights | None,
+        ranks: Ranks,
+        stop: Stop,
+        probe: ProbeSet | None = None,
     ) -> None:
-        self.folder, self.index, self.how, self.ranks, self.stop = folder, index, how, ranks, stop
+        self.folder, self.index, self.how, self.ranks, self.stop, self.probe = folder, index, how, ranks, stop, probe
+        first_format = began_in_first_format(folder)
         torch.manual_seed(how.seed)
-        self.mae, self.recipe = build_mae(how.model, init, how.normalise_targets)
-        self.mae.suit_attention_to(ranks.device, ranks.precision)
-        self.shown = max(1, int(self.mae.patches * (1 - how.mask_ratio)))
-        self.data = {split: Crops(index, split, how, self.mae.patches) for split in SPLITS}
+        self.pretext = pretext = build_pretext(how, init, index.canvas.channels, first_format).to(ranks.device)
         self.schedule = Schedule(how, index.count("train"))
-        self.state = State(self.mae, make_optimiser(self.mae.to(ranks.device), how), ranks.accelerator.scaler)
-        self.monitor = Monitor(folder, ranks, how, self.schedule)
+        self.feed, val, test = (Feed(index, split, pretext, ranks.rank, ranks.count, first_format) for split in SPLITS)
+        self.val, self.test = (Evaluation(feed, self.schedule, ranks, stop) for feed in (val, test))
+        self.prober = Prober(probe, index.canvas, how.normalise, ranks, stop) if probe else None
+        self.write = partial(write_encoder, pretext, index)
+        self.state = State(pretext, make_optimiser(pretext), ranks.accelerator.scaler)
+        self.monitor = Monitor(folder, ranks, self.schedule, val, probe)
         if self.state.restore(folder):
             self.monitor.resumed(self.state.progress)
-        self.state.progress.ranks, self.state.progress.precision = ranks.count, ranks.precision
-        compare_with_plain(self.mae, self.shown, ranks)
+        progress = self.state.progress
+        progress.ranks, progress.precision, progress.first_format = ranks.count, ranks.precision, first_format
+        compare_with_plain(pretext, ranks)
         # The loader stays out of prepare(), which would split what is already split by rank.
-        self.model, self.optimiser = ranks.accelerator.prepare(self.mae, self.state.optimiser)
+        self.model, self.optimiser = ranks.accelerator.prepare(pretext, self.state.optimiser)
+        if ranks.count > 2:
+            self._settle_buckets()
         self.forward = torch.compile(self.model) if how.compile else self.model
         self.unchecked, self.saved_at = how.compile, time.monotonic()
+
+    def _settle_buckets(self) -> None:
+        """DDP regroups gradients after its first backward pass, and from three ranks up that changes how sums round.
+
+        So a pass of no weight goes first, and a resumed run adds in the same order as an unbroken one.
+        """
+        self.model(self.feed.blank(self.ranks.device))["loss"].backward()
+        self.pretext.zero_grad()
 
     def run(self) -> Json:
         progress = self.state.progress
         if self.ranks.rank == 0:
             remove_drafts(self.folder)  # half a checkpoint for each kill would fill a disk in time
-        while progress.epoch < self.how.epochs and progress.epoch - progress.best_epoch < self.how.patience:
+        if progress.epoch == progress.step == 0 and not self.state.best:
+            self._read_the_start()
+        while not progress.has_ended(self.how.epochs, self.how.patience):
             self._train_epoch()
             self._end_epoch()
-        return self._finish()
+        summary = self._finish()
+        if progress.collapsed:
+            raise collapse_error(progress.history[-1], progress.start_rank, progress.best_epoch, bool(self.how.init))
+        return summary
 
-    def _load(self, split: str, spans: list[tuple[int, int, int]]) -> Iterator[Batch]:
-        return load(self.data[split], spans, min(self.how.workers, cores() - 1), self.ranks.device.type == "cuda")
-
-    def _on_device(self, batch: Batch) -> Batch:
-        return Batch(*(tensor.to(self.ranks.device, non_blocking=True) for tensor in batch))
+    def _steps_left(self) -> Iterator[list[Batch]]:
+        """Of this epoch, each as its passes."""
+        progress, schedule = self.state.progress, self.schedule
+        steps = [schedule.passes(step, self.ranks.count, self.pretext.group) for step in range(schedule.steps)]
+        spans = [span for step in steps[progress.step :] for span in step]
+        batches = self.feed.batches(progress.epoch + 1, spans, loaders(self.how), self.ranks.device)
+        while passes := list(islice(batches, len(steps[0]))):
+            yield passes
 
     def _train_epoch(self) -> None:
         progress, ranks, steps = self.state.progress, self.ranks, self.schedule.steps
-        spans = [
-            (progress.epoch + 1, *self.schedule.span(s, ranks.rank, ranks.count)) for s in range(progress.step, steps)
-        ]
-        self.model.train()
         unread = torch.zeros((), dtype=torch.float64, device=ranks.device)
         with self.monitor.epoch(progress) as timed:
-            for batch in timed(self._load("train", spans)):
+            for passes in timed(self._steps_left()):
                 due = time.monotonic() - self.saved_at >= self.how.checkpoint_seconds
-                crops, stopping, saving = ranks.total([batch.weight.sum().item(), self.stop.asked, due])
-                unread += self._step(self._on_device(batch), crops, progress.epoch * steps + progress.step)
+                counts = sum(batch.usable for batch in passes), sum(batch.unreadable for batch in passes)
+                crops, unreadable, stopping, saving = ranks.total([*counts, self.stop.asked, due])
+                unread += self._step(passes, crops, progress.epoch * steps + progress.step)
                 progress.step, progress.crops = progress.step + 1, progress.crops + crops
+                progress.unreadable += round(unreadable)
                 if stopping or saving or progress.step % SYNC_STEPS == 0 or progress.step == steps:
-                    progress.loss += ranks.total([unread.item()])[0]
+                    progress.loss += unread.item()
                     unread.zero_()
                     if not math.isfinite(progress.loss):
                         raise diverged(progress)
@@ -100,68 +123,102 @@ class Pretrainer:
                 if stopping:
                     raise Interrupted
 
-    def _step(self, batch: Batch, crops: float, number: int) -> Tensor:
-        """`crops` counts the usable ones on all ranks. Returns this rank's summed loss."""
-        accelerator, total = self.ranks.accelerator, torch.zeros((), device=self.ranks.device)
+    def _step(self, passes: list[Batch], crops: float, number: int) -> Tensor:
+        """`crops` counts the usable ones on all ranks. Returns their summed loss."""
+        accelerator, schedule = self.ranks.accelerator, self.schedule
         for group in self.optimiser.param_groups:
-            group["lr"] = self.schedule.learning_rate(number)
-        passes = min(self.schedule.passes(self.ranks.count), len(batch.weight))
-        for index, (pixels, order, weight) in enumerate(zip(*(t.tensor_split(passes) for t in batch), strict=True)):
-            with accelerator.no_sync(self.model) if index < passes - 1 else nullcontext():
-                loss = (self.forward(pixels, order, self.shown) * weight).sum()
+            group["lr"] = schedule.encoder_rate(number) if group["is_encoder"] else schedule.learning_rate(number)
+        total: Sums = {}
+        for batch in passes:
+            with nullcontext() if batch is passes[-1] else accelerator.no_sync(self.model):
+                sums = self.forward(batch)
                 if self.unchecked:
-                    self._check_compiled(loss, pixels, order, weight)
+                    self._check_compiled(sums["loss"], batch)
                 # DDP averages over ranks; this makes it the mean over crops.
-                accelerator.backward(loss * (self.ranks.count / max(crops, 1)))
-            total += loss.detach()
+                accelerator.backward(sums["loss"] * (self.ranks.count / max(crops, 1)))
+            total = added_up(total, sums)
+        if self.pretext.most_gradient:
+            accelerator.clip_grad_norm_(self.pretext.parameters(), self.pretext.most_gradient)
         self.optimiser.step()
         self.optimiser.zero_grad()
-        return total
+        total = {name: summed_on_device(value) for name, value in total.items()}
+        self.pretext.after_step(total, crops, number, schedule.total)
+        return total["loss"]
 
     @torch.no_grad()
-    def _check_compiled(self, loss: Tensor, pixels: Tensor, order: Tensor, weight: Tensor) -> None:
+    def _check_compiled(self, loss: Tensor, batch: Batch) -> None:
         self.unchecked = False
-        if not torch.allclose(loss, (self.mae(pixels, order, self.shown) * weight).sum(), rtol=0.02, equal_nan=True):
+        if not torch.allclose(loss, self.pretext(batch)["loss"], rtol=0.02, equal_nan=True):
             raise WorkError("The compiled model does not give the plain one's loss; resume with --set compile=false.")
 
-    @torch.no_grad()
-    def evaluate(self, split: str) -> tuple[float, float]:
-        """The loss, and that of predicting every masked pixel as their mean. Batches are the same on any ranks."""
-        size, data = EVALUATION_BATCH[self.ranks.device.type], self.data[split]
-        spans = [(0, start, min(start + size, data.total)) for start in range(0, data.total, size)]
-        sums = torch.zeros(4, dtype=torch.float64, device=self.ranks.device)
-        self.mae.eval()
-        # Empty batches give every rank the same number, so that they can agree to stop after any of them.
-        spans += [(0, 0, 0)] * (-len(spans) % self.ranks.count)
-        for batch in self._load(split, spans[self.ranks.rank :: self.ranks.count]):
-            if self.ranks.total([self.stop.asked])[0]:
-                raise Interrupted
-            crops, order, weight = self._on_device(batch)
-            with self.ranks.accelerator.autocast():
-                predicted, target = self.mae.predict(crops, order, self.shown)
-            each = [(predicted - target).square(), target, target.square()]
-            sums += torch.stack([weight, *(values.mean(dim=(1, 2)) * weight for values in each)]).double().sum(dim=1)
-        count, loss, mean, square = self.ranks.total(sums.tolist())
-        return (loss / count, square / count - (mean / count) ** 2) if count else (math.inf, math.inf)
+    def _read(self) -> Reading:
+        if self.prober:
+            return self.prober.read(self.write, self.pretext.exported.embed_dim)
+        return Reading(self.val.effective_rank(), np.zeros(0))
+
+    def _read_the_start(self) -> None:
+        progress, reading = self.state.progress, self._read()
+        progress.start_rank, self.state.scores["start"] = reading.rank, reading.scores
+        self._keep_as_best(reading)
+        if self.probe:
+            line = {"epoch": 0, "train_loss": None, "val_loss": None}
+            progress.history.append(line | {"probe": reading.scores[0], "effective_rank": reading.rank})
+        self._save()
+        if self.probe:
+            self.monitor.ended(progress)
+
+    def _keep_as_best(self, reading: Reading) -> None:
+        progress = self.state.progress
+        progress.best_epoch, self.state.best = progress.epoch, to_arrays(self.pretext.learnt())
+        self.state.scores["best"] = reading.scores
+        if self.ranks.rank == 0 and (progress.epoch or self.probe):
+            publish_best(self.write, self.folder, progress.epoch)
 
     def _end_epoch(self) -> None:
+        progress = self.state.progress
         try:
-            progress, (loss, baseline) = self.state.progress, self.evaluate("val")
+            line, reading = self._line_for_the_epoch()
         except Interrupted:
             self._save()  # with every step of the epoch done, so it resumes at validation
             raise
-        if math.isinf(baseline) or not progress.crops:
+        improved = self._improves(line)
+        progress.history.append(line)
+        if not (self.probe and improved):
+            progress.collapsed = has_collapsed(reading.rank, self._healthy_rank(), progress.start_rank)
+        progress.start_next_epoch()
+        if not progress.collapsed and (improved or self._chosen_by() == "nothing"):
+            self._keep_as_best(reading)
+        self._save()
+        self.monitor.ended(progress)
+
+    def _line_for_the_epoch(self) -> tuple[Json, Reading]:
+        progress, (loss, figures) = self.state.progress, self.val.loss()
+        self.monitor.unreadable(progress)
+        if loss is None or not progress.crops:
             raise WorkError("No crop has enough retina to train or validate on; raise max_black, or check the images.")
         if not math.isfinite(loss):
             raise diverged(progress)
-        line = {"epoch": progress.epoch + 1, "train_loss": progress.loss / progress.crops, "val_loss": loss}
-        rate = self.schedule.learning_rate((progress.epoch + 1) * self.schedule.steps - 1)
-        progress.history.append({**line, "val_loss_of_mean": baseline, "learning_rate": rate, **self.monitor.speed()})
-        progress.epoch, progress.step, progress.loss, progress.crops = progress.epoch + 1, 0, 0.0, 0.0
-        if not progress.best_epoch or loss < progress.history[progress.best_epoch - 1]["val_loss"]:
-            progress.best_epoch, self.state.best = progress.epoch, to_arrays(self.mae.state_dict())
-        self._save()
-        self.monitor.ended(progress, self.mae, self.data["val"], self.shown)
+        rate, reading = self.schedule.learning_rate((progress.epoch + 1) * self.schedule.steps - 1), self._read()
+        line = {"epoch": progress.epoch + 1, "train_loss": progress.loss / progress.crops, "val_loss": loss, **figures}
+        line |= {"learning_rate": rate, **self.monitor.speed()}
+        return line | ({"probe": reading.scores[0]} if self.probe else {}) | {"effective_rank": reading.rank}, reading
+
+    def _healthy_rank(self) -> float:
+        """The start's. But a new encoder's can fall while it learns, and its loss then shows which epoch was sound."""
+        progress = self.state.progress
+        if not (self.pretext.is_new and self.pretext.loss_ranks_epochs):
+            return progress.start_rank
+        trained = [line for line in progress.history if line["epoch"]]
+        return min(trained, key=lambda line: line["val_loss"]).get("effective_rank", 0)
+
+    def _chosen_by(self) -> str:
+        return "probe" if self.probe else "loss" if self.pretext.loss_ranks_epochs else "nothing"
+
+    def _improves(self, line: Json) -> bool:
+        best = self.state.progress.best_line()
+        if self.probe:
+            return bool(line["probe"] > best["probe"])
+        return self.pretext.loss_ranks_epochs and line["val_loss"] < best.get("val_loss", math.inf)
 
     def _save(self) -> None:
         self.state.require_finite()
@@ -171,23 +228,30 @@ class Pretrainer:
         self.saved_at = time.monotonic()
 
     def _finish(self) -> Json:
-        progress = self.state.progress
-        self.mae.load_state_dict(to_tensors(self.state.best))
-        test_loss = self.evaluate("test")[0] if self.index.count("test") else math.inf
-        best = progress.history[progress.best_epoch - 1]
+        progress, best = self.state.progress, self.state.progress.best_line()
+        self.pretext.restore(to_tensors(self.state.best))
         summary = {
             "epochs": progress.epoch,
             "best_epoch": progress.best_epoch,
-            **{name: best[name] for name in ("val_loss", "val_loss_of_mean")},
-            "test_loss": test_loss if math.isfinite(test_loss) else None,
+            **{name: best.get(name) for name in ("val_loss", "val_loss_of_mean")},
+            "test_loss": self.test.loss()[0] if progress.best_epoch else None,
+            "chosen_by": self._chosen_by(),
+            "sweep_settings": sweep_settings(self.how, self.index),
+            "probe": self._probe_summary(self.probe) if self.probe else None,
         }
         if self.ranks.rank == 0:
-            self.monitor.finished(progress, self.mae, self.data["val"], self.shown)
-            recipe = {"canvas": self.index.about["size"], "tile": TILE, "channels": 1, "mean": 0.5, "std": 0.5}
-            about = {**self.recipe, "input": recipe, "settings": self.how.science(), "shards": self.index.key}
-            write_arrays(
-                self.folder / ENCODER_FILE, to_arrays(self.mae.encoder.state_dict()), about, "encoder", durable=True
-            )
+            self.monitor.draw(progress)
+            self.write(self.folder / ENCODER_FILE)
         self.ranks.meet()
         self.ranks.accelerator.end_training()
         return summary
+
+    def _probe_summary(self, probe: ProbeSet) -> Json:
+        start, best = self.state.scores["start"], self.state.scores["best"]
+        estimate = gain(probe, best, start)
+        return {
+            "metric": probe.target.primary,
+            "images": len(probe.paths),
+            **{"start": start[0], "best": best[0], "end": self.state.progress.history[-1]["probe"]},
+            "interval": [None if math.isnan(end) else end for end in (estimate.low, estimate.high)],
+        }

@@ -1,7 +1,6 @@
 """index.json: what a shard set holds, and the checks that it still does."""
 
-import os
-import zlib
+import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,6 +10,8 @@ from uwfmil.core.files import Json, read_json, write_json
 from uwfmil.core.keys import hash_file, key_of, stamp_of
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted
+from uwfmil.imaging.settings import Images
+from uwfmil.shards.sources import PRIVATE
 
 INDEX = "index.json"
 SPLITS = ("train", "val", "test")
@@ -24,7 +25,7 @@ class Shard:
     bytes: int
     sha256: str
     stamp: str
-    members: list[list[int]]  # offset, length and CRC-32 of each image, so that any one can be read alone
+    members: list[list[int]]  # offset, length and CRC-32 of each image (in a foreign shard, of its name)
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,31 @@ class Index:
 
     @property
     def key(self) -> str:
-        return key_of([(shard.name, shard.sha256) for shard in self.shards])
+        return key_of([(Path(shard.name).name, shard.sha256) for shard in self.shards])
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another tool wrote the tars, whose images can then be of any size and format."""
+        return bool(self.about.get("foreign"))
+
+    @property
+    def canvas(self) -> Images:
+        """How an image file becomes what pretraining crops."""
+        return Images(**{name: value for name, value in self.about.items() if name in Images.model_fields})
 
     def write(self) -> None:
         content = {"counts": {split: self.count(split) for split in SPLITS}, "about": self.about}
         write_json(self.folder / INDEX, {**content, "shards": [asdict(shard) for shard in self.shards]}, "shards")
+
+
+def is_own_set(folder: Path) -> bool:
+    """Whole or not: tars that `uwfmil shard` has yet to index must not pass for another tool's."""
+    if (folder / PRIVATE / "state").is_dir():
+        return True
+    try:
+        return json.loads((folder / INDEX).read_bytes())["format"] == "shards"
+    except (OSError, ValueError, LookupError, TypeError):  # other tools have their own index.json
+        return False
 
 
 def read_index(folder: Path) -> Index:
@@ -84,14 +105,6 @@ def _member_count(path: Path) -> int:
 
 def damaged(found: list[str]) -> str:
     return f"Damaged shards: {listed(found, 5)}; copy them again, or delete them and repeat `uwfmil shard`."
-
-
-def read_member(path: Path, offset: int, length: int, crc: int) -> bytes:
-    with path.open("rb", buffering=0) as file:
-        content = os.pread(file.fileno(), length, offset)
-    if zlib.crc32(content) != crc:
-        raise WorkError(damaged([f"{path.name} does not match its checksum"]))
-    return content
 
 
 def verify_shards(folder: Path) -> str:

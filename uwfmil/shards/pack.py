@@ -1,6 +1,5 @@
-"""Writes one shard: a plain tar of grey images under generated keys, with nothing else from their files."""
+"""Writes one shard: a WebDataset tar of images under generated keys, with nothing else from their files."""
 
-import io
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
@@ -21,11 +19,10 @@ from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.pixels import unreadable_source
 from uwfmil.imaging.reasons import Reason, Rejected, Why
 from uwfmil.imaging.repeats import SIGNATURE, found_among
-from uwfmil.imaging.settings import Decoding, Images
+from uwfmil.shards.codec import SUFFIXES, compressed
 from uwfmil.shards.index import Shard
 from uwfmil.shards.settings import Sharding
 
-SUFFIXES = {"png": "png", "jpeg": "jpg"}
 Converted = tuple[bytes, Array] | str  # an image and its signature, or the reason to leave it out
 
 
@@ -36,21 +33,13 @@ class Packed(NamedTuple):
     signatures: Array  # of those stored
 
 
-def canvas_settings(how: Sharding) -> Images:
-    return Images(size=how.size, **{name: getattr(how, name) for name in Decoding.model_fields})
-
-
-def compressed(pixels: Array, how: Sharding) -> bytes:
-    buffer = io.BytesIO()
-    # Run-length matching is several times faster than zlib's default, and no larger on photographs.
-    options = {"compress_type": zlib.Z_RLE} if how.format == "png" else {"quality": how.quality}
-    Image.fromarray(pixels).save(buffer, how.format.upper(), **options)
-    return buffer.getvalue()
-
-
-def pack_shard(path: Path, sources: Sequence[str], how: Sharding, excluded: Array, stop: Stop) -> Packed:
+def pack_shard(
+    path: Path, sources: Sequence[str], how: Sharding, excluded: Array, stop: Stop, first_format: bool = False
+) -> Packed:
     """`excluded` holds the signatures of eyes that must stay out."""
-    images = canvas_settings(how)
+    from webdataset import TarWriter  # it imports torch, which planning is spared
+
+    images = how.canvas()
 
     def convert(source: str) -> Converted:
         try:
@@ -59,18 +48,25 @@ def pack_shard(path: Path, sources: Sequence[str], how: Sharding, excluded: Arra
             return str(reason)
         except OSError as error:
             raise unreadable_source(error) from None
-        return compressed(canvas.pixels[0], how), canvas.signature
+        return compressed(canvas.pixels, how, first_format), canvas.signature
 
     keys, reasons, signatures = [], [], []
     members: list[list[int]] = []
-    with publishing(path, durable=True) as draft, tarfile.open(draft, "w", format=tarfile.USTAR_FORMAT) as tar:
+    with (
+        publishing(path, durable=True) as draft,
+        draft.open("wb") as file,
+        # With no time or owner in it, a shard that is packed again has the same bytes.
+        TarWriter(file, user="", group="", mode=0o644, encoder=False, mtime=0) as tar,
+    ):
         for result in _without(excluded, map_ahead(convert, sources, cores())):
             stop.check()
             reasons.append(result if isinstance(result, str) else "")
             keys.append("" if isinstance(result, str) else f"{path.stem}-{len(members):06}")
             if not isinstance(result, str):
-                members.append(_add(tar, f"{keys[-1]}.{SUFFIXES[how.format]}", result[0]))
-                signatures.append(result[1])
+                content, signature = result
+                members.append([tar.tarstream.offset + tarfile.BLOCKSIZE, len(content), zlib.crc32(content)])
+                tar.write({"__key__": keys[-1], SUFFIXES[how.format]: content})
+                signatures.append(signature)
     split = path.name.partition("-")[0]
     shard = Shard(path.name, split, len(members), path.stat().st_size, hash_file(path), stamp_of(path), members)
     return Packed(shard, keys, reasons, np.array(signatures, np.int8).reshape(-1, SIGNATURE))
@@ -82,11 +78,3 @@ def _without(excluded: Array, results: Iterator[Converted]) -> Iterator[Converte
         signatures = np.array([np.zeros(SIGNATURE) if isinstance(item, str) else item[1] for item in batch])
         for item, found in zip(batch, found_among(signatures, excluded), strict=True):
             yield str(Reason(Why.EXCLUDED, "looks like an image of a labelled cohort")) if found else item
-
-
-def _add(tar: tarfile.TarFile, name: str, content: bytes) -> list[int]:
-    member = tarfile.TarInfo(name)
-    member.size = len(content)
-    offset = tar.offset + tarfile.BLOCKSIZE
-    tar.addfile(member, io.BytesIO(content))
-    return [offset, len(content), zlib.crc32(content)]

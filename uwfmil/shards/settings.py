@@ -1,17 +1,28 @@
 """The settings of a shard set."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from uwfmil.core.config import Share
-from uwfmil.imaging.settings import Decoding
+from uwfmil.core.config import Share, added
+from uwfmil.imaging.settings import Decoding, Images
+
+Side = Annotated[int, Field(ge=224, le=8192)]
+Colour = Literal["grey", "rgb", "red-green", "green"]
 
 
 class Sharding(Decoding):
-    size: Annotated[int, Field(ge=224, le=8192)] = 1024
+    size: Side = 1024
+    colour: Colour = added("grey")
     format: Literal["png", "jpeg"] = "png"
     quality: Annotated[int, Field(ge=1, le=100)] = 95
     shard_size: PositiveInt = 500
     seed: int = 0
     max_rejected: Share = 0.1
+
+    def identity(self) -> dict[str, Any]:
+        """What decides the shards."""
+        return self.model_dump(exclude={"max_rejected"})
+
+    def canvas(self) -> Images:
+        return Images(**self.model_dump(include={"size", "colour", *Decoding.model_fields}))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from uwfmil.core.files import Json
+from uwfmil.pretrain.settings import with_first_defaults
 from uwfmil.workflows.pretrain.step import PretrainStep
 from uwfmil.workflows.sweep.feature_set import FeatureSet
 from uwfmil.workflows.sweep.steps.head import HeadStep
@@ -32,4 +33,4 @@ def merge(**inputs: Any) -> MergeStep:
 
 def pretrain(**inputs: Any) -> PretrainStep:
     kept = {name: inputs[name] for name in ("shards", "index", "device", "init")}
-    return PretrainStep(**kept, how=inputs["settings"], id="")
+    return PretrainStep(**kept, how=with_first_defaults(inputs["settings"]), id="")

@@ -6,24 +6,34 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from uwfmil.cluster.graph import Plan
-from uwfmil.cluster.ledger import Ledger
+from uwfmil.cluster.graph import Plan, Task
+from uwfmil.cluster.ledger import STATE
 from uwfmil.cluster.local import Pool
 from uwfmil.cluster.status import is_active
 from uwfmil.cohort.folders import make_picture_folder
+from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import merged, nested, read_toml, validated
 from uwfmil.core.errors import InputError, listed, require_extra
 from uwfmil.core.files import Json, read_json_if_there, versioned, write_once
 from uwfmil.core.machine import gpu_names
+from uwfmil.core.messages import counted, say
 from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.pretrained import RUN_FILE
-from uwfmil.encoders.sources.registry import parse_encoder
+from uwfmil.encoders.sources.registry import parse_encoder, source_of
+from uwfmil.encoders.trial import tried
 from uwfmil.encoders.weights import Weights
-from uwfmil.pretrain.settings import Pretraining
-from uwfmil.shards.index import Index, damaged, faults, read_index
+from uwfmil.imaging.settings import Images
+from uwfmil.pretrain.probe_set import Probed, record_probed
+from uwfmil.pretrain.settings import Pretraining, with_first_defaults
+from uwfmil.shards.foreign import find_tars, index_foreign
+from uwfmil.shards.index import SPLITS, Index, damaged, faults, is_own_set, read_index
 from uwfmil.workflows.launch import Launch, conclude, start
 from uwfmil.workflows.outputs import ledger_for
+from uwfmil.workflows.pretrain.probing import choose_probe
 from uwfmil.workflows.pretrain.step import PretrainStep
+
+INPUTS = "shards", "init weights", "the probe's images"  # known in a run's identity by their hashes
+FOREIGN = "shards"
 
 
 class Hardware(NamedTuple):
@@ -32,22 +42,38 @@ class Hardware(NamedTuple):
     nodes: int = 1
 
 
-def load_recipe(path: Path | None, overrides: Mapping[str, Any]) -> Pretraining:
-    content = merged(read_toml(path, "study") if path else {}, nested(overrides))
-    return validated(Pretraining, content, str(path or "Settings"))
+def load_recipe(path: Path | None, overrides: Mapping[str, Any], out: Path | None = None) -> Pretraining:
+    """A run in `out` that began in the first format keeps the defaults that it began with."""
+    content, where = read_toml(path, "study") if path else {}, str(path or "Settings")
+    content = merged(_with_probe_table(content), _with_probe_table(nested(overrides)))
+    if "probe" in content:
+        if not content["probe"].get("source"):
+            raise InputError("Columns and classes describe the probe's data; name that with --probe DATA.")
+        content["probe"] = validated(Dataset, content["probe"], f"{where}: probe")
+    is_first_format = out and out.is_dir() and _is_under_way(out) and "method" not in _known_identity(out)
+    return validated(Pretraining, with_first_defaults(content) if is_first_format else content, where)
+
+
+def _with_probe_table(content: Json) -> Json:
+    """A path alone is short for a table with that source."""
+    is_table = isinstance(content.get("probe", {}), dict)
+    return content if is_table else content | {"probe": {"source": content["probe"]}}
 
 
 def run_pretraining(
     how: Pretraining, shards: Path, out: Path, hardware: Hardware, launch: Launch, weights: str | None = None
 ) -> Json | None:
     """Its summary, once it has run to its end."""
-    device, ledger, index = _device(hardware, launch), ledger_for(out, PretrainStep), _sound_index(shards)
+    device, ledger = _device(hardware, launch), ledger_for(out, PretrainStep)
+    index = _sound_index(shards, how, ledger.folder / FOREIGN)
     if how.tracker:
         require_extra(how.tracker, how.tracker, f"The tracker {how.tracker}")
+    if idle := how.idle():
+        say(f"Warning: this run does not read {listed(idle)}; check --method, --init and --probe.")
     init = _initial_weights(how, weights)
-    identity = {**how.science(), "shards": index.key, "init weights": init.sha256 if init else None}
-    run = _run_id(out, ledger, identity, launch.dry_run)
-    ranks = hardware.gpus or hardware.processes or 1
+    probe, probed = choose_probe(how.probe, how.probe_images, index.canvas) if how.probe else (None, None)
+    inputs = dict(zip(INPUTS, (index.key, init and init.sha256, probe and probe.key()), strict=True))
+    run = _run_id(out, how.science() | inputs, launch.dry_run)
     step = PretrainStep(
         id=run,
         how=how,
@@ -55,10 +81,18 @@ def run_pretraining(
         index=index.key,
         init=init,
         device=device,
-        ranks=ranks,
+        ranks=hardware.gpus or hardware.processes or 1,
         nodes=hardware.nodes,
+        probe=probe,
     )
-    if not start(out, ledger, Plan.of([step]), launch, Pool(), lambda _: None):
+
+    def before(_: list[Task]) -> None:
+        if index.is_foreign:
+            index.write()
+        inherited = Probed.read(source_of(init).run_folder(init)) if init else None
+        record_probed(out, [part for part in (probed, inherited) if part])
+
+    if not start(out, ledger, Plan.of([step]), launch, Pool(), before):
         return None
     conclude(out)
     return ledger.read("done", run)["result"]
@@ -82,10 +116,19 @@ def _device(hardware: Hardware, launch: Launch) -> str:
     return device
 
 
-def _sound_index(shards: Path) -> Index:
-    index = read_index(shards)
-    if found := faults(index, thorough=False):
-        raise InputError(damaged(found))
+def _sound_index(shards: Path, how: Pretraining, foreign: Path) -> Index:
+    """`foreign` is where the index of another tool's shards is kept."""
+    canvas = how.model_dump(include={"size", "colour"}, exclude_none=True)
+    if not is_own_set(shards) and (tars := find_tars(shards)):
+        index = index_foreign(tars, Images(**canvas), foreign)
+        counts = ", ".join(f"{index.count(split):,} {split}" for split in SPLITS)
+        say(f"{counted(len(tars), 'tar')} of another tool: {counts}; {index.canvas.size} px, {index.canvas.colour}.")
+    else:
+        index = read_index(shards)
+        if found := faults(index, thorough=False):
+            raise InputError(damaged(found))
+        if wrong := [name for name, value in canvas.items() if value != getattr(index.canvas, name)]:
+            raise InputError(f"{shards} has its own {wrong[0]}; change that with `uwfmil shard --set {wrong[0]}=...`.")
     for split in ("train", "val"):
         if not index.count(split):
             raise InputError(f"{shards} has no {split} images; shard more of them.")
@@ -98,22 +141,39 @@ def _initial_weights(how: Pretraining, path: str | None) -> Weights | None:
             raise InputError("--weights are those of the model that --init names; give both.")
         return None
     wanted = parse_encoder(how.init, Path.cwd())
-    if wanted.library != "timm":
-        raise InputError(f"--init takes a timm ViT, and {how.init} is not one; try timm:vit_small_patch16_224.dino.")
-    return pin(wanted.model_copy(update={"path": str(Path(path).absolute()) if path else ""}))
+    try:
+        source_of(wanted).require_tokens(wanted)
+    except InputError:
+        raise InputError(f"--init takes a ViT, and {how.init} is not one; try vit-b-dinov3.") from None
+    return tried(pin(wanted.model_copy(update={"path": str(Path(path).absolute())}) if path else wanted), [], None)
 
 
-def _run_id(out: Path, ledger: Ledger, identity: Json, dry_run: bool) -> str:
+def _is_under_way(out: Path) -> bool:
+    return any(out.glob("*.safetensors")) or is_active(out / STATE)
+
+
+def _known_identity(out: Path) -> Json:
+    return read_json_if_there(out / RUN_FILE).get("identity", {})
+
+
+def _completed(identity: Json) -> Json:
+    """With the settings that were added after it was written, as they must then have been."""
+    settings = {name: value for name, value in identity.items() if name not in INPUTS}
+    return Pretraining(**with_first_defaults(settings)).science() | dict.fromkeys(INPUTS) | identity
+
+
+def _run_id(out: Path, identity: Json, dry_run: bool) -> str:
     """The same for every resume. A sweep that waits for this run knows it by its id."""
     known = read_json_if_there(out / RUN_FILE)
-    if known.get("identity") == identity:
+    before = _completed(known.get("identity", {}))
+    is_under_way = _is_under_way(out)
+    if known and identity == (before if is_under_way else known["identity"]):
         return str(known["id"])
-    if any(out.glob("*.safetensors")) or is_active(ledger.folder):
-        before = known.get("identity", {})
+    if is_under_way:
         changed = [
-            name if name in ("shards", "init weights") else f"{name}, which was {before.get(name)}"
+            name if name in INPUTS else f"{name}, which was {before[name]}"
             for name in identity
-            if before.get(name) != identity[name]
+            if before[name] != identity[name]
         ]
         raise InputError(
             f"{out} holds a run with other settings ({listed(changed, 4)}); "
@@ -126,4 +186,4 @@ def _run_id(out: Path, ledger: Ledger, identity: Json, dry_run: bool) -> str:
     if known:
         (out / RUN_FILE).unlink()
     write_once(out / RUN_FILE, json.dumps(versioned("state", {"id": run, "identity": identity})))
-    return _run_id(out, ledger, identity, dry_run)  # of two who start at once, the first one's id stands
+    return _run_id(out, identity, dry_run)  # of two who start at once, the first one's id stands

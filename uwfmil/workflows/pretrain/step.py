@@ -10,6 +10,7 @@ from uwfmil.core.keys import hash_file
 from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE
 from uwfmil.encoders.weights import Weights
+from uwfmil.pretrain.probe_set import ProbeSet
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import read_index
 
@@ -26,6 +27,7 @@ class PretrainStep(Step):
     device: str
     ranks: int = 1
     nodes: int = 1
+    probe: ProbeSet | None = None
 
     def key(self) -> str:
         return self.id
@@ -41,7 +43,8 @@ class PretrainStep(Step):
         if index.key != self.index:
             raise InputError(f"The shards in {self.shards} changed after this run was submitted; use a new --out.")
         ranks = Ranks(self.how, self.device, self.ranks * self.nodes, out)
-        summary = Pretrainer(out, index, self.how, self.init and verified(self.init), ranks, context.stop).run()
+        start = self.init and verified(self.init)
+        summary = Pretrainer(out, index, self.how, start, ranks, context.stop, self.probe).run()
         if ranks.rank:
             return Outcome()
         return Outcome([out / ENCODER_FILE], result={**summary, "sha256": hash_file(out / ENCODER_FILE)})

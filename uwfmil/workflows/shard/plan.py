@@ -30,7 +30,7 @@ from uwfmil.workflows.shard.steps import IndexStep, PackStep, ScanStep, SelectSt
 from uwfmil.workflows.sweep.definition import load_study
 
 CHUNKS: dict[Literal["sources", "excluded_files"], int] = {"sources": 5000, "excluded_files": 1000}
-BYTES_A_PIXEL = {"png": 0.3, "jpeg": 0.1}  # low guesses: the check is for a disk that is plainly too small
+BYTES_A_SAMPLE = {"png": 0.3, "jpeg": 0.1}  # low guesses: the check is for a disk that is plainly too small
 
 
 def make_shards(
@@ -41,23 +41,28 @@ def make_shards(
     spec = validated(Dataset, dataset, "Settings")
     listing = read_any_listing(spec, labelled=False)
     inputs = _inputs(listing, [cohort for path in exclude for cohort in _excluded(path, spec)], how)
-    plan = _plan(inputs, name := key_of(inputs), how)
     # A forgotten --exclude or patient flag must not quietly replace the shards with leaky ones.
     origin = {
         "source": str(listing.source),
         "reading": spec.model_dump(exclude={"source"}, exclude_defaults=True),
         "exclude": sorted(str(path.absolute()) for path in exclude),
-        "settings": how.model_dump(exclude={"max_rejected"}),
+        "settings": how.identity(),
     }
+    known, name = read_json_if_there(ledger.folder / "origin.json"), key_of(inputs)
+    # A shard that is packed again must get its old bytes, or the runs on its set could not resume.
+    is_mended = known.get("origin") == origin and ShardFolder(ledger, name, "").inputs_file.exists()
+    first_format = is_mended and known.get("first_format", True)
+    plan = _plan(inputs, name, how, first_format)
 
     def before(to_do: list[Task]) -> None:
         if not overwrite:
-            _refuse_to_replace(out, read_json_if_there(ledger.folder / "origin.json").get("origin"), origin)
+            _refuse_to_replace(out, known.get("origin"), origin)
         packing = [task.step.tar for task in to_do if isinstance(task.step, PackStep)]
         fresh = sum(len(inputs["shards"][tar]) for tar in packing if not (out / tar).exists())
-        require_space(out, fresh * how.size**2 * BYTES_A_PIXEL[how.format], "free some, or choose another --out")
+        samples = fresh * how.size**2 * how.canvas().channels
+        require_space(out, samples * BYTES_A_SAMPLE[how.format], "free some, or choose another --out")
         if to_do:
-            write_json(ledger.folder / "origin.json", {"origin": origin})
+            write_json(ledger.folder / "origin.json", {"origin": origin, "first_format": first_format})
             write_json(ShardFolder(ledger, name, "").inputs_file, inputs)
             (out / INDEX).unlink(missing_ok=True)  # until it is written again, nothing will train on these shards
             say(f"Packing {counted(len(inputs['sources']), 'image')} into {counted(len(inputs['shards']), 'shard')}.")
@@ -126,12 +131,15 @@ def _exclusion_notes(listing: Listing, cohort: Listing) -> list[str]:
     return notes
 
 
-def _plan(inputs: Json, name: str, how: Sharding) -> Plan:
+def _plan(inputs: Json, name: str, how: Sharding, first_format: bool) -> Plan:
     scans = [
         ScanStep(inputs=name, how=how, kind=kind, start=start, size=size)
         for kind, size in CHUNKS.items()
         for start in range(0, len(inputs[kind]), size)
     ]
     select = SelectStep(inputs=name, how=how, after=(ScanStep.stage,))
-    packs = [PackStep(inputs=name, how=how, after=(SelectStep.stage,), tar=tar) for tar in inputs["shards"]]
+    packs = [
+        PackStep(inputs=name, how=how, after=(SelectStep.stage,), tar=tar, first_format=first_format)
+        for tar in inputs["shards"]
+    ]
     return Plan.of([*scans, select, *packs, IndexStep(inputs=name, how=how, after=(SelectStep.stage, PackStep.stage))])

@@ -24,7 +24,7 @@ from uwfmil.imaging.reasons import Reason, Why, by_reason, too_many_rejected
 from uwfmil.imaging.repeats import SIGNATURE
 from uwfmil.shards.index import INDEX, Index, Shard
 from uwfmil.shards.layout import Original
-from uwfmil.shards.pack import canvas_settings, pack_shard
+from uwfmil.shards.pack import pack_shard
 from uwfmil.shards.settings import Sharding
 from uwfmil.shards.sources import LEFT_OUT, SIGNATURES, SOURCE_MAP
 
@@ -34,8 +34,7 @@ class ShardStep(Step):
     how: Sharding
 
     def set_key(self) -> str:
-        settings = self.how.model_dump(exclude={"max_rejected"})
-        return key_of(REVISIONS["shard"], REVISIONS["prepare"], self.inputs, settings)
+        return key_of(REVISIONS["shard"], REVISIONS["prepare"], self.inputs, self.how.identity())
 
     def folder(self, context: Context) -> "ShardFolder":
         # Every plan writes the same file names.
@@ -87,7 +86,7 @@ class ScanStep(ShardStep):
 
         def inspected(row: list[str]) -> Inspected:
             context.stop.check()
-            return inspect_image(row[0], canvas_settings(self.how))
+            return inspect_image(row[0], self.how.canvas())
 
         folder = self.folder(context)
         rows = read_json(folder.inputs_file)[self.kind][self.start : self.start + self.size]
@@ -125,6 +124,7 @@ class PackStep(ShardStep):
     usual = Needs("process", cpus=4, memory_gb=4)
 
     tar: str
+    first_format: bool = False  # it mends a set that was made in that format
 
     def name(self) -> str:
         return f"pack/{self.tar}"
@@ -137,7 +137,8 @@ class PackStep(ShardStep):
         listing, path = read_json(folder.scratch(self.tar, "json"))["sources"], folder.private.parent / self.tar
         wanted = [source for source in listing if not source["reason"]]
         excluded = read_arrays(folder.scratch("excluded"))[0]["signatures"]
-        packed = pack_shard(path, [source["path"] for source in wanted], self.how, excluded, context.stop)
+        files = [source["path"] for source in wanted]
+        packed = pack_shard(path, files, self.how, excluded, context.stop, self.first_format)
         for source, key, reason in zip(wanted, packed.keys, packed.reasons, strict=True):
             source |= {"key": key, "reason": reason, "shard": self.tar}
         about = {"shard": asdict(packed.shard), "sources": listing}

@@ -1,0 +1,169 @@
+"""The order of an epoch, the reader, and shards that another tool wrote."""
+
+import io
+import shutil
+import tarfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from pretexts import CPU, metrics, tiny_pretext
+from support import InputError, pinned, stamps, uwfmil
+
+from uwfmil.cohort.synthetic import draw_eye
+from uwfmil.core.errors import WorkError
+from uwfmil.encoders.sources.registry import load_network
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.settings import Images
+from uwfmil.pretrain.feed import Feed
+from uwfmil.pretrain.schedule import cut_up
+from uwfmil.shards import stream
+from uwfmil.shards.codec import foreign_canvas
+from uwfmil.shards.foreign import find_tars, index_foreign
+from uwfmil.shards.index import read_index
+from uwfmil.shards.order import BUFFER, Order, first_format_order, shuffled_order, stored_order
+from uwfmil.shards.stream import stream_images
+
+CANVAS = Images(size=224)
+
+
+@given(st.lists(st.integers(0, 400), min_size=1, max_size=12).filter(sum), st.integers(0, 9))
+def test_every_order_has_each_image_once(counts, epoch):
+    for order in (stored_order(counts), shuffled_order(counts, 0, epoch), first_format_order(counts, 0, epoch)):
+        assert sorted(order.images) == list(range(sum(counts)))
+
+
+def test_a_lane_goes_front_to_back_through_its_buffer_and_epochs_differ():
+    orders = [shuffled_order([500] * 40, 0, epoch) for epoch in (1, 2, 1)]
+    assert orders[0].images.tolist() == orders[2].images.tolist() != orders[1].images.tolist()
+    images, lanes = orders[0]
+    assert len(set(images[:96] // 500)) == 40  # one batch draws on every shard
+    for lane in (images[lanes == number] for number in range(96)):
+        assert (np.diff(lane) < 0).mean() > 0.3
+        for shard in set(lane // 500):
+            own = lane[lane // 500 == shard]
+            assert np.abs(own - np.sort(own)).max() < BUFFER
+
+
+def test_the_reader_opens_a_shard_once_for_each_lane_and_gives_what_stock_webdataset_does(shards, monkeypatch):
+    index, opened, open_tar = read_index(shards), Counter(), stream.open_tar
+    paths = [str(shards / shard.name) for shard in index.of("train")]
+    expected = [sample["png"] for sample in webdataset.WebDataset(paths, shardshuffle=False)]
+    monkeypatch.setattr(stream, "open_tar", lambda path: opened.update([path]) or open_tar(path))
+    images, lanes = shuffled_order([shard.count for shard in index.of("train")], 0, 1)
+    assert list(stream_images(index, "train", Order(images, lanes))) == [expected[image] for image in images]
+    assert len(paths) <= opened.total() < len(paths) + len(set(lanes))
+    resumed = Order(images[7::3], lanes[7::3])
+    assert list(stream_images(index, "train", resumed)) == [expected[image] for image in resumed.images]
+
+
+@pytest.mark.parametrize("method", ["mae", "dino"])
+def test_a_batch_depends_on_neither_ranks_loaders_nor_where_the_epoch_resumed(shards, method):
+    index, pretext, spans = read_index(shards), tiny_pretext(method=method, crops=3), cut_up(0, 40, 10)
+    whole = list(Feed(index, "train", pretext).batches(1, spans, 0, CPU))[1:]
+    parts = [list(Feed(index, "train", pretext, rank, 3).batches(1, spans[1:], rank, CPU)) for rank in range(3)]
+    for batch, *shares in zip(whole, *parts, strict=True):
+        assert sorted(torch.cat([share.places for share in shares]).tolist()) == list(range(10))
+        for share in shares:
+            assert share.places.tolist() == sorted(share.places.tolist())
+            assert all(torch.equal(views, batch.views[name][share.places]) for name, views in share.views.items())
+    assert next(Feed(index, "train", pretext, 1, 2).batches(1, [(0, 3)], 1, CPU)).weight.tolist() == [0]
+
+
+def test_damage_that_appears_during_a_run_is_named(shards):
+    index = read_index(Path(shutil.copytree(shards, "s")))
+    with Path("s/val-000000.tar").open("r+b") as file:
+        file.seek(1000)
+        file.write(b"damage")
+    with pytest.raises(WorkError, match=r"^Damaged shards: val-000000\.tar"):
+        list(Feed(index, "val", tiny_pretext()).batches(0, [(0, 8)], 1, CPU))
+
+
+def encoded(image, kind):
+    image.save(buffer := io.BytesIO(), kind, **({"lossless": True} if kind == "WEBP" else {}))
+    return buffer.getvalue()
+
+
+def write_tar(path, members):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz" if str(path).endswith("gz") else "w") as tar:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+
+
+def foreign(source):
+    return index_foreign(find_tars(Path(source)), CANVAS, Path("kept"))
+
+
+@pytest.mark.parametrize("tar", ["a #1?/0.tar", "0.tar.gz"])
+def test_any_usual_image_in_a_foreign_tar_is_the_canvas_of_its_file(tar):
+    eye = draw_eye(0, size=(300, 240))
+    eye.save("eye.png")
+    deep = Image.fromarray(np.asarray(eye.convert("L")).astype(np.uint16) * 257)
+    kinds = {
+        "a.PNG": "PNG",
+        "b.image.webp": "WEBP",
+        "1.2.840.tif": "TIFF",
+        "1.2.841.bmp": "BMP",
+        "é/" * 80 + "c.ppm": "PPM",
+    }
+    images = {name: encoded(eye, kind) for name, kind in kinds.items()} | {"d.png": encoded(deep, "PNG")}
+    others = {"a.json": b"{}", "a.mask.png": b"no", "._b.png": b"no", "e.cls": b"1"}
+    write_tar(tar, dict(sorted((images | others).items())))
+    index, expected = foreign(tar), load_canvas(Path("eye.png"), CANVAS).pixels
+    found = [
+        content
+        for split in ("train", "val")
+        for content in stream_images(index, split, stored_order([index.count(split)]))
+    ]
+    assert found == [images[name] for name in sorted(images)]
+    assert all(np.array_equal(foreign_canvas(content, CANVAS), expected) for content in found)
+
+
+def test_foreign_shards_by_folder_or_pattern_with_their_own_split_or_ours():
+    for number in range(4):
+        write_tar(f"theirs/{number:03}.tar", {f"{number}-{image}.jpg": b"x" for image in range(5)})
+    assert [(shard.split, shard.count) for shard in foreign("theirs").shards[-2:]] == [("train", 3), ("val", 2)]
+    assert foreign("theirs").key == foreign("theirs/{000..003}.tar").key == foreign("theirs/*.tar").key
+    assert foreign("theirs/{001..002}.tar").count("train") == 9
+    with pytest.raises(InputError, match=r"no theirs/004\.tar"):
+        foreign("theirs/{000..004}.tar")
+    Path("theirs/002.tar").rename("theirs/eyes-validation-0.tar")
+    Path("theirs/003.tar").rename("theirs/test_0.tar")
+    assert [foreign("theirs").count(split) for split in ("train", "val", "test")] == [10, 5, 5]
+    Path("theirs/001.tar").write_bytes(Path("theirs/001.tar").read_bytes()[:2048])  # between two members
+    with pytest.raises(InputError, match=r"001\.tar is cut short"):
+        foreign("theirs")
+
+
+def test_our_own_tars_with_no_index_do_not_pass_for_foreign_ones(shards):
+    Path(shutil.copytree(shards, "s"), "index.json").unlink()
+    assert "There is no s/index.json" in uwfmil("pretrain", "--shards", "s", expect=2).err
+
+
+@pytest.mark.slow
+def test_pretraining_in_colour_on_what_webdatasets_own_writer_wrote():
+    Path("theirs").mkdir()
+    with webdataset.ShardWriter("theirs/%03d.tar", maxcount=7, verbose=0) as writer:
+        for number in range(20):
+            content = b"broken" if number == 3 else encoded(draw_eye(number, size=(300, 240)), "JPEG")
+            writer.write({"__key__": f"eye{number}", "jpeg": content, "json": {"number": number}})
+    Path("theirs/index.json").write_text('{"theirs": 1}')
+    before, small = stamps("theirs", "*"), ("--model=tiny", "--epochs=1", "--batch-size=6", "--set=crops=1")
+    command = ("pretrain", *small, "--set=size=256", "--set=colour=rgb", "--device=cpu", "--out", "run")
+    ran = uwfmil(*command, "--shards", "theirs/{000..002}.tar")
+    assert "18 train, 2 val, 0 test" in ran.err
+    assert "--set=images.size=256 --set=images.colour=rgb" in ran.err
+    assert metrics("run")[0]["val_loss"] > 0
+    assert "already done" in uwfmil(*command, "--shards", "theirs").err
+    assert stamps("theirs", "*") == before
+    assert "other settings (shards)" in uwfmil(*command, "--shards", "theirs/{000..001}.tar", expect=2).err
+    assert load_network(pinned("run")).channels == 3

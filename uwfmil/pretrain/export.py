@@ -1,0 +1,36 @@
+"""Writes the encoder as a plain timm ViT: when a run ends, and each time that it has a new best."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from uwfmil.core.arrays import write_arrays
+from uwfmil.core.files import Json, publishing, remove_drafts
+from uwfmil.core.tensors import to_arrays
+from uwfmil.encoders.sources.pretrained import BEST_FILE, EPOCHS
+from uwfmil.pretrain.adapters import merged_state
+from uwfmil.pretrain.pretext import Pretext
+from uwfmil.pretrain.settings import Pretraining
+from uwfmil.shards.index import Index
+
+
+def write_encoder(pretext: Pretext, index: Index, path: Path) -> None:
+    recipe = pretext.recipe | {"input": {"canvas": index.canvas.size, **pretext.recipe["input"]}}
+    about = {**recipe, "settings": pretext.how.science(), "shards": index.key}
+    write_arrays(path, to_arrays(merged_state(pretext.exported)), about, "encoder", durable=True)
+
+
+def publish_best(write: Callable[[Path], None], folder: Path, epoch: int) -> None:
+    """Each best has a file of its own, so that a sweep of one is not disturbed by the next."""
+    name = Path(EPOCHS, f"epoch-{epoch:03}.safetensors")
+    remove_drafts(folder / EPOCHS)
+    write(folder / name)
+    with suppress(OSError), publishing(folder / BEST_FILE) as draft:  # some file systems have no links
+        draft.symlink_to(name)
+
+
+def sweep_settings(how: Pretraining, index: Index) -> Json:
+    """What a sweep must be told, to show the encoder images as it was shown them here."""
+    canvas = index.canvas.model_dump(include={"size", "colour"}, exclude_defaults=True)
+    changes = {f"images.{name}": value for name, value in canvas.items()}
+    return changes | ({"encode.normalise": how.normalise} if how.init and how.normalise != "paper" else {})
