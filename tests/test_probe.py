@@ -16,6 +16,7 @@ from uwfmil.core.arrays import read_arrays
 from uwfmil.core.errors import Interrupted, WorkError
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.sources.pretrained import is_mae_from_scratch
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.probe import RESAMPLES, Prober, Reading, effective_rank, ridge_scores
@@ -196,4 +197,7 @@ def test_from_the_command_line_to_a_sweep_and_a_second_run(shards, cohort, encod
     uwfmil(*command, "--init", "one", "--out", "two")
     assert len(Probed.read(Path("two")).hashes) == 32
     sweep = ("sweep", "--data", cohort, *CLASSES, *SMALL, "--seeds=1", "--folds=2", "--no-report", "--workers=1")
-    assert "The pretraining set of one/best" in uwfmil(*sweep, "--encoder", "one/best.safetensors").err
+    said = uwfmil(*sweep, "--encoder", "one/best.safetensors").err
+    assert "The pretraining set of one/best" in said
+    assert "The probe that chose one/best.safetensors saw the file, patient or eye of 32 test images" in said
+    assert [is_mae_from_scratch(pinned(str(run))) for run in (encoder, "one")] == [True, False]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from uwfmil.encoders.sources.registry import source_of
+from uwfmil.encoders.sources.pretrained import is_mae_from_scratch
 from uwfmil.method import Method
 from uwfmil.report.collected import ArmResults, Data
 
@@ -49,7 +49,7 @@ TOKENS = {"cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633}, "mean": {"vit-b-
 def reported(data: Data, arm: ArmResults) -> str:
     """The paper's figure where it ran these very settings, and otherwise nothing."""
     preset, changes = data.cohort.spec.preset or "", _changes(arm.method)
-    encoder = OWN_MAE if source_of(arm.weights).run_folder(arm.weights) else arm.encoder
+    encoder = OWN_MAE if is_mae_from_scratch(arm.weights) else arm.encoder
     if (changes and preset != "mmrdr") or arm.fraction < 1 or arm.is_selected:
         return ""
     figure = _on_mmrdr(encoder, changes) if changes else FROZEN.get(preset, {}).get(encoder)

@@ -60,6 +60,14 @@ def _says_its_pooling(file: Path) -> bool:
     return "method" in read_json_if_there(file.parent / RUN_FILE).get("identity", {})
 
 
+def is_mae_from_scratch(weights: Weights) -> bool:
+    """As the paper's own encoder was."""
+    if weights.library != PretrainedSource.library:
+        return False
+    settings = json.loads(own_description(Path(weights.path)) or "{}").get("settings", {})
+    return settings.get("method", "mae") == "mae" and not settings.get("init")
+
+
 def create_vit(recipe: Json) -> Any:
     """With new weights. timm has no plain argument for the norms' epsilon."""
     import timm

@@ -24,7 +24,7 @@ from uwfmil.workflows.stages import STEPS
 from uwfmil.workflows.sweep import space
 from uwfmil.workflows.sweep.definition import Arm, Definition
 from uwfmil.workflows.sweep.feature_set import FeatureSet
-from uwfmil.workflows.sweep.preflight import pin_encoder, shards_behind
+from uwfmil.workflows.sweep.preflight import pin_encoder, probe_of, shards_behind
 from uwfmil.workflows.sweep.stamps import Stamps
 from uwfmil.workflows.sweep.steps.encode import EncodeStep
 from uwfmil.workflows.sweep.steps.head import HeadStep
@@ -117,6 +117,7 @@ class SweepPlanner:
                 identity=key_of(REVISIONS["split"], samples, tokens, classes, cohort.task, how, images),
                 manifests=[step.key() for group in after for step in self.groups[group]],
                 shards={name: found for name in used if (found := shards_behind(self.pins[name].weights))},
+                probes={name: seen for name in used if (seen := probe_of(self.pins[name].weights))},
             )
             self._add([self.splits[dataset]])
         return self.splits[dataset]

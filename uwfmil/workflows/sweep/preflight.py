@@ -23,6 +23,7 @@ from uwfmil.encoders.trial import Use, tried
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.pixels import try_decoders
 from uwfmil.imaging.reasons import by_reason
+from uwfmil.pretrain.probe_set import probe_behind
 from uwfmil.report.settings import Clinical
 from uwfmil.shards.index import INDEX, read_index
 from uwfmil.shards.sources import PRIVATE, SOURCE_MAP
@@ -74,11 +75,18 @@ def shards_behind(weights: Weights) -> str | None:
     folder = source_of(weights).run_folder(weights)
     if not (run := folder and planned_run(folder)):
         return None
+    if (run.shards / INDEX).is_file() and read_index(run.shards).is_foreign:
+        say(f"{weights.name} trained on another tool's shards, so overlap with them cannot be checked.")
+        return None
     is_there = (run.shards / PRIVATE / SOURCE_MAP).is_file() and (run.shards / INDEX).is_file()
     if is_there and read_index(run.shards).key == run.index:
         return str(run.shards)
     say(f"The shards that {weights.name} trained on have moved or changed, so overlap with them cannot be checked.")
     return None
+
+
+def probe_of(weights: Weights) -> tuple[Path, str] | None:
+    return probe_behind(source_of(weights).run_folder(weights))
 
 
 def pin_encoder(wanted: Weights, uses: list[Use], cache: Path | None) -> Pinned:
