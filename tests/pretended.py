@@ -1,24 +1,33 @@
 """The CUDA branches, on the pretend device. It changes torch for good, so test_pretend_gpu.py runs these apart."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from bag_files import parameters, trainer, write_bags
 from pretend_cuda import pretend_cuda
+from pretexts import metrics
 from support import CLASSES, SMALL, noise, pinned, predictions, uwfmil
 
 from uwfmil import load_model
 from uwfmil.cluster import local
 from uwfmil.cluster.attempt import attempt
 from uwfmil.cohort.synthetic import GRADES
+from uwfmil.core.errors import WorkError
 from uwfmil.core.spreadsheet import read_csv, write_csv
+from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.features.encode import BATCH, encode_bags
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import cut
 from uwfmil.mil import replay
+from uwfmil.pretrain.ranks import Ranks
+from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.train import Pretrainer
+from uwfmil.shards.index import read_index
 
 
 @pytest.fixture
@@ -118,3 +127,27 @@ def test_train_and_predict(cohort, encoder, in_this_process, setting):
         uwfmil("predict", "m.safetensors", *images, "--device=cuda", "--out=p.csv", "--heatmaps=maps")
     expected = load_model("m.safetensors", device="cpu").predict(images).p_none.tolist()
     assert [float(row["p_none"]) for row in read_csv(Path("p.csv"))] == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("method", ["mae", "dino"])
+def test_pretraining_as_on_the_cpu(shards, encoder, method, monkeypatch):
+    how = {"model": "tiny", "init": str(encoder), "method": method, "epochs": 1, "crops": 1, "batch_size": 16}
+    how = Pretraining(**how, workers=0, local_views=2, prototypes=64, precision="bf16")
+
+    def trained(device):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        ranks = Ranks(how, device, 1, Path(device))
+        Pretrainer(Path(device), read_index(shards), how, pinned(str(encoder)), ranks, Stop()).run()
+        return metrics(device)[-1]["val_loss"]
+
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    expected = trained("cpu")
+    with pretend_cuda():
+        assert trained("cuda") == pytest.approx(expected, rel=0.05)
+        shutil.rmtree("cuda")
+        monkeypatch.setattr(Pretrainer, "_step", full)
+        with pytest.raises(WorkError, match="micro_batch=8"):
+            trained("cuda")
+    AcceleratorState._reset_state(reset_partial_state=True)

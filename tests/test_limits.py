@@ -6,6 +6,8 @@ import pytest
 from support import ROOT, uwfmil
 
 from uwfmil.cluster.profile import Profile
+from uwfmil.pretrain.settings import Pretraining
+from uwfmil.shards.settings import Sharding
 from uwfmil.workflows.sweep.settings import Study
 
 
@@ -22,7 +24,7 @@ def numbers(schema, name=""):
         yield from (found for value in schema for found in numbers(value, name))
 
 
-@pytest.mark.parametrize("model", [Study, Profile])
+@pytest.mark.parametrize("model", [Study, Profile, Pretraining, Sharding])
 def test_each_is_bounded_and_its_limit_is_stated(model):
     found, stated = dict(numbers(model.model_json_schema())), (ROOT / "docs/limits.md").read_text()
     assert len(found) > 3 and [name for name, most in found.items() if most is None] == []

@@ -21,6 +21,7 @@ from uwfmil.core.version import FORMATS
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
 from uwfmil.report.heatmaps import backdrop
+from uwfmil.shards.index import read_index
 
 pytestmark = pytest.mark.xdist_group("predict")
 COLUMNS = [f"p_{grade}" for grade in GRADES]
@@ -99,7 +100,7 @@ def test_bad_input(swept, own_cohort, monkeypatch):
     assert own_cohort.read_bytes() == before
     arrays, about = read_arrays(model, kind="model")
     with monkeypatch.context() as patch:
-        patch.setitem(FORMATS, "model", 2)
+        patch.setitem(FORMATS, "model", 99)
         write_arrays(Path("newer.safetensors"), arrays, {"card": about["card"]}, "model")
     os.truncate(shutil.copy(model, "cut.safetensors"), 5000)
     Path("mixed").mkdir()
@@ -107,7 +108,7 @@ def test_bad_input(swept, own_cohort, monkeypatch):
         shutil.copy(model, f"mixed/seed0-fold0-{key}.safetensors")
     for arguments, message in [
         (["mixed"], "two models for one seed and fold"),
-        (["newer.safetensors"], "model format 2"),
+        (["newer.safetensors"], "model format 99"),
         (["cut.safetensors"], "cut short"),
         ([swept.parent / "mae"], "not a uwfmil model"),
         ([swept, "--variant", "strng"], "did you mean strong"),
@@ -167,6 +168,8 @@ def test_an_image_with_burned_in_text_is_used_but_never_shown(cohort, encoder, w
             f"uwfmil.report.{module}.load_canvas", lambda path, how: shown.append(path) or load(path, how)
         )
     uwfmil("check", "in", "--folds=2")
+    uwfmil("shard", "in", "--set=size=224", "--set=max_rejected=1")
+    assert sum(map(read_index(Path("shards")).count, ("train", "val", "test"))) == 6
     uwfmil("sweep", "--data", "in", *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2")
     assert len(predictions("runs/sweep")) == 20
     assert len(shown) > 6 and min(int(path.stem) for path in shown) >= 14

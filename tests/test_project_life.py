@@ -139,3 +139,19 @@ def test_any_one_state_file(expected, fate):
         assert stamps("out/models") == models or path.parent.name == "outputs"
         shutil.rmtree("out")
         shutil.copytree("whole", "out")
+
+
+def test_a_finished_encoder_is_never_overwritten(shards):
+    command = "pretrain", "--shards", shards, "--model=tiny", "--epochs=1", "--set=crops=1", "--device=cpu", "--out=run"
+    uwfmil(*command)
+    before, record = stamps("run", "encoder.*"), Path("run/run.json").read_text()
+    Path("run/run.json").write_text("")
+    Path("run/metrics.jsonl").write_text("")
+    assert status("run")["done"] == 1
+    shutil.rmtree("run/state/done")
+    uwfmil(*command)
+    assert Path("run/run.json").read_text() == record
+    shutil.rmtree("run/state")
+    Path("run/checkpoint.safetensors").unlink()
+    assert "would overwrite" in uwfmil(*command, expect=2).err
+    assert stamps("run", "encoder.*") == before

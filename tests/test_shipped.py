@@ -20,7 +20,7 @@ from uwfmil.encoders.settings import Encoding, Finetune, OwnEncoder
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.report.settings import Report
+from uwfmil.report.settings import Clinical, Report
 from uwfmil.shards.settings import Sharding
 from uwfmil.workflows.pretrain.plan import load_recipe
 from uwfmil.workflows.sweep.definition import define
@@ -105,7 +105,7 @@ def test_the_docs_commands_parse_and_their_links_resolve(page):
 
 def test_every_setting_is_documented():
     sections = (Images, Tiles, Encoding, HeadSettings, Finetune, Dataset, Sweep, Report, Sharding, Pretraining)
-    sections += (OwnEncoder, TargetSettings)
+    sections += (OwnEncoder, TargetSettings, Clinical)
     text = "".join(page.read_text() for page in PAGES)
     names = {name for model in (*sections, Profile, Resources) for name in model.model_fields}
     assert sorted(name for name in names if not re.search(rf"`([\w.]+\.)?{name}`", text)) == []

@@ -10,9 +10,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from support import CLASSES, ROOT, SMALL, predictions, spawn, status, uwfmil, wait_for
 
 from uwfmil.cluster.ledger import Ledger
+from uwfmil.core.spreadsheet import read_csv, write_csv
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -350,3 +352,18 @@ def test_an_unknown_partition_is_bad_input_and_a_dead_squeue_is_unknown(cluster,
         patch.setenv("PATH", "/nowhere")
         counts = status("out")
     assert (counts["failed"], counts["unknown"]) == (0, 6)
+
+
+def test_two_targets_of_real_images_on_slurm(cluster, real_data, encoder):
+    rows = read_csv(real_data / "tumour/labels.csv")[::5]
+    for number, row in enumerate(rows):
+        width, height = Image.open(real_data / "tumour" / row["image"]).size
+        row["frame"] = "" if number % 7 == 0 else "square" if width == height else "wide"
+    write_csv(Path("t.csv"), list(rows[0]), rows)
+    Path("cluster.toml").write_text("[stages.head]\npack = 4")
+    data = ("--data=t.csv", "--image-root", real_data / "tumour", "--target=label", "--target=frame", "--folds=2")
+    command = ("sweep", *data, *SMALL, "--encoder", encoder, "--seeds=1", "--no-report", "--cache=cache")
+    uwfmil(*command, "--out=queued", "--slurm", "--wait")
+    uwfmil(*command, "--out=local")
+    assert predictions("queued") == predictions("local")
+    assert Counter(row["target"] for row in predictions("local")) == {"label": 33, "frame": 28}

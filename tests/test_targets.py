@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +10,8 @@ import torch
 from bag_files import TRAIN, VAL, parameters, trainer, write_bags
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from sklearn import metrics as reference
-from support import SMALL, predictions, uwfmil
+from support import SMALL, uwfmil
 
 import uwfmil as api
 from uwfmil.cohort.audit import audit_table
@@ -218,19 +216,3 @@ def test_a_real_tables_grades_and_lesions(real_data):
     cohort = read_cohort(Dataset(source=".", preset="mmrdr", targets=targets))
     grade, lesion = cohort.by_target.values()
     assert (grade.task, lesion.classes, lesion.samples[1].label) == ("graded", list("1234567"), [1, 1, 1, 0, 0, 0, 0])
-
-
-@pytest.mark.xdist_group("slurm")
-def test_two_targets_of_real_images_on_slurm(cluster, real_data, encoder):
-    rows = read_csv(real_data / "tumour/labels.csv")[::5]
-    for number, row in enumerate(rows):
-        width, height = Image.open(real_data / "tumour" / row["image"]).size
-        row["frame"] = "" if number % 7 == 0 else "square" if width == height else "wide"
-    write_csv(Path("t.csv"), list(rows[0]), rows)
-    Path("cluster.toml").write_text("[stages.head]\npack = 4")
-    data = ("--data=t.csv", "--image-root", real_data / "tumour", "--target=label", "--target=frame", "--folds=2")
-    command = ("sweep", *data, *SMALL, "--encoder", encoder, "--seeds=1", "--no-report", "--cache=cache")
-    uwfmil(*command, "--out=queued", "--slurm", "--wait")
-    uwfmil(*command, "--out=local")
-    assert predictions("queued") == predictions("local")
-    assert Counter(row["target"] for row in predictions("local")) == {"label": 33, "frame": 28}

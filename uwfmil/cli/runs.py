@@ -33,7 +33,8 @@ def status(
 
     ledger, metrics = find_ledger(folder), folder / "metrics.jsonl"
     for found in poll(ledger) if watch else [read_status(ledger)]:
-        epoch = json.loads(metrics.read_text().splitlines()[-1]) if metrics.exists() else None
+        lines = metrics.read_text().splitlines() if metrics.exists() else []
+        epoch = json.loads(lines[-1]) if lines else None
         if as_json:
             print(json.dumps(found.to_json() | ({"pretrain": epoch} if epoch else {})), flush=True)
         else:

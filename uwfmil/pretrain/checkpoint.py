@@ -10,9 +10,8 @@ from uwfmil.core.arrays import Array, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json
 from uwfmil.core.tensors import optimiser_arrays, restore_optimiser, to_arrays, to_tensors
+from uwfmil.encoders.sources.pretrained import CHECKPOINT
 from uwfmil.pretrain.pretext import Pretext
-
-CHECKPOINT = "checkpoint.safetensors"
 
 
 @dataclass
@@ -86,7 +85,15 @@ def began_in_first_format(folder: Path) -> bool:
 
 
 def diverged(progress: Progress) -> WorkError:
+    first = "" if progress.precision == "fp32" else "resume with --set precision=fp32, or "
     return WorkError(
         f"The loss is not finite in epoch {progress.epoch + 1}, and the last checkpoint is left as it was; "
-        "resume with --set precision=fp32, or start again with a lower learning_rate."
+        f"{first}start again with a lower learning_rate."
+    )
+
+
+def too_large_a_pass(crops: int) -> WorkError:
+    return WorkError(
+        f"The GPU ran out of memory on {crops} crops at a time; resume with --set micro_batch={max(1, crops // 2)}, "
+        "which gathers the same batch over more passes."
     )

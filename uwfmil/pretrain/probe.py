@@ -39,7 +39,9 @@ class Reading(NamedTuple):
 def effective_rank(gram: Array) -> float:
     """RankMe (Garrido et al., arXiv:2210.02885) of features X, from XᵀX, which ranks can add up."""
     if not np.isfinite(gram).all():
-        raise WorkError("The encoder's features are not finite; set precision=fp32, or lower learning_rate.")
+        raise WorkError(
+            "The encoder's features are not finite; lower learning_rate, or use a wider precision if there is one."
+        )
     values = np.sqrt(np.maximum(np.linalg.eigvalsh(gram), 0))
     shares = values[values > 0] / max(values.sum(), 1e-300)
     return float(np.exp(-(shares * np.log(shares)).sum()))

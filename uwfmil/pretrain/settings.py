@@ -3,10 +3,10 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from uwfmil.cohort.settings import Dataset
-from uwfmil.core.config import Settings, Share, one_of
+from uwfmil.core.config import Count, Rate, Seconds, Seed, Settings, Share, SmallCount, one_of
 from uwfmil.pretrain.registry import PRETEXTS, usual_for
 from uwfmil.shards.settings import Colour, Side
 
@@ -33,44 +33,46 @@ class Pretraining(Settings):
     method: Annotated[str, one_of(PRETEXTS)] = "mae"
     model: Literal["tiny", "small", "base", "large"] = "small"
     init: str | None = None
-    epochs: PositiveInt = Field(default_factory=lambda earlier: usual_for(earlier).epochs)
-    patience: PositiveInt = 5
-    warmup_epochs: NonNegativeFloat = Field(default_factory=lambda earlier: WARMUP_SHARE * earlier["epochs"])
-    batch_size: PositiveInt = Field(default_factory=lambda earlier: usual_for(earlier).batch_size)
+    epochs: Count = Field(default_factory=lambda earlier: usual_for(earlier).epochs)
+    patience: Count = 5
+    warmup_epochs: Annotated[float, Field(ge=0, le=1_000_000)] = Field(
+        default_factory=lambda earlier: WARMUP_SHARE * earlier["epochs"]
+    )
+    batch_size: Count = Field(default_factory=lambda earlier: usual_for(earlier).batch_size)
     scale_learning_rate: bool = False
-    learning_rate: PositiveFloat = Field(default_factory=_usual_rate)
-    weight_decay: NonNegativeFloat = 0.05
-    crops: PositiveInt = Field(default_factory=lambda earlier: usual_for(earlier).crops)
+    learning_rate: Rate = Field(default_factory=_usual_rate)
+    weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.05
+    crops: SmallCount = Field(default_factory=lambda earlier: usual_for(earlier).crops)
     max_black: Share = 0.3
-    seed: NonNegativeInt = 0
+    seed: Seed = 0
 
     mask_ratio: Annotated[float, Field(ge=0.05, le=0.95)] = 0.75
     normalise_targets: bool = False
 
-    local_views: PositiveInt = 8
-    prototypes: Annotated[int, Field(ge=2)] = 8192
+    local_views: SmallCount = 8
+    prototypes: Annotated[int, Field(ge=2, le=1_000_000)] = 8192
     teacher_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.994
 
     adapt: Literal["lora", "full"] = "lora"
-    tuned_blocks: NonNegativeInt = 1
-    lora_rank: PositiveInt = 64
+    tuned_blocks: Annotated[int, Field(ge=0, le=100)] = 1
+    lora_rank: SmallCount = 64
     normalise: Literal["paper", "encoder"] = "paper"
-    encoder_rate: PositiveFloat = Field(default_factory=lambda earlier: 0.1 if earlier["init"] else 1.0)
+    encoder_rate: Rate = Field(default_factory=lambda earlier: 0.1 if earlier["init"] else 1.0)
     frozen_share: Annotated[float, Field(ge=0, lt=1)] = Field(
         default_factory=lambda earlier: 0.1 if earlier["init"] else 0.0
     )
 
     probe: Dataset | None = None
-    probe_images: Annotated[int, Field(ge=8)] = 1000
+    probe_images: Annotated[int, Field(ge=8, le=1_000_000)] = 1000
 
     size: Side | None = None  # this and colour are for shards that another tool wrote
     colour: Colour | None = None
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    micro_batch: PositiveInt = Field(default_factory=lambda earlier: usual_for(earlier).micro_batch)
-    workers: NonNegativeInt = 8
+    micro_batch: Count = Field(default_factory=lambda earlier: usual_for(earlier).micro_batch)
+    workers: Annotated[int, Field(ge=0, le=1024)] = 8
     compile: bool = False
-    checkpoint_seconds: NonNegativeFloat = 600
+    checkpoint_seconds: Seconds = 600
     tracker: Literal["tensorboard", "wandb"] | None = None
 
     def science(self) -> dict[str, Any]:

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uwfmil.core.arrays import is_whole
 from uwfmil.core.errors import Interrupted, WorkError
 from uwfmil.core.files import Json, remove_drafts
 from uwfmil.core.stop import Stop
 from uwfmil.core.tensors import to_arrays, to_tensors
-from uwfmil.encoders.sources.pretrained import ENCODER_FILE
+from uwfmil.encoders.sources.pretrained import ENCODER_FILE, would_overwrite
 from uwfmil.encoders.weights import Weights
-from uwfmil.pretrain.checkpoint import State, began_in_first_format, diverged
+from uwfmil.pretrain.checkpoint import State, began_in_first_format, diverged, too_large_a_pass
 from uwfmil.pretrain.evaluation import Evaluation
 from uwfmil.pretrain.export import publish_best, sweep_settings, write_encoder
 from uwfmil.pretrain.feed import Feed, loaders
@@ -81,6 +82,9 @@ class Pretrainer:
 
     def run(self) -> Json:
         progress = self.state.progress
+        is_finished = is_whole(self.folder / ENCODER_FILE, "encoder")
+        if is_finished and not progress.has_ended(self.how.epochs, self.how.patience):
+            raise would_overwrite(self.folder)
         if self.ranks.rank == 0:
             remove_drafts(self.folder)  # half a checkpoint for each kill would fill a disk in time
         if progress.epoch == progress.step == 0 and not self.state.best:
@@ -110,7 +114,10 @@ class Pretrainer:
                 due = time.monotonic() - self.saved_at >= self.how.checkpoint_seconds
                 counts = sum(batch.usable for batch in passes), sum(batch.unreadable for batch in passes)
                 crops, unreadable, stopping, saving = ranks.total([*counts, self.stop.asked, due])
-                unread += self._step(passes, crops, progress.epoch * steps + progress.step)
+                try:
+                    unread += self._step(passes, crops, progress.epoch * steps + progress.step)
+                except torch.OutOfMemoryError:
+                    raise too_large_a_pass(len(passes[0].weight)) from None
                 progress.step, progress.crops = progress.step + 1, progress.crops + crops
                 progress.unreadable += round(unreadable)
                 if stopping or saving or progress.step % SYNC_STEPS == 0 or progress.step == steps:
@@ -241,7 +248,8 @@ class Pretrainer:
         }
         if self.ranks.rank == 0:
             self.monitor.draw(progress)
-            self.write(self.folder / ENCODER_FILE)
+            if not is_whole(self.folder / ENCODER_FILE, "encoder"):
+                self.write(self.folder / ENCODER_FILE)
         self.ranks.meet()
         self.ranks.accelerator.end_training()
         return summary

@@ -48,6 +48,8 @@ def pack_shard(
             return str(reason)
         except OSError as error:
             raise unreadable_source(error) from None
+        if not canvas.is_shareable:
+            return str(Reason(Why.SET_ASIDE, "its header says that patient details are burned in"))
         return compressed(canvas.pixels, how, first_format), canvas.signature
 
     keys, reasons, signatures = [], [], []

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
-from uwfmil.core.config import Share, added
+from uwfmil.core.config import Count, Share, SignedSeed, added
 from uwfmil.imaging.settings import Decoding, Images
 
 Side = Annotated[int, Field(ge=224, le=8192)]
@@ -16,8 +16,8 @@ class Sharding(Decoding):
     colour: Colour = added("grey")
     format: Literal["png", "jpeg"] = "png"
     quality: Annotated[int, Field(ge=1, le=100)] = 95
-    shard_size: PositiveInt = 500
-    seed: int = 0
+    shard_size: Count = 500
+    seed: SignedSeed = 0
     max_rejected: Share = 0.1
 
     def identity(self) -> dict[str, Any]:

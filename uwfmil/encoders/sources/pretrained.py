@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from uwfmil.core.arrays import read_arrays
+from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json, read_json_if_there
 from uwfmil.encoders.checkpoints.sniff import own_description
 from uwfmil.encoders.sources.base import Source
@@ -18,6 +19,7 @@ ENCODER_FILE = "encoder.safetensors"
 BEST_FILE = "best.safetensors"  # a link to the latest file in EPOCHS
 EPOCHS = "epochs"
 RUN_FILE = "run.json"
+CHECKPOINT = "checkpoint.safetensors"
 
 
 class PretrainedSource(Source):
@@ -77,3 +79,9 @@ def create_vit(recipe: Json) -> Any:
         if hasattr(module, "eps"):
             module.eps = recipe.get("epsilon", module.eps)
     return model.eval()
+
+
+def would_overwrite(folder: Path) -> InputError:
+    return InputError(
+        f"{folder} holds a finished encoder, which training would overwrite; use it, or choose another --out."
+    )

@@ -12,25 +12,26 @@ from uwfmil.cluster.local import Pool
 from uwfmil.cluster.status import is_active
 from uwfmil.cohort.folders import make_picture_folder
 from uwfmil.cohort.settings import Dataset
+from uwfmil.core.arrays import is_whole
 from uwfmil.core.config import merged, nested, read_toml, validated
 from uwfmil.core.errors import InputError, listed, require_extra
 from uwfmil.core.files import Json, read_json_if_there, versioned, write_once
 from uwfmil.core.machine import gpu_names
 from uwfmil.core.messages import counted, say
 from uwfmil.encoders.pinning import pin
-from uwfmil.encoders.sources.pretrained import RUN_FILE
+from uwfmil.encoders.sources.pretrained import CHECKPOINT, ENCODER_FILE, RUN_FILE, would_overwrite
 from uwfmil.encoders.sources.registry import parse_encoder, source_of
 from uwfmil.encoders.trial import tried
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.probe_set import Probed, record_probed
+from uwfmil.pretrain.probe_set import Probed, ProbeSet, record_probed
 from uwfmil.pretrain.settings import Pretraining, with_first_defaults
 from uwfmil.shards.foreign import find_tars, index_foreign
 from uwfmil.shards.index import SPLITS, Index, damaged, faults, is_own_set, read_index
 from uwfmil.workflows.launch import Launch, conclude, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.pretrain.probing import choose_probe
-from uwfmil.workflows.pretrain.step import PretrainStep
+from uwfmil.workflows.pretrain.step import PretrainStep, planned_run
 
 INPUTS = "shards", "init weights", "the probe's images"  # known in a run's identity by their hashes
 FOREIGN = "shards"
@@ -72,8 +73,8 @@ def run_pretraining(
         say(f"Warning: this run does not read {listed(idle)}; check --method, --init and --probe.")
     init = _initial_weights(how, weights)
     probe, probed = choose_probe(how.probe, how.probe_images, index.canvas) if how.probe else (None, None)
-    inputs = dict(zip(INPUTS, (index.key, init and init.sha256, probe and probe.key()), strict=True))
-    run = _run_id(out, how.science() | inputs, launch.dry_run)
+    identity = _identity(how, index.key, init, probe)
+    run = _run_id(out, identity, launch.dry_run)
     step = PretrainStep(
         id=run,
         how=how,
@@ -86,7 +87,10 @@ def run_pretraining(
         probe=probe,
     )
 
-    def before(_: list[Task]) -> None:
+    def before(to_do: list[Task]) -> None:
+        if to_do and is_whole(out / ENCODER_FILE, "encoder") and not (out / CHECKPOINT).exists():
+            raise would_overwrite(out)
+        write_once(out / RUN_FILE, json.dumps(versioned("state", {"id": run, "identity": identity})))
         if index.is_foreign:
             index.write()
         inherited = Probed.read(source_of(init).run_folder(init)) if init else None
@@ -153,7 +157,21 @@ def _is_under_way(out: Path) -> bool:
 
 
 def _known_identity(out: Path) -> Json:
-    return read_json_if_there(out / RUN_FILE).get("identity", {})
+    return _known_run(out).get("identity", {})
+
+
+def _identity(how: Pretraining, index: str, init: Weights | None, probe: ProbeSet | None) -> Json:
+    return how.science() | dict(zip(INPUTS, (index, init and init.sha256, probe and probe.key()), strict=True))
+
+
+def _known_run(out: Path) -> Json:
+    """Its id and identity. If their file is lost, the plan has them too."""
+    if known := read_json_if_there(out / RUN_FILE):
+        return known
+    step = planned_run(out) if _is_under_way(out) else None
+    return (
+        {"id": step.id, "identity": _identity(step.how, step.index, step.init, step.probe)} if step and step.id else {}
+    )
 
 
 def _completed(identity: Json) -> Json:
@@ -164,11 +182,13 @@ def _completed(identity: Json) -> Json:
 
 def _run_id(out: Path, identity: Json, dry_run: bool) -> str:
     """The same for every resume. A sweep that waits for this run knows it by its id."""
-    known = read_json_if_there(out / RUN_FILE)
+    known = _known_run(out)
     before = _completed(known.get("identity", {}))
     is_under_way = _is_under_way(out)
     if known and identity == (before if is_under_way else known["identity"]):
         return str(known["id"])
+    if is_under_way and not known:
+        raise InputError(f"{out} holds an encoder or a checkpoint, and no record of its run; choose another --out.")
     if is_under_way:
         changed = [
             name if name in INPUTS else f"{name}, which was {before[name]}"

@@ -6,6 +6,7 @@ from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.step import Needs, Outcome, Step
 from uwfmil.core.errors import InputError
+from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import hash_file
 from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE
@@ -52,5 +53,8 @@ class PretrainStep(Step):
 
 def planned_run(folder: Path) -> PretrainStep | None:
     ledger = Ledger(folder / STATE)
-    found = ledger.current()[0].steps(PretrainStep) if ledger.exists() else []
+    try:
+        found = ledger.current()[0].steps(PretrainStep)
+    except DamagedFile:
+        return None
     return found[0][1] if found else None

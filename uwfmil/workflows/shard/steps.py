@@ -14,12 +14,12 @@ from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import read_json, remove_drafts, write_json
-from uwfmil.core.keys import hash_file, key_of
+from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.core.version import REVISIONS
 from uwfmil.features.prepare import Inspected, Manifest, inspect_image
-from uwfmil.imaging.pixels import unreadable_source
+from uwfmil.imaging.pixels import content_hash, unreadable_source
 from uwfmil.imaging.reasons import Reason, Why, by_reason, too_many_rejected
 from uwfmil.imaging.repeats import SIGNATURE
 from uwfmil.shards.index import INDEX, Index, Shard
@@ -80,7 +80,7 @@ class ScanStep(ShardStep):
         def hashed(row: list[str]) -> str:
             context.stop.check()
             try:
-                return hash_file(Original(*row).path)
+                return content_hash(Path(Original(*row).path))
             except OSError as error:
                 raise unreadable_source(error) from None
 
