@@ -112,3 +112,10 @@ def test_a_full_quota_is_named_with_its_folder_and_hard_links_are_not_needed(coh
     assert status("runs/sweep")["failures"][0]["cause"] == "disk full"
     uwfmil(*command)
     assert len(predictions("runs/sweep")) == 32
+
+
+def test_a_pack_that_is_all_zeros_can_still_be_marked():
+    (pack := stock("shelf")).write_bytes(bytes(pack.stat().st_size))
+    os.utime(pack, (0, 0))
+    Shelf(Path("shelf")).mark_changed(KEYS)
+    assert sound("shelf") == [] and pack.stat().st_mtime > 0

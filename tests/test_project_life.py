@@ -66,15 +66,15 @@ def test_an_encoder_that_is_trained_again_is_noticed_and_never_mixed(expected):
     assert "its runs are mixed" in uwfmil("report", "out", expect=1).err
 
 
-@pytest.mark.parametrize("most", [512, 0])
-def test_zeroed_features_and_pixels_are_made_again(expected, most, monkeypatch):
+@pytest.mark.parametrize("keeps_its_time", [True, False])
+def test_zeroed_features_and_pixels_are_made_again(expected, keeps_its_time):
     uwfmil(*SWEEP)
     for pack in Path("out/cache").rglob("*.pack"):
         before = pack.stat()
         with pack.open("r+b") as file:
             file.seek(before.st_size // 2)
             file.write(bytes(9000))
-        if most:  # then only reading can find it
+        if keeps_its_time:  # then only reading can find it
             os.utime(pack, ns=(before.st_atime_ns, before.st_mtime_ns))
     shutil.rmtree("out/models")
     uwfmil(*SWEEP)
@@ -87,7 +87,20 @@ def test_a_report_never_empties_the_tables(expected, without_umap):
     assert predictions("out") == expected
     shutil.rmtree("out/state/outputs")
     assert "left as they are" in uwfmil("report", "out", expect=1).err
+    Path("out/state/merged.json").unlink()  # as a new submission leaves it
+    assert "left as they are" in uwfmil("report", "out", expect=1).err
     assert predictions("out") == expected and Path("out/report.html").exists()
+
+
+def test_a_lost_choice_of_precision_is_not_made_anew(expected):
+    (record,) = Path("out/state/precision").iterdir()
+    used, ledger = record.read_text(), Ledger(Path("out/state"))
+    (key,) = (task.key for task in ledger.current()[0].tasks if task.stage == "encode")
+    done, other = ledger.read("done", key), "fp32" if used == "bf16" else "bf16"  # as another node would have chosen
+    ledger.write("done", key, done | {"result": done["result"] | {"precision": other}})
+    record.unlink()
+    uwfmil(*SWEEP)
+    assert record.read_text() == other
 
 
 def test_another_cohort_sets_the_first_ones_tables_aside(expected):
@@ -97,6 +110,8 @@ def test_another_cohort_sets_the_first_ones_tables_aside(expected):
     assert predictions(earlier) == expected != predictions("out") and str(earlier) in ran.err
     uwfmil(*SWEEP, "--data", other, "--set=head.epochs=1")
     assert len(list(Path("out/earlier").iterdir())) == 1
+    uwfmil(*SWEEP, "--data", other, "--map=mild=none", "--classes=none,moderate,severe")
+    assert len(list(Path("out/earlier").iterdir())) == 2
 
 
 def test_the_encoder_is_stored_once_and_a_bundle_needs_nothing_else(expected):

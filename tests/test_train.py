@@ -33,6 +33,9 @@ def test_it_reuses_the_sweeps_cache_and_travels_as_one_file(own_cohort, encoder)
     uwfmil(*command)
     assert stamps("runs/sweep/cache") == cached and not Path("m.training/cache").exists()
     assert "already done" in uwfmil(*command).err
+    first = Path("m.safetensors").read_bytes()
+    uwfmil(*command, "--sensitivity=0.95")
+    assert [path.read_bytes() for path in Path("m.training/earlier").iterdir()] == [first]
     shutil.rmtree("runs")
     shutil.rmtree("m.training")
     assert "there already" in uwfmil(*command, expect=2).err
@@ -79,6 +82,7 @@ def test_every_kind_of_target(own_cohort, encoder, target):
         grade = GRADES.index(row["label"])
         row |= {"size": 100 + 10 * grade, "a": grade // 2, "b": grade % 2}
     write_csv(own_cohort, list(rows[0]), rows)
+    target += ("--referable=moderate", "--set=clinical.bins.age=[50]")  # as a study has for its other targets
     uwfmil(
         "train", "--data", own_cohort, *target, "--encoder", encoder, *QUICK, "--recipe=strong", "--out=m.safetensors"
     )

@@ -82,7 +82,9 @@ class Shelf:
 
     def mark_changed(self, hashes: Iterable[str]) -> None:
         """So that the tasks which made these no longer count as done."""
-        for path in self.files(hashes):
+        found = self.files(hashes)
+        # A pack that has lost its index and its records no longer says what it held.
+        for path in found if all(each.suffix == SUFFIX for each in found) else self.folder.glob(f"*{SUFFIX}"):
             with suppress(OSError):
                 os.utime(path)
 

@@ -72,7 +72,10 @@ class Ensemble:
         """Models that were `chosen` on validation may differ in how their heads were trained."""
         cards = [read_card(path) for path in paths]
         if len({_kind(card, chosen) for card in cards}) > 1:
-            raise InputError("These models differ in encoder, settings or target; give those of one kind.")
+            remedy = (
+                "pass --variant one of those in results.csv's chosen column" if chosen else "give those of one kind"
+            )
+            raise InputError(f"These models differ in encoder, settings or target; {remedy}.")
         self.card = cards[0]
         self.encoder = _load_encoder(paths[0], self.card, device, weights)
         self.members = [_Member(path, self.encoder) for path in paths]

@@ -38,12 +38,11 @@ def _replaced(folder: SweepFolder, cohorts: Mapping[str, Cohort], stamps: Stamps
 
 
 def _is_kept(old: Cohort, new: Cohort, stamps: Stamps) -> bool:
-    """Whether the new one has its targets, and at least half of its images by name and size."""
+    """Whether the new one has its targets, with the same classes, and at least half of its images by name and size."""
 
-    def targets(cohort: Cohort) -> set[str]:
-        return {
-            column for each in cohort.by_target.values() for column in each.columns or [each.spec.label_column or ""]
-        }
+    def targets(cohort: Cohort) -> set[tuple[object, ...]]:
+        every = cohort.by_target.values()
+        return {(*(each.columns or [each.spec.label_column or "label"]), each.task, *each.classes) for each in every}
 
     sizes, unknown = {sample.order: size_in(stamps.known[sample.path].stamp) for sample in new.samples}, Known("", "")
     earlier = ((sample.order, size_in(stamps.before.get(sample.path, unknown).stamp)) for sample in old.samples)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from uwfmil.cluster.graph import Plan, Task
@@ -20,6 +21,7 @@ from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.plan import SweepPlanner
 from uwfmil.workflows.sweep.preflight import check_cohorts, read_cohorts
 from uwfmil.workflows.sweep.stamps import Stamps
+from uwfmil.workflows.sweep.steps.encode import EncodeStep
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import MERGED, MergeStep
 
@@ -55,6 +57,7 @@ def start_planned(
         keep_earlier_tables(SweepFolder(ledger), cohorts, stamps)
         if any(task.stage == HeadStep.stage for task in to_do):
             ledger.folder.joinpath(MERGED).unlink(missing_ok=True)  # the tables no longer speak for this plan
+        _restore_precisions(SweepFolder(ledger), plan)
         register(cache, out.absolute(), plan)
         stamps.save()
         for name, cohort in cohorts.items():
@@ -64,6 +67,15 @@ def start_planned(
             say(f"{counted(runs, 'run')}; {len(to_do):,} of {counted(len(plan.tasks), 'task')} to do.")
 
     return start(out, ledger, plan, launch, _pool(launch, device), before)
+
+
+def _restore_precisions(folder: SweepFolder, plan: Plan) -> None:
+    """If the record of what `auto` meant is lost, the next worker must not choose anew."""
+    done = folder.ledger.keys("done")
+    for task, step in plan.steps(EncodeStep):
+        is_auto = step.features.method.encode.precision == "auto"
+        if is_auto and task.key in done and (used := folder.ledger.result(task.key).get("precision")):
+            folder.precision(step.features.token, partial(str, used))
 
 
 def _pool(launch: Launch, device: str) -> Pool:

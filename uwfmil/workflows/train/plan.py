@@ -10,6 +10,7 @@ from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.core.errors import InputError, choices, listed
 from uwfmil.core.messages import say
+from uwfmil.report.settings import Clinical
 from uwfmil.workflows.launch import Launch
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.sweep.definition import Definition
@@ -38,6 +39,8 @@ def run_training(
     definition = _narrowed(definition, dataset, variant)
     name = definition.arms[0].dataset
     cohorts = {name: _whole(read_cohorts(definition.study)[name])}
+    clinical = _suited(definition.study.clinical, cohorts[name])
+    definition = definition._replace(study=definition.study.model_copy(update={"clinical": clinical}))
     if not (cache or os.environ.get("UWFMIL_CACHE")) and SWEEP_CACHE.is_dir():
         cache = SWEEP_CACHE
     return start_planned(definition, cohorts, ledger, cache, launch, False, lambda plan: _ending_in(model, plan))
@@ -74,6 +77,18 @@ def _whole(cohort: Cohort) -> Cohort:
         return cohort
     say("The data's own split is set aside: the model trains on its test images too, so they are no test of it.")
     return replace(cohort, samples=[sample._replace(split="") for sample in cohort.samples])
+
+
+def _suited(clinical: Clinical, cohort: Cohort) -> Clinical:
+    """A study's clinical settings can be meant for its other targets."""
+    target, columns = cohort.target, cohort.samples[0].columns
+    has_grades = not target.screens(None) and any(map(target.is_referable, target.classes))
+    unused = [] if has_grades or target.is_referable(clinical.referable or "") else ["referable"]
+    unused += [] if target.classes else ["sensitivity", "specificity"]
+    if given := [name for name in unused if getattr(clinical, name)]:
+        say(f"Warning: {listed(given)} does not apply to this {target.task} target.")
+    bins = {name: edges for name, edges in clinical.bins.items() if name in columns}
+    return clinical.model_copy(update={**dict.fromkeys(unused), "bins": bins})
 
 
 def _ending_in(model: Path, plan: Plan) -> Plan:

@@ -1,6 +1,7 @@
 """Fits the final model, once every fold's head has been tested."""
 
 import math
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -12,7 +13,7 @@ from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Needs, Outcome, Step
 from uwfmil.core.errors import WorkError
-from uwfmil.core.keys import key_of
+from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted
 from uwfmil.core.version import REVISIONS
@@ -69,6 +70,9 @@ class TrainStep(Step):
         require_current(self, context)
         model: Path = folder.out.parent / self.model
         card = _card(run, final, data, folds.epochs, context.plan.code)
+        if model.exists():
+            (folder.out / "earlier").mkdir(exist_ok=True)
+            shutil.copy2(model, folder.out / "earlier" / f"{hash_file(model)[:10]}-{self.model}")
         save_model(model, card, final.arrays, (run.facts[row] for row in run.seen))
         saving.path.unlink(missing_ok=True)
         return Outcome(

@@ -47,4 +47,6 @@ class EncodeStep(SweepStep):
         say(f"Encoding {len(missing):,} of {counted(len(sources), 'image')} on {here.device.type} in {here.precision}.")
         torch.set_num_threads(cores())
         here.encode(missing, stop)
-        return Outcome(published=here.features.files(sources), result={"weights": here.weights.sha256})
+        return Outcome(
+            published=here.features.files(sources), result={"weights": here.weights.sha256, "precision": here.precision}
+        )

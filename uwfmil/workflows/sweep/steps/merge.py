@@ -14,6 +14,7 @@ from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import read_json_if_there, write_json
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted
+from uwfmil.core.spreadsheet import read_csv
 from uwfmil.core.version import code_version
 from uwfmil.report.collected import ArmResults, Collected, Data
 from uwfmil.report.results import write_results
@@ -141,6 +142,11 @@ class PlannedSweep:
         # With nothing to show, the tables of an earlier study are worth more than empty ones.
         if not collected.datasets:
             raise WorkError("No data set has passed its checks, so there is nothing to merge.")
+        has_runs = any(arm.runs for data in collected.datasets for arm in data.every_arm)
+        if not has_runs and (out / "results.csv").exists() and read_csv(out / "results.csv"):
+            raise WorkError(
+                "No run of this study has its outputs, so the tables are left as they are; see `uwfmil status`."
+            )
         if (before := self.missing_from_tables()) is not None and (lost := set(collected.missing) - set(before)):
             remedy = "so the tables are left as they are; run the sweep again to make them"
             raise WorkError(
