@@ -24,7 +24,7 @@ Kind = TypeVar("Kind", bound=BaseModel)
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 SmallCount = Annotated[int, Field(ge=1, le=4096)]
-Rate = Annotated[float, Field(gt=0, le=100)]
+Rate = Annotated[float, Field(gt=0, le=10**12)]
 Seconds = Annotated[float, Field(ge=0, le=10**9)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 SignedSeed = Annotated[int, Field(gt=-(2**63), lt=2**63)]
