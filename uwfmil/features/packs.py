@@ -58,10 +58,22 @@ class PackWriter:
                 self.file = self.path.open("xb")
                 share(self.path)
             offset = self.file.tell()
-            self.file.writelines([prefix, header, *parts])
-            self.file.flush()
+            try:
+                self.file.writelines([prefix, header, *parts])
+                self.file.flush()
+            except OSError:
+                self._end_at(offset)
+                raise
             self.offsets[key] = offset
-        return Place(self.path, offset)
+            return Place(self.path, offset)
+
+    def _end_at(self, offset: int) -> None:
+        """Half a record would hold the last of a full disk, which is needed to report that."""
+        assert self.file
+        with suppress(OSError):
+            self.file.close()
+        os.truncate(self.path, offset)
+        self.path, self.file, self.offsets = self.path.with_stem(secrets.token_hex(8)), None, {}
 
     def close(self) -> None:
         with self.lock, naming_if_full(self.path.parent):
