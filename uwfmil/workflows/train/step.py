@@ -110,7 +110,11 @@ def _card(run: "Run", final: "Final", data: Data, epochs: int, code: str) -> "Mo
     if referable and target.is_referable(referable) and not target.screens(None):
         changes = {"referable": referable, "referral_threshold": next(iter(thresholds.values()), None)}
     limits = [f"For {question}, {note}." for question, (_, cases) in points.items() if (note := shortfall(aim, cases))]
-    limits += [] if data.has_patients else ["The cohort had no patient ids, so the scores may be flattered."]
+    limits += (
+        []
+        if data.has_patients
+        else ["The cohort had no patient ids, so its scores may be flattered, and a threshold may miss its target."]
+    )
     fitting = _fitting(run, data, epochs, thresholds)
     return card.model_copy(update={**changes, "description": describe_model(data, fitting, limits, code)})
 
