@@ -10,6 +10,7 @@ from uwfmil.imaging.pixels import open_picture
 from uwfmil.imaging.settings import Decoding
 
 BINS = 32
+STEP = 0.02  # shares are rounded to this, so that a few small lesions of their own colour do not show
 HISTOGRAM = 3 * BINS
 
 
@@ -17,4 +18,4 @@ def colour_histogram(path: Path, how: Decoding) -> Array:
     """Cumulative, so that a forest can split on any level. It is of pixels, not of averages over them."""
     sample = open_picture(path, how).image.resize((192, 192), Image.Resampling.NEAREST).convert("RGB")
     counts = np.reshape(sample.histogram(), (3, BINS, -1)).sum(axis=2)
-    return (counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)).ravel()
+    return np.round(counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True) / STEP).ravel()
