@@ -1,4 +1,4 @@
-"""Hashes that name content, and seeds derived from names."""
+"""Hashes that name content."""
 
 import hashlib
 import json
@@ -17,11 +17,6 @@ def _plain(value: object) -> object:
 
 def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()[:24]
-
-
-def seed_of(*parts: object) -> int:
-    """A seed that depends on nothing but its parts, so no random state is ever saved or shared."""
-    return int(key_of(*parts)[:15], 16)
 
 
 def hash_file(path: Path | str) -> str:

@@ -71,11 +71,13 @@ def start_planned(
 
 def _restore_precisions(folder: SweepFolder, plan: Plan) -> None:
     """If the record of what `auto` meant is lost, the next worker must not choose anew."""
-    done = folder.ledger.keys("done")
+    done, restored = folder.ledger.keys("done"), set()
     for task, step in plan.steps(EncodeStep):
-        is_auto = step.features.method.encode.precision == "auto"
-        if is_auto and task.key in done and (used := folder.ledger.result(task.key).get("precision")):
-            folder.precision(step.features.token, partial(str, used))
+        token, is_auto = step.features.token, step.features.method.encode.precision == "auto"
+        is_wanted = is_auto and token not in restored and task.key in done
+        if is_wanted and (used := folder.ledger.result(task.key).get("precision")):
+            folder.precision(token, partial(str, used))
+            restored.add(token)
 
 
 def _pool(launch: Launch, device: str) -> Pool:
