@@ -60,6 +60,12 @@ def test_its_study_run_again_trains_and_encodes_nothing():
         assert_same_table(f"sweep/{name}.csv")
 
 
+def test_its_runs_are_repeated_for_a_target_that_needs_their_validation_outputs():
+    uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1", "--sensitivity=0.9")
+    assert len(pd.read_csv("sweep/validation.csv").groupby(["variant", "fold"])) == 6
+    assert_same_table("sweep/predictions.csv", 1e-3)  # other CPUs round differently
+
+
 def test_its_study_run_afresh_gives_its_predictions():
     shutil.rmtree("sweep")
     uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1")
@@ -70,6 +76,7 @@ def test_its_models_predict_as_they_did():
     shutil.rmtree("pretrain")
     uwfmil("predict", "sweep", "data/labels.csv", *MAPPED, "--out", "predicted.csv", "--device=cpu")
     assert_same_table("predicted.csv", 1e-5)
+    assert pd.read_csv("predicted.csv").unfamiliar.isna().all()
     results = api.load_results("sweep")
     for _, run in results.runs.query("fold == 0").iterrows():
         theirs = results.predictions.query("variant == @run.variant and fold == 0")
