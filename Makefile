@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-gpu lint benchmark
+.PHONY: demo test test-fast test-gpu test-floor lint benchmark
 
 demo: .venv/.with-hf
 	$(BIN)/uwfmil demo
@@ -15,6 +15,10 @@ test-fast: .venv/.with-test
 
 test-gpu: .venv/.with-test
 	UWFMIL_NO_SKIP=1 $(BIN)/pytest -m gpu
+
+# The oldest torch that pyproject.toml admits. The pretend device needs a newer one.
+test-floor: .venv-floor/.ready
+	.venv-floor/bin/pytest -n 2 --dist loadgroup -m "not gpu and not pretend_gpu"
 
 lint: .venv/.with-test .venv/.with-lint
 	$(BIN)/ruff check .
@@ -30,4 +34,9 @@ $(BIN)/pip:
 
 .venv/.with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+.venv-floor/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-floor
+	.venv-floor/bin/pip install --quiet --editable ".[test]" "torch==2.6.*" "torchvision==0.21.*"
 	touch $@

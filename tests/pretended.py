@@ -1,16 +1,19 @@
 """The CUDA branches, on the pretend device. It changes torch for good, so test_pretend_gpu.py runs these apart."""
 
+import itertools
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from accelerate.state import AcceleratorState
 from bag_files import parameters, trainer, write_bags
-from pretend_cuda import pretend_cuda
-from pretexts import metrics
-from support import CLASSES, SMALL, noise, pinned, predictions, uwfmil
+from pretend_cuda import Graph, pretend_cuda
+from pretexts import metrics, shaken, timm_start, tiny_pretext
+from support import CLASSES, SMALL, noise, pinned, predictions, status, target, uwfmil
 
 from uwfmil import load_model
 from uwfmil.cluster import local
@@ -19,15 +22,24 @@ from uwfmil.cohort.synthetic import GRADES
 from uwfmil.core.errors import WorkError
 from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.core.stop import Stop
-from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.encoder import Encoder, Tail
 from uwfmil.features.encode import BATCH, encode_bags
+from uwfmil.heads.head import Head
+from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import cut
 from uwfmil.mil import replay
-from uwfmil.pretrain.ranks import Ranks
+from uwfmil.mil.learners import TuningLearner
+from uwfmil.mil.objective import Objective
+from uwfmil.pretrain.graphed import GraphedSums
+from uwfmil.pretrain.optimiser import make_optimiser
+from uwfmil.pretrain.ranks import Ranks, take_own_gpu
+from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.stepper import Stepper
 from uwfmil.pretrain.train import Pretrainer
 from uwfmil.shards.index import read_index
+from uwfmil.workflows.trial import paths
 
 
 @pytest.fixture
@@ -98,6 +110,32 @@ def test_encoding_halves_its_batch_until_it_fits(encoder, monkeypatch):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def test_fine_tuning_halves_its_tiles_and_takes_the_same_steps(encoder, monkeypatch, capsys):
+    (tiles, layout), whole = cut(noise(1, 812, 812), Tiles()), Tail.forward
+
+    def small(self, tokens):
+        if len(tokens) > 3:
+            raise torch.OutOfMemoryError
+        return whole(self, tokens)
+
+    def tuned():
+        frozen = Encoder(pinned(str(encoder)), device := torch.device("cuda"), "fp32", "paper", blocks=1)
+        bag = frozen(torch.from_numpy(np.stack(tiles)))["tokens"].cpu(), layout.places
+        torch.manual_seed(0)
+        head, labels = Head(HeadSettings(), 96, 1).to(device), np.arange(2)
+        objective = Objective(head.how, target("binary", 2), labels, device)
+        learner = TuningLearner(head, frozen.tail("mean"), lambda rows: (bag for _ in rows), objective, 1e-5)
+        learner.train(labels, labels, np.random.default_rng(0))
+        return learner.optimisers[1].flat_gradient.cpu(), next(iter(learner.windows(labels))).x.cpu()
+
+    with pretend_cuda():
+        expected = tuned()
+        monkeypatch.setattr(Tail, "forward", small)
+        found = tuned()
+    assert expected[0].norm() > 0.01 and "fine-tuning now takes 3 tiles" in capsys.readouterr().err
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
 def test_every_head_and_target_as_on_the_cpu(own_cohort, encoder, in_this_process):
     rows = [{**row, "size": (n := GRADES.index(row["label"])), "a": n // 2, "b": n % 2} for row in read_csv(own_cohort)]
     write_csv(own_cohort, list(rows[0]), rows)
@@ -116,6 +154,7 @@ def test_every_head_and_target_as_on_the_cpu(own_cohort, encoder, in_this_proces
         for out in ("cpu", "gpu")
     )
     assert seen.kernels and gpu == pytest.approx(cpu, abs=0.02)
+    assert (set(status("gpu")["gpu_hours"]), status("cpu")["gpu_hours"]) == ({"encode", "head"}, {})
 
 
 @pytest.mark.parametrize("setting", ["finetune.blocks=1", "sweep.recipe=strong"])
@@ -147,7 +186,120 @@ def test_pretraining_as_on_the_cpu(shards, encoder, method, monkeypatch):
     with pretend_cuda():
         assert trained("cuda") == pytest.approx(expected, rel=0.05)
         shutil.rmtree("cuda")
-        monkeypatch.setattr(Pretrainer, "_step", full)
+        monkeypatch.setattr(Stepper, "step", full)
         with pytest.raises(WorkError, match="micro_batch=8"):
             trained("cuda")
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def fresh_accelerator():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def stepper_for(pretext, device="cuda"):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    ranks = Ranks(pretext.how, device, 1, Path())
+    return Stepper(pretext.to(ranks.device), make_optimiser(pretext), Schedule(pretext.how, 1000), ranks)
+
+
+def steps_of(stepper):
+    """Three passes a step, the last of them short. Returns the losses, and Adam's running mean of the gradients."""
+    pretext, device = stepper.pretext, stepper.ranks.device
+    passes = [[pretext.noise(crops, 10 * step + crops, device) for crops in (4, 3, 1)] for step in range(2)]
+    losses = [stepper.step(each, 8, number).item() for number, each in enumerate(passes)]
+    return losses, torch.cat([stepper.optimiser.state[each]["exp_avg"].flatten().cpu() for each in stepper.trained])
+
+
+SHORT = {"batch_size": 4, "crops": 1, "precision": "fp32", "frozen_share": 0, "warmup_epochs": 0, "learning_rate": 1e-4}
+
+
+@pytest.mark.parametrize("start", [None, "vit_small_patch16_dinov3.lvd1689m"])
+@pytest.mark.parametrize("method", ["mae", "dino"])
+def test_a_graph_takes_the_cpus_steps_and_never_waits(method, start, monkeypatch, fresh_accelerator):
+    start = start and timm_start(start, monkeypatch)
+    losses, means = steps_of(stepper_for(tiny_pretext(start, method=method, **SHORT), "cpu"))
+    pretext = tiny_pretext(start, method=method, **SHORT)
+    with pretend_cuda() as seen:
+        stepper = stepper_for(pretext)
+        before, batch = seen.replays, pretext.noise(4, 0, stepper.ranks.device)
+        found = steps_of(stepper)
+        assert stepper.graphed and seen.replays - before == 12
+        seen.syncs.clear()
+        stepper.step([batch], 4, 2)
+        assert not seen.syncs
+    assert found[0] == pytest.approx(losses, rel=1e-4)
+    assert (found[1] - means).norm() < 2e-3 * means.norm()
+
+
+@pytest.mark.parametrize("method", ["mae", "dino"])
+def test_a_graph_leaves_the_host_under_a_third_of_the_kernels(method, fresh_accelerator):
+    def kernels(cuda_graph):
+        stepper = stepper_for(tiny_pretext(method=method, cuda_graph=cuda_graph, **SHORT | {"precision": "bf16"}))
+        stepper.step([batch := stepper.pretext.noise(4, 0, stepper.ranks.device)], 4, 0)
+        seen.kernels.clear()
+        stepper.step([batch], 4, 1)
+        return seen.kernels.total()
+
+    with pretend_cuda() as seen:
+        assert kernels(True) < kernels(False) / 3
+
+
+@pytest.mark.parametrize("fault", ["stale views", "stale weights", "no backward", "failed"])
+def test_a_faulty_pretraining_graph_gives_way_to_the_plain_pass(fault, monkeypatch, capsys, fresh_accelerator):
+    record, replay_, replays = torch.cuda.make_graphed_callables, Graph.replay, itertools.count()
+    call = GraphedSums.__call__
+
+    def failed(*_, **__):
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    def on_copies(work, arguments, **options):
+        copies = {name: each.detach().clone().requires_grad_() for name, each in arguments[0].items()}
+        graphed = record(work, (copies, arguments[1]), **options)
+        copies_of = lambda trained: {name: copies[name] + 0 * each for name, each in trained.items()}  # noqa: E731
+        return lambda trained, inputs: graphed(copies_of(trained), inputs)
+
+    losses, _ = steps_of(stepper_for(tiny_pretext(**SHORT), "cpu"))
+    monkeypatch.setattr(
+        *{
+            "stale views": (GraphedSums, "__call__", lambda self, _, weight: call(self, {}, weight)),
+            "stale weights": (torch.cuda, "make_graphed_callables", on_copies),
+            "no backward": (Graph, "replay", lambda self: next(replays) == 3 or replay_(self)),
+            "failed": (torch.cuda, "make_graphed_callables", failed),
+        }[fault]
+    )
+    pretext = tiny_pretext(**SHORT)
+    with pretend_cuda():
+        stepper = stepper_for(pretext)
+        assert steps_of(stepper)[0] == pytest.approx(losses, rel=1e-4)
+    assert not stepper.graphed
+    assert ("during capture" if fault == "failed" else "did not reproduce") in capsys.readouterr().err
+
+
+def test_a_rank_that_is_shown_only_its_own_gpu_takes_that(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | {"LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"})
+    with pretend_cuda(), mock.patch("torch.cuda.set_device") as chosen:
+        take_own_gpu()
+    chosen.assert_called_once_with(0)
+    assert (os.environ["LOCAL_RANK"], os.environ["NCCL_P2P_DISABLE"]) == ("0", "1")
+
+
+def test_doctor_tries_every_path_and_finds_one_that_is_wrong(monkeypatch, fresh_accelerator):
+    monkeypatch.setattr("uwfmil.commands.doctor.gpu_names", lambda: ["0"])
+    monkeypatch.setitem(paths.SCALES, "cuda", paths.SCALES["cpu"])
+    monkeypatch.setitem(BATCH, "cuda", 8)
+    with pretend_cuda():
+        lines = uwfmil("doctor", "--gpu").out.splitlines()
+        monkeypatch.setattr(paths, "PRETEXTS", {})
+        monkeypatch.setattr(
+            "uwfmil.encoders.encoder._speed_up", lambda network, *_: shaken(network.module.cpu(), 0.2).cuda()
+        )
+        wrong = uwfmil("doctor", "--gpu", expect=1).out
+    assert [line.split()[:2] for line in lines] == [
+        ["ok", name]
+        for name in ["Machine", "Encoding", "Encoding", "Head", "Fine-tuning", "Pretraining", "Pretraining"]
+    ]
+    assert "Pretend GPU" in lines[0] and all("/s" in line for line in lines[1:])
+    assert wrong.count("no  Encoding") == 2 and "ok  Head" in wrong

@@ -15,7 +15,7 @@ from uwfmil.cluster.ledger import Job, Ledger
 from uwfmil.cluster.local import Pool, run_locally
 from uwfmil.cluster.profile import Profile, load_profile
 from uwfmil.cluster.step import Outcome, Step
-from uwfmil.cluster.submit import scripts
+from uwfmil.cluster.submit import previewed
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import key_of
 from uwfmil.method import Method
@@ -58,7 +58,9 @@ def submitted(monkeypatch, state):
     ledger.adopt(plan, tasks)
     ledger.add_job(Job("name", "slurm", plan.code, [["a", "b"]], "7"))
     ledger.write("failed", "a", {"job": "name", "cause": "exception", "message": "", "log": ""})
-    return ledger, scripts(ledger, plan, Profile(sbatch={"nice": 0, "threads-per-core": 1}))
+    return ledger, [
+        batch.script() for batch in previewed(ledger, plan, Profile(sbatch={"nice": 0, "threads-per-core": 1}))
+    ]
 
 
 def test_a_requeued_job_is_pending_whatever_its_last_attempt_recorded(monkeypatch):

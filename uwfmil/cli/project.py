@@ -2,6 +2,9 @@
 
 import shlex
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from uwfmil.cli.options import Out, ProfileFile
 from uwfmil.core.messages import say
@@ -34,12 +37,19 @@ def init() -> None:
     say("Point `source` at your data, then run `uwfmil check uwfmil.toml` and `uwfmil sweep`.")
 
 
-def doctor(profile: ProfileFile = None) -> None:
-    """Say what works on this machine.
+def doctor(
+    profile: ProfileFile = None,
+    gpu: Annotated[bool, Option("--gpu", help="Run each fast path against its plain one, and time both.")] = False,
+    slurm: Annotated[bool, Option("--slurm", help="Do that in a Slurm job, and wait for it.")] = False,
+) -> int:
+    """Say what works on this machine, or on a GPU.
 
-    uwfmil doctor --profile cluster.toml
+    uwfmil doctor --gpu --slurm
     """
-    from uwfmil.commands.doctor import examine
+    from uwfmil.commands.doctor import examine, try_gpu
 
-    for works, subject, text in examine(profile):
+    is_trial, all_work = gpu or slurm, True
+    for works, subject, text in try_gpu(profile, slurm) if is_trial else examine(profile):
         print(f"{'ok' if works else 'no':4}{subject:13}{text}", flush=True)
+        all_work &= works
+    return int(is_trial and not all_work)

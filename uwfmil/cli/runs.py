@@ -11,7 +11,7 @@ from typer import Argument, Option
 from uwfmil.cli.options import Folder
 from uwfmil.cli.printing import text_table
 from uwfmil.core.errors import InputError
-from uwfmil.core.messages import counted, say
+from uwfmil.core.messages import counted, hours_text, say
 
 if TYPE_CHECKING:
     from uwfmil.cluster.status import Status
@@ -28,19 +28,29 @@ def status(
 
     uwfmil status runs/sweep --watch
     """
+    from uwfmil.cluster.meter import gpu_hours
     from uwfmil.cluster.status import poll, read_status
     from uwfmil.workflows.outputs import find_ledger
 
     ledger, metrics = find_ledger(folder), folder / "metrics.jsonl"
     for found in poll(ledger) if watch else [read_status(ledger)]:
         lines = metrics.read_text().splitlines() if metrics.exists() else []
-        epoch = json.loads(lines[-1]) if lines else None
+        epoch, hours = json.loads(lines[-1]) if lines else None, gpu_hours(ledger)
         if as_json:
-            print(json.dumps(found.to_json() | ({"pretrain": epoch} if epoch else {})), flush=True)
+            print(
+                json.dumps(found.to_json() | {"gpu_hours": hours} | ({"pretrain": epoch} if epoch else {})), flush=True
+            )
         else:
             clear = "\033[H\033[J" if watch and sys.stdout.isatty() else ""
-            print(clear + _describe(found, _epoch_line(folder, epoch) if epoch else ""), flush=True)
+            print(
+                clear + _describe(found, _hours_line(hours) + (_epoch_line(folder, epoch) if epoch else "")), flush=True
+            )
     return int(watch and bool(found.failures))
+
+
+def _hours_line(hours: dict[str, float]) -> str:
+    each = ", ".join(f"{stage} {hours_text(spent)}" for stage, spent in hours.items())
+    return f"\n\nGPU hours spent: {hours_text(sum(hours.values()))} ({each})" if hours else ""
 
 
 def _epoch_line(folder: Path, epoch: dict[str, float]) -> str:
@@ -54,12 +64,12 @@ def _epoch_line(folder: Path, epoch: dict[str, float]) -> str:
     return f"\n\nEpoch {epoch['epoch']}{most}: {describe_epoch(epoch)}{best}"
 
 
-def _describe(found: "Status", epoch: str) -> str:
+def _describe(found: "Status", figures: str) -> str:
     from uwfmil.cluster.status import BLOCKED
 
     states = [state for state, count in found.counts().items() if count or state != "unknown"]
     rows = [[stage, *(found.counts(stage)[state] for state in states)] for stage in found.stages()]
-    lines = [text_table(["Stage", *map(str.capitalize, states)], rows) + epoch]
+    lines = [text_table(["Stage", *map(str.capitalize, states)], rows) + figures]
     if reasons := {s.message for s in found.tasks if s.state in ("pending", "unknown")} - {"", "None"}:
         lines.append(f"\nWaiting: {', '.join(sorted(reasons))}")
     causes = [standing for standing in found.failures if standing.cause != BLOCKED]

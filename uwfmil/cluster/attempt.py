@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Ledger
-from uwfmil.core.errors import InputError, Interrupted, WorkError
+from uwfmil.cluster.meter import metered
+from uwfmil.core.errors import InputError, Interrupted, WorkError, first_line
 from uwfmil.core.files import NO_ROOM, no_room
 from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
@@ -36,7 +37,8 @@ def attempt(task: Task, context: Context, log: Path) -> bool:
         if context.rank == 0:
             ledger.erase("failed", task.key)
             ledger.write("started", task.key, {"job": context.job})
-        outcome = task.step.run(context)
+        with metered(ledger, task, context.rank):
+            outcome = task.step.run(context)
         if context.rank == 0:
             ledger.finish(task, *outcome)
     except Interrupted:
@@ -49,7 +51,7 @@ def attempt(task: Task, context: Context, log: Path) -> bool:
 
 def _report(task: Task, context: Context, error: Exception, log: Path) -> None:
     expected = isinstance(error, InputError | WorkError)
-    message = str(error) if expected else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    message = str(error) if expected else f"{type(error).__name__}: {first_line(error)[:300]}"
     if isinstance(error, OSError) and error.errno in NO_ROOM:
         expected, message = True, no_room(error)
         say(message)  # there may be no room to record it

@@ -22,6 +22,10 @@ class Needs(NamedTuple):
     ranks: int = 1  # on each node
     nodes: int = 1
 
+    @property
+    def gpus(self) -> int:
+        return self.ranks * self.nodes if self.gpu else 0
+
 
 class Outcome(NamedTuple):
     cached: Sequence[Path] = ()

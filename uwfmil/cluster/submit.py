@@ -122,10 +122,10 @@ def _cut(items: list[Item], size: int) -> list[list[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def scripts(ledger: Ledger, plan: Plan, profile: Profile) -> list[str]:
+def previewed(ledger: Ledger, plan: Plan, profile: Profile) -> list[Sbatch]:
     """Exactly what `submit` would send, with job names where the ids would be."""
     submission = Submission(ledger, plan, profile, preview=True)
-    return [batch.script() for batch, _ in submission.batches(lambda batch: batch.name)]
+    return [batch for batch, _ in submission.batches(lambda batch: batch.name)]
 
 
 def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[Task]], None]) -> list[str]:

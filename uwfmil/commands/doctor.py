@@ -2,10 +2,9 @@
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 from rich.filesize import decimal
 
@@ -13,23 +12,19 @@ from uwfmil.cluster import scheduler
 from uwfmil.cluster.profile import PROFILE_FILE, load_profile
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import free_bytes
-from uwfmil.core.machine import cores, gpu_fault, has_bf16, resolve_precision
+from uwfmil.core.machine import cores, gpu_fault, gpu_names, has_bf16, resolve_precision
+from uwfmil.core.messages import Finding
 from uwfmil.core.version import code_version
 from uwfmil.encoders.pinning import pin
 from uwfmil.workflows.stages import STEPS
 from uwfmil.workflows.sweep.definition import STUDY_FILE, define
+from uwfmil.workflows.trial.plan import trial_in_a_job
 
 EXTRAS = {
     "hf": ("transformers", "hf: encoders"),
     "dicom": ("libjpeg", "lossless-JPEG and JPEG-LS DICOM"),
     "h5": ("h5py", "export --format h5"),
 }
-
-
-class Finding(NamedTuple):
-    works: bool
-    subject: str
-    text: str
 
 
 def examine(profile: Path | None) -> Iterator[Finding]:
@@ -42,6 +37,16 @@ def examine(profile: Path | None) -> Iterator[Finding]:
     for extra, (module, purpose) in EXTRAS.items():
         found, remedy = find_spec(module) is not None, f"for {purpose}, run `pip install '.[{extra}]'` in the checkout"
         yield Finding(found, f"Extra {extra}", purpose if found else remedy)
+
+
+def try_gpu(profile: Path | None, slurm: bool) -> Iterable[Finding]:
+    if slurm:
+        return trial_in_a_job(profile)
+    from uwfmil.workflows.trial.paths import try_paths
+
+    if not gpu_names():
+        raise InputError("There is no GPU here; on a login node, add --slurm to try one in a job.")
+    return try_paths("cuda")
 
 
 def _compute() -> Iterator[Finding]:

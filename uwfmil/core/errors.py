@@ -33,3 +33,7 @@ def choices(wrong: str, right: Iterable[str]) -> str:
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
         raise InputError(f"{purpose} needs {module}; install it with `pip install '.[{extra}]'` in uwfmil's checkout.")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from uwfmil.core.errors import InputError
+from uwfmil.core.errors import InputError, first_line
 
 if TYPE_CHECKING:
     import torch
@@ -56,7 +56,7 @@ def gpu_fault() -> str:
         try:
             cause = "" if torch.ones(2, device="cuda").sum().item() == 2 else "it gives wrong answers"
         except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             if "no kernel image" not in cause and "driver" not in cause:
                 return f"There is a GPU here that cannot be used ({cause}); see nvidia-smi, or pass --device cpu."
     return cause and (

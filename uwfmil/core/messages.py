@@ -5,8 +5,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 PLAIN_LINE_SECONDS = 20
+
+
+class Finding(NamedTuple):
+    """A line of `uwfmil doctor`."""
+
+    works: bool
+    subject: str
+    text: str
 
 
 def say(text: str) -> None:
@@ -72,3 +81,7 @@ def interval_text(low: float, high: float) -> str:
 
 def score_text(value: float) -> str:
     return "undefined" if math.isnan(value) else f"{value:.3f}".replace("-", "−")
+
+
+def hours_text(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"

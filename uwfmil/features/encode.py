@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import WorkError
+from uwfmil.core.halving import Halving
 from uwfmil.core.machine import cores
-from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.settings import Encoding
@@ -33,7 +34,7 @@ class _Batcher:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.size = encoder, BATCH[encoder.device.type]
-        self.piece = self.size  # of a batch, that fits the memory
+        self.halving = Halving(encoder.name, self.size)
         self.queue: list[tuple[Features, Array]] = []
         self.running: tuple[list[Features], Features] = [], {}
         self.flat: dict[int, Features] = {}
@@ -57,20 +58,11 @@ class _Batcher:
         batch = torch.zeros((self.size, *tiles[0].shape), dtype=torch.uint8, pin_memory=pinned)
         np.stack(tiles, out=batch.numpy()[: len(tiles)])
         self._collect()
-        self.running, self.queue = (list(slots), self._encoded(batch)), []
+        self.running, self.queue = (list(slots), self.halving.run(partial(self._encoded, batch), self.size)), []
 
-    def _encoded(self, batch: Tensor) -> Features:
-        while True:
-            try:
-                if self.piece == self.size:
-                    return self.encoder(batch)
-                pieces = [self.encoder(piece) for piece in batch.split(self.piece)]
-                return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-            except torch.OutOfMemoryError:
-                if self.piece == 1:
-                    raise
-            self.piece //= 2
-            say(f"The GPU ran out of memory, so {self.encoder.name} now takes {self.piece} tiles at a time.")
+    def _encoded(self, batch: Tensor, piece: int) -> Features:
+        pieces = [self.encoder(tiles) for tiles in batch.split(piece)]
+        return pieces[0] if len(pieces) == 1 else {name: torch.cat([p[name] for p in pieces]) for name in pieces[0]}
 
     def _collect(self) -> None:
         (slots, outputs), self.running = self.running, ([], {})

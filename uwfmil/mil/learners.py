@@ -1,13 +1,17 @@
 """The two things that train: a head on frozen features, and a head with the encoder's last blocks."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from uwfmil.core.arrays import Array
+from uwfmil.core.halving import Halving
 from uwfmil.encoders.encoder import Tail
 from uwfmil.heads.head import Head
 from uwfmil.mil.adam import FlatAdam
@@ -65,20 +69,25 @@ def apply_head(
 
 @torch.no_grad()
 def through_tail(head: Head, tail: Tail, bags: Iterable[tuple[Tensor, Array]]) -> Iterator[Window]:
+    halving = Halving("the tuned encoder", TAIL_BATCH)
+
+    def features(tokens: Tensor, piece: int) -> Tensor:
+        return torch.cat([tail(part.to(head.centre.device)) for part in tokens.split(piece)])
+
     for tokens, places in bags:
-        yield padded(
-            head, [(torch.cat([tail(part.to(head.centre.device)) for part in tokens.split(TAIL_BATCH)]), places)]
-        )
+        yield padded(head, [(halving.run(partial(features, tokens), len(tokens)), places)])
 
 
 class FrozenLearner:
-    def __init__(self, head: Head, bags: Bags, objective: Objective) -> None:
+    def __init__(self, head: Head, bags: Bags, objective: Objective, *, fast: bool = True) -> None:
         self.head, self.bags, self.objective = head, bags, objective
         optimiser = FlatAdam(head.parameters(), head.how.learning_rate)
         self.optimisers = [optimiser]
         plain = autograd_step(head, objective, optimiser)
-        self.step = attention_step(head, objective, optimiser) if head.how.pooling == "attention" else plain
+        self.step = attention_step(head, objective, optimiser) if fast and head.how.pooling == "attention" else plain
         self.replayer = Replayer(self.step, plain, optimiser.state()) if head.centre.is_cuda else None
+        if self.replayer:
+            self.replayer.trusted = fast
 
     def train(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:
         x, valid = next(self.bags.windows([rows]))
@@ -101,17 +110,26 @@ class TuningLearner:
             FlatAdam(tail.blocks.parameters(), learning_rate),
         ]
         self.step = autograd_step(head, objective, *self.optimisers)
+        self.halving = Halving("fine-tuning", sys.maxsize)
 
     def train(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:
-        (targets, weights), device = self.objective.of(labels), self.head.centre.device
-        outputs = []
+        (targets, weights), outputs = self.objective.of(labels), []
         for (tokens, places), target, weight in zip(self.tokens(rows), targets, weights, strict=True):
             # Tiles are dropped first: the blocks need not see those that the head will not.
             keep = drop_tiles(np.ones((1, len(tokens)), bool), self.head.how.dropout, rng)[0]
-            features = self.tail(tokens[torch.from_numpy(keep)].to(device))
-            x = self.head.placed(features, torch.from_numpy(places[keep]).to(device))
-            outputs.append(self.step(x, None, target, weight))
+            step = partial(self._step_on, tokens[torch.from_numpy(keep)], places[keep], target, weight)
+            outputs.append(self.halving.run(step, int(keep.sum())))
         return self.objective.loss(torch.stack(outputs), targets, weights).sum()
+
+    def _step_on(self, tokens: Tensor, places: Array, target: Tensor, weight: Tensor, piece: int) -> Tensor:
+        """In pieces, each is run again for its gradient, so the step is still that of the whole bag."""
+        device = self.head.centre.device
+        if piece == len(tokens):
+            features = self.tail(tokens.to(device))
+        else:
+            again = partial(checkpoint, self.tail, use_reentrant=False, preserve_rng_state=False)
+            features = torch.cat([again(part.to(device)) for part in tokens.split(piece)])
+        return self.step(self.head.placed(features, torch.from_numpy(places).to(device)), None, target, weight)
 
     def windows(self, rows: Array) -> Iterable[Window]:
         return through_tail(self.head, self.tail, self.tokens(rows))

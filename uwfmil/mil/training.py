@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from uwfmil.core.tensors import to_arrays
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import encode_prepared, read_bag, stored_kind
+from uwfmil.features.node_copy import through_node
 from uwfmil.features.shelf import Shelf
 from uwfmil.heads.head import Head
 from uwfmil.method import Method
@@ -141,13 +143,15 @@ class TunedTraining(Training):
     def __init__(self, run: Run) -> None:
         self.encoder = run.encoder()
         tail = self.encoder.tail(run.method.encode.pooling)
+        shelf = run.features
+        self.read = through_node(partial(read_bag, shelf, kind="tokens"), shelf.folder) if shelf else None
         super().__init__(run)
         self.tuning = TuningLearner(self.head, tail, self.bags, self.objective, run.method.finetune.learning_rate)
 
     def bags(self, rows: Array) -> Iterator[tuple[Tensor, Array]]:
         run = self.run
-        if shelf := run.features:
-            return map_ahead(lambda sha256: read_bag(shelf, sha256, "tokens"), run.hashes(rows), 2)
+        if self.read:
+            return map_ahead(self.read, run.hashes(rows), 2)
         bags = encode_prepared(self.encoder, run.prepared, run.hashes(rows), run.method.tiles)
         return ((features["tokens"], layout.places) for features, layout in bags)
 

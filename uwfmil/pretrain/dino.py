@@ -6,6 +6,7 @@ some local ones.
 
 import copy
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from uwfmil.encoders.weights import TILE
 from uwfmil.pretrain.backbone import SIZES, Backbone
 from uwfmil.pretrain.crops import find_crops
 from uwfmil.pretrain.dino_losses import image_loss, koleo_loss, patch_loss, sharpened
-from uwfmil.pretrain.dino_views import block_mask, global_view, local_side, local_view
+from uwfmil.pretrain.dino_views import MASKED_SHARES, block_mask, global_view, local_side, local_view
 from uwfmil.pretrain.pictures import draw_rows
 from uwfmil.pretrain.pretext import Batch, Pretext, Sums, Views
 from uwfmil.pretrain.ranks import summed_on_device
@@ -31,6 +32,15 @@ GLOBAL_VIEWS = 2
 KOLEO_WEIGHT = 0.1
 CENTRE_MOMENTUM = 0.9
 TEACHER_TEMPERATURES, WARMING_SHARE = (0.04, 0.07), 0.3
+
+
+def scored_patches(masked: Tensor) -> tuple[Tensor, Tensor]:
+    """The crop and the place of each. Counting would make a GPU's host wait, so there every crop has the most."""
+    if not masked.is_cuda:
+        owners, patches = masked.nonzero(as_tuple=True)
+        return owners, patches
+    patches = masked.float().topk(math.ceil(MASKED_SHARES[1] * masked.shape[1])).indices
+    return torch.arange(len(masked), device=masked.device)[:, None].expand_as(patches).flatten(), patches.flatten()
 
 
 class Prototypes(nn.Module):
@@ -106,10 +116,10 @@ class Distillation(Pretext):
         tokens = vit.fc_norm(through_blocks(vit, embedded, torch.cat([firsts, picked])))
         return tokens[: len(x)], tokens[len(x) :]
 
-    def forward(self, batch: Batch) -> Sums:
-        masked, weight, student = batch.views["masked"], batch.weight, self.encoder
-        wide, narrow = (patchify(batch.views[name].flatten(0, 1), self.patch) for name in ("global", "local"))
-        (owners, patches), crops, prefix = masked.nonzero(as_tuple=True), len(masked), student.num_prefix_tokens
+    def own_sums(self, views: dict[str, Tensor], weight: Tensor) -> Sums:
+        masked, student = views["masked"], self.encoder
+        wide, narrow = (patchify(views[name].flatten(0, 1), self.patch) for name in ("global", "local"))
+        (owners, patches), crops, prefix = scored_patches(masked), len(masked), student.num_prefix_tokens
         picked = (GLOBAL_VIEWS * owners + 1) * (prefix + self.patches) + prefix + patches
 
         with torch.no_grad():
@@ -122,21 +132,26 @@ class Distillation(Pretext):
             student, torch.where(hidden, self.mask_token, self.embedded(student, wide)), picked
         )
         glimpses, _ = self._read(student, self.embedded(student, narrow), picked[:0])
-        views = torch.cat([summaries.unflatten(0, (crops, -1)), glimpses.unflatten(0, (crops, -1))], dim=1)
+        seen = torch.cat([summaries.unflatten(0, (crops, -1)), glimpses.unflatten(0, (crops, -1))], dim=1)
 
-        counts = masked.sum(dim=1)
-        image = image_loss(sharpened(image_scores, self.image_centre, self.temperature), self.heads["image"](views))
-        wanted = sharpened(patch_scores, self.patch_centre, self.temperature)
+        counts, is_masked = masked.sum(dim=1), masked[owners, patches]
+        image = image_loss(sharpened(image_scores, self.image_centre, self.temperature), self.heads["image"](seen))
+        wanted = sharpened(patch_scores, self.patch_centre, self.temperature).mul_(is_masked[:, None])
         patch = patch_loss(wanted, self.heads["patch"](tokens), owners, counts) / GLOBAL_VIEWS
         return {
-            "loss": ((image + patch) * weight).sum() + KOLEO_WEIGHT * self._spread(views[:, 0], batch),
+            "loss": ((image + patch) * weight).sum(),
             "image_centre": (image_scores.mean(dim=1) * weight[:, None]).sum(dim=0),
-            "patch_centre": (patch_scores * (weight / counts)[owners, None]).sum(dim=0),
+            "patch_centre": (patch_scores * ((weight / counts)[owners] * is_masked)[:, None]).sum(dim=0),
+            "summaries": seen[:, 0].float(),
         }
+
+    def with_others(self, sums: Sums, batch: Batch) -> Sums:
+        spread = self._spread(sums.pop("summaries")[: len(batch.weight)], batch)  # a graph has rows to spare
+        return sums | {"loss": sums["loss"] + KOLEO_WEIGHT * spread}
 
     def _spread(self, summaries: Tensor, batch: Batch) -> Tensor:
         """KoLeo. Its value is this rank's share, and its gradient is that of every rank's share."""
-        rows = torch.cat([summaries.float(), batch.weight[:, None]], dim=1) * batch.weight[:, None]
+        rows = torch.cat([summaries, batch.weight[:, None]], dim=1) * batch.weight[:, None]
         size = math.ceil(batch.size / self.group) * self.group
         own = rows.new_zeros(size, rows.shape[1]).index_add(0, batch.places, rows)
         everyone = (summed_on_device(own.detach()) + (own - own.detach())).unflatten(0, (-1, self.group))
@@ -152,10 +167,14 @@ class Distillation(Pretext):
         self.patch_centre.lerp_(sums["patch_centre"] / max(crops, 1), pull)
         self.temperature.fill_(float(np.interp(done, (0, WARMING_SHARE), TEACHER_TEMPERATURES)))
         momentum = 1 - (1 - self.how.teacher_momentum) * (1 + math.cos(math.pi * step / steps)) / 2
+        torch.optim.swa_utils.get_ema_multi_avg_fn(momentum)(*self._averaged, None)
+
+    @cached_property
+    def _averaged(self) -> tuple[tuple[Tensor, ...], ...]:
+        """The teacher's weights that move, and the student's that they follow. Finding them takes milliseconds."""
         averages = [*self.teacher.parameters(), *self.teacher_heads.parameters()]
         pairs = zip(averages, [*self.encoder.parameters(), *self.heads.parameters()], strict=True)
-        teacher, student = zip(*(pair for pair in pairs if pair[1].requires_grad), strict=True)
-        torch.optim.swa_utils.get_ema_multi_avg_fn(momentum)(teacher, student, None)
+        return tuple(zip(*(pair for pair in pairs if pair[1].requires_grad), strict=True))
 
     def cautions(self, steps: int) -> list[str]:
         reach = 1 - math.exp(-steps * (1 - self.how.teacher_momentum) / 2)

@@ -80,9 +80,6 @@ class Feed:
         for start, end in spans:
             yield self._joined(list(islice(pieces, len(shares))), end - start, device)
 
-    def blank(self, device: torch.device) -> Batch:
-        return self._joined([], 1, device)
-
     def _joined(self, pieces: list[Batch | str | None], size: int, device: torch.device) -> Batch:
         """A rank with nothing to do gets one crop of no weight, and so keeps step with the others."""
         for piece in pieces:

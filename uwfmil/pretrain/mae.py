@@ -95,10 +95,10 @@ class MaskedAutoencoder(Pretext):
             target = F.layer_norm(target, target.shape[-1:], eps=1e-6)
         return self.decode(latent, order).float(), target
 
-    def forward(self, batch: Batch) -> Sums:
-        predicted, target = self.predict(**batch.views)
+    def own_sums(self, views: dict[str, Tensor], weight: Tensor) -> Sums:
+        predicted, target = self.predict(**views)
         each = {"loss": (predicted - target).square(), "target": target, "square": target.square()}
-        return {name: (values.mean(dim=(1, 2)) * batch.weight).sum() for name, values in each.items()}
+        return {name: (values.mean(dim=(1, 2)) * weight).sum() for name, values in each.items()}
 
     def figures(self, sums: dict[str, Any], crops: float) -> Json:
         """The loss of predicting every masked pixel as their mean."""

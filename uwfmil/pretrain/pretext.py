@@ -2,6 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +22,7 @@ from uwfmil.pretrain.vit import embed_patches, fuse_attention, patch_size, patch
 
 Views = dict[str, Array]  # all that a method draws from one crop
 Sums = dict[str, Tensor]  # over a batch's usable crops. `loss` is the one that is minimised
+OwnSums = Callable[[dict[str, Tensor], Tensor], Sums]
 
 
 def added_up(total: Sums, more: Sums) -> Sums:
@@ -76,8 +78,16 @@ class Pretext(nn.Module, ABC):
         """[crops, channels, 224, 224] bytes: one whole view of each crop."""
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Sums:
-        """Every rank calls it at once, and it changes no state."""
+    def own_sums(self, views: dict[str, Tensor], weight: Tensor) -> Sums:
+        """From this rank's crops alone. A GPU replays it, so there it keeps to fixed shapes and reads nothing back."""
+
+    def with_others(self, sums: Sums, batch: Batch) -> Sums:
+        """Adds what needs the other ranks' crops. Every rank calls it at once."""
+        return sums
+
+    def forward(self, batch: Batch, own_sums: OwnSums | None = None) -> Sums:
+        """It changes no state. `own_sums` is a faster form of that method."""
+        return self.with_others((own_sums or self.own_sums)(batch.views, batch.weight), batch)
 
     def after_step(self, sums: Sums, crops: float, step: int, steps: int) -> None:
         """`sums` and `crops` are this step's, over all ranks."""
@@ -93,6 +103,15 @@ class Pretext(nn.Module, ABC):
     @abstractmethod
     def draw(self, batch: Batch, folder: Path) -> None:
         """A picture of what it is being shown, or of what it makes of that."""
+
+    def noise(self, crops: int, seed: int, device: torch.device) -> Batch:
+        """A batch for trying things out."""
+        rng = np.random.default_rng(seed)
+        rows: list[Views] = []
+        while len(rows) < crops:
+            rows += self.draw_views(rng.integers(64, 256, (self.channels, 2 * TILE, 2 * TILE), np.uint8), rng)
+        views = {name: torch.from_numpy(np.stack([row[name] for row in rows[:crops]])).to(device) for name in rows[0]}
+        return Batch(views, torch.ones(crops, device=device), torch.arange(crops, device=device), crops, crops)
 
     @property
     def exported(self) -> Any:

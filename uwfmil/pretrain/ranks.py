@@ -1,6 +1,7 @@
 """This process's place among the ranks, and how they agree."""
 
 import os
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, distributed
 
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.machine import has_bf16, resolve_device
+from uwfmil.core.messages import counted
 from uwfmil.pretrain.settings import Pretraining
 
 
@@ -30,15 +32,19 @@ def summed_on_device(values: Tensor) -> Tensor:
     return values
 
 
+def take_own_gpu() -> None:
+    """Some sites show each task only its own GPU. accelerate takes a rank's place on its node for the GPU's number."""
+    if torch.cuda.device_count() == 1 and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        os.environ["LOCAL_RANK"] = "0"
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # NCCL would try to open the GPUs that are hidden
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
 class Ranks:
     def __init__(self, how: Pretraining, device: str, expected: int, folder: Path) -> None:
         kind = resolve_device(device)
         if kind.type == "cuda":
-            if (local := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
-                raise InputError(
-                    f"Rank {local} of this node has no GPU of its own; check how the profile asks for GPUs."
-                )
-            torch.cuda.set_device(local)
+            take_own_gpu()
         self.precision = pretraining_precision(how.precision, kind)
         self.accelerator = Accelerator(
             cpu=kind.type == "cpu",
@@ -53,6 +59,17 @@ class Ranks:
             raise WorkError(f"{expected} ranks were started and {self.count} connected; check the job's log.")
         # Agreeing through the CPU never makes the host wait for a GPU.
         self._hosts: Any = distributed.new_group(backend="gloo") if self.count > 1 else None
+        if kind.type == "cuda":
+            self.require_own(f"{socket.gethostname()} {torch.cuda.get_device_properties(self.device).uuid}")
+
+    def require_own(self, gpu: str) -> None:
+        everyone = [gpu] * self.count
+        if self._hosts is not None:
+            distributed.all_gather_object(everyone, gpu, group=self._hosts)
+        if (found := len(set(everyone))) < self.count:
+            raise InputError(
+                f"{self.count} ranks have {counted(found, 'GPU')} between them; check how the profile asks for GPUs."
+            )
 
     def summed(self, values: Tensor) -> Tensor:
         """In place, on the CPU."""

@@ -45,6 +45,11 @@ class Schedule:
         count = math.ceil(self.batch / self.pass_size(ranks, group))
         return cut_up(step * self.batch, (step + 1) * self.batch, math.ceil(self.batch / count / group) * group)
 
+    def most_crops(self, ranks: int, group: int) -> int:
+        """That one rank can get in a pass. The ranks take the images in turn, so theirs can be uneven."""
+        rounds, rest = divmod(self.passes(0, ranks, group)[0][1], self.how.crops * ranks)
+        return rounds * self.how.crops + min(rest, self.how.crops)
+
     def learning_rate(self, step: int) -> float:
         """Of the step with this number, counted from 0 over the whole run."""
         peak = self.how.learning_rate * (self.batch / 256 if self.how.scale_learning_rate else 1)

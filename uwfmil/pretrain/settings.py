@@ -12,7 +12,7 @@ from uwfmil.shards.settings import Colour, Side
 
 WARMUP_SHARE = 0.1
 ADAPTING = ("adapt", "tuned_blocks", "lora_rank", "normalise")  # read only where there is a start
-FREE = {"precision", "micro_batch", "workers", "compile", "checkpoint_seconds", "tracker"}
+FREE = {"precision", "micro_batch", "workers", "compile", "cuda_graph", "checkpoint_seconds", "tracker"}
 
 
 def with_first_defaults(given: dict[str, Any]) -> dict[str, Any]:
@@ -72,6 +72,7 @@ class Pretraining(Settings):
     micro_batch: Count = Field(default_factory=lambda earlier: usual_for(earlier).micro_batch)
     workers: Annotated[int, Field(ge=0, le=1024)] = 8
     compile: bool = False
+    cuda_graph: bool = True
     checkpoint_seconds: Seconds = 600
     tracker: Literal["tensorboard", "wandb"] | None = None
 

@@ -3,14 +3,13 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.errors import Interrupted, WorkError
@@ -25,13 +24,14 @@ from uwfmil.pretrain.export import publish_best, sweep_settings, write_encoder
 from uwfmil.pretrain.feed import Feed, loaders
 from uwfmil.pretrain.monitor import Monitor
 from uwfmil.pretrain.optimiser import make_optimiser
-from uwfmil.pretrain.pretext import Batch, Sums, added_up, build_pretext
+from uwfmil.pretrain.pretext import Batch, build_pretext
 from uwfmil.pretrain.probe import Prober, Reading, gain
 from uwfmil.pretrain.probe_set import ProbeSet
-from uwfmil.pretrain.ranks import Ranks, summed_on_device
+from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.self_check import compare_with_plain
 from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.stepper import Stepper
 from uwfmil.pretrain.verdicts import collapse_error, has_collapsed
 from uwfmil.shards.index import SPLITS, Index
 
@@ -65,20 +65,16 @@ class Pretrainer:
         progress = self.state.progress
         progress.ranks, progress.precision, progress.first_format = ranks.count, ranks.precision, first_format
         compare_with_plain(pretext, ranks)
-        # The loader stays out of prepare(), which would split what is already split by rank.
-        self.model, self.optimiser = ranks.accelerator.prepare(pretext, self.state.optimiser)
-        if ranks.count > 2:
-            self._settle_buckets()
-        self.forward = torch.compile(self.model) if how.compile else self.model
-        self.unchecked, self.saved_at = how.compile, time.monotonic()
+        with self._within_memory():
+            self.stepper = Stepper(pretext, self.state.optimiser, self.schedule, ranks)
+        self.saved_at = time.monotonic()
 
-    def _settle_buckets(self) -> None:
-        """DDP regroups gradients after its first backward pass, and from three ranks up that changes how sums round.
-
-        So a pass of no weight goes first, and a resumed run adds in the same order as an unbroken one.
-        """
-        self.model(self.feed.blank(self.ranks.device))["loss"].backward()
-        self.pretext.zero_grad()
+    @contextmanager
+    def _within_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise too_large_a_pass(self.schedule.most_crops(self.ranks.count, self.pretext.group)) from None
 
     def run(self) -> Json:
         progress = self.state.progress
@@ -114,10 +110,8 @@ class Pretrainer:
                 due = time.monotonic() - self.saved_at >= self.how.checkpoint_seconds
                 counts = sum(batch.usable for batch in passes), sum(batch.unreadable for batch in passes)
                 crops, unreadable, stopping, saving = ranks.total([*counts, self.stop.asked, due])
-                try:
-                    unread += self._step(passes, crops, progress.epoch * steps + progress.step)
-                except torch.OutOfMemoryError:
-                    raise too_large_a_pass(len(passes[0].weight)) from None
+                with self._within_memory():
+                    unread += self.stepper.step(passes, crops, progress.epoch * steps + progress.step)
                 progress.step, progress.crops = progress.step + 1, progress.crops + crops
                 progress.unreadable += round(unreadable)
                 if stopping or saving or progress.step % SYNC_STEPS == 0 or progress.step == steps:
@@ -129,34 +123,6 @@ class Pretrainer:
                     self._save()
                 if stopping:
                     raise Interrupted
-
-    def _step(self, passes: list[Batch], crops: float, number: int) -> Tensor:
-        """`crops` counts the usable ones on all ranks. Returns their summed loss."""
-        accelerator, schedule = self.ranks.accelerator, self.schedule
-        for group in self.optimiser.param_groups:
-            group["lr"] = schedule.encoder_rate(number) if group["is_encoder"] else schedule.learning_rate(number)
-        total: Sums = {}
-        for batch in passes:
-            with nullcontext() if batch is passes[-1] else accelerator.no_sync(self.model):
-                sums = self.forward(batch)
-                if self.unchecked:
-                    self._check_compiled(sums["loss"], batch)
-                # DDP averages over ranks; this makes it the mean over crops.
-                accelerator.backward(sums["loss"] * (self.ranks.count / max(crops, 1)))
-            total = added_up(total, sums)
-        if self.pretext.most_gradient:
-            accelerator.clip_grad_norm_(self.pretext.parameters(), self.pretext.most_gradient)
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        total = {name: summed_on_device(value) for name, value in total.items()}
-        self.pretext.after_step(total, crops, number, schedule.total)
-        return total["loss"]
-
-    @torch.no_grad()
-    def _check_compiled(self, loss: Tensor, batch: Batch) -> None:
-        self.unchecked = False
-        if not torch.allclose(loss, self.pretext(batch)["loss"], rtol=0.02, equal_nan=True):
-            raise WorkError("The compiled model does not give the plain one's loss; resume with --set compile=false.")
 
     def _read(self) -> Reading:
         if self.prober:

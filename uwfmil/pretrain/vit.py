@@ -4,6 +4,7 @@ It suits timm's VisionTransformer, and its Eva, which has rotary positions. A st
 """
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -48,10 +49,16 @@ def with_places(vit: Any, x: Tensor, visible: Tensor | None = None) -> Embedded:
         x = x + (positions if visible is None else positions[0][visible])
         if not vit.no_embed_class:
             prefix = prefix + vit.pos_embed[:, : -(whole**2)]
-    rope = vit.rope.get_embed(shape=(side, side)) if getattr(vit, "rope", None) else None
+    rope = _rotations(vit.rope, side, x.device) if getattr(vit, "rope", None) else None
     if rope is not None and visible is not None:
         rope = rope[visible][:, None]  # the same for every head
     return Embedded(vit.norm_pre(torch.cat([prefix.expand(len(x), -1, -1), x], dim=1)), rope)
+
+
+@cache
+def _rotations(rope: Any, side: int, device: torch.device) -> Tensor:
+    """timm works DINOv3's out on the host at each call, which a CUDA graph cannot record."""
+    return rope.get_embed(shape=(side, side)).to(device)
 
 
 def through_blocks(vit: Any, embedded: Embedded, wanted: Tensor | None = None) -> Tensor:

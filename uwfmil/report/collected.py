@@ -217,3 +217,4 @@ class Collected:
     missing: list[str]
     settings: Report
     code: str
+    gpu_hours: dict[str, float]  # by stage

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import listed
-from uwfmil.core.messages import counted, metric_title
+from uwfmil.core.messages import counted, hours_text, metric_title
 from uwfmil.encoders.sources.registry import describe
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.method import Method
@@ -116,9 +116,17 @@ def provenance(collected: Collected) -> list[Grid]:
         Grid("weights", "Weights", ["Encoder", "Hash", "Precision", "Heads trained on", "Source"], weights, labels=5),
         Grid("settings", "Settings", ["Variant", "Departures from the defaults"], [*variants.items()], labels=2),
         _versions(collected.code, [about.get("versions", {}) for *_, about in named]),
+        *_compute(collected.gpu_hours),
         checklist(),
         Grid("defaults", "The defaults, which are the paper's protocol", ["Setting", "Value"], every, labels=2),
     ]
+
+
+def _compute(hours: dict[str, float]) -> Iterator[Grid]:
+    if hours:
+        rows = [[stage, hours_text(spent)] for stage, spent in (*hours.items(), ("all", sum(hours.values())))]
+        caption = "Of every attempt made in this folder, under earlier settings too. Pretraining is counted in its own."
+        yield Grid("compute", "Compute", ["Stage", "GPU hours"], rows, caption)
 
 
 def _versions(code: str, runs: list[dict[str, str]]) -> Grid:

@@ -15,8 +15,11 @@ from uwfmil.cluster.status import poll, read_status
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.machine import gpu_names, no_gpu
 from uwfmil.core.messages import counted, progress, say
+from uwfmil.workflows.estimate import Estimate, describe_estimate
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.stages import STEPS
+
+Cost = Callable[[Task], Estimate]
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Launch:
         return load_profile(self.profile, STEPS)
 
     def checked_device(self) -> str:
-        """A Slurm job that holds a GPU must use it, so there `auto` is whatever the profile asks for."""
+        """`cpu` or `cuda`. A Slurm job that holds a GPU must use it, so there `auto` is what the profile asks for."""
         if self.device not in ("auto", "cpu", "cuda"):
             raise InputError(f"{self.device} is not a device; use auto, cpu or cuda.")
         if self.slurm:
@@ -42,17 +45,25 @@ class Launch:
             return profile.device if self.device == "auto" else self.device
         if self.profile:
             raise InputError("--profile describes a cluster; add --slurm, or leave it out.")
-        if self.device == "cuda" and not gpu_names():
+        if self.device == "cpu":
+            return "cpu"
+        if not (has_gpu := bool(gpu_names())) and self.device == "cuda":
             raise no_gpu()
-        return self.device
+        return "cuda" if has_gpu else "cpu"
 
 
 def start(
-    out: Path, ledger: Ledger, plan: Plan, launch: Launch, pool: Pool, before: Callable[[list[Task]], None]
+    out: Path,
+    ledger: Ledger,
+    plan: Plan,
+    launch: Launch,
+    pool: Pool,
+    before: Callable[[list[Task]], None],
+    cost: Cost | None = None,
 ) -> bool:
     """Whether the work has run to its end, as against being shown or queued."""
     if launch.dry_run:
-        print(_preview(ledger, plan, launch))
+        print(_preview(ledger, plan, launch, cost))
         return False
     if not launch.slurm:
         if not run_locally(ledger, plan, pool, before):
@@ -80,16 +91,21 @@ def start(
     return True
 
 
-def _preview(ledger: Ledger, plan: Plan, launch: Launch) -> str:
-    left = {task.key for task in ledger.to_do(plan, ledger.keys("done"))}
+def _preview(ledger: Ledger, plan: Plan, launch: Launch, cost: Cost | None) -> str:
+    to_do = ledger.to_do(plan, ledger.keys("done"))
+    left, jobs, scripts = {task.key for task in to_do}, [[task] for task in to_do], []
+    if launch.slurm:
+        from uwfmil.cluster.submit import previewed
+
+        batches = previewed(ledger, plan, launch.cluster())
+        jobs, scripts = [job for batch in batches for job in batch.elements], [f"\n{b.script()}" for b in batches]
     lines = [f"{'to do' if task.key in left else 'done ':5}  {task.id}" for task in plan.tasks]
+    if cost:
+        jobs = [job for job in jobs if job[0].needs.gpu]
+        lines.append(describe_estimate([job[0].needs.gpus for job in jobs], [cost(t) for job in jobs for t in job]))
     done = len(plan.tasks) - len(left)
     lines.append(f"{counted(len(plan.tasks), 'task')}: {done:,} done, {len(left):,} to do. Nothing was started.")
-    if launch.slurm:
-        from uwfmil.cluster.submit import scripts
-
-        lines += [f"\n{script}" for script in scripts(ledger, plan, launch.cluster())]
-    return "\n".join(lines)
+    return "\n".join([*lines, *scripts])
 
 
 def _require_ours(current: Plan, plan: Plan, out: Path) -> None:

@@ -10,10 +10,12 @@ from uwfmil.workflows.sweep.steps.prepare import PrepareStep
 from uwfmil.workflows.sweep.steps.split import SplitStep
 from uwfmil.workflows.sweep.steps.weights import AwaitStep
 from uwfmil.workflows.train.step import TrainStep
+from uwfmil.workflows.trial.step import TrialStep
 
 STEPS: list[type[Step]] = [
     *(ScanStep, SelectStep, PackStep, IndexStep),
     PretrainStep,
     *(PrepareStep, SplitStep, AwaitStep, EncodeStep, HeadStep, MergeStep),
     TrainStep,
+    TrialStep,
 ]

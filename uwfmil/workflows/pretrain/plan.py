@@ -24,10 +24,13 @@ from uwfmil.encoders.sources.registry import parse_encoder, source_of
 from uwfmil.encoders.trial import tried
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.settings import Images
+from uwfmil.pretrain.compiling import compile_fault
 from uwfmil.pretrain.probe_set import Probed, ProbeSet, record_probed
+from uwfmil.pretrain.registry import PRETEXTS
 from uwfmil.pretrain.settings import Pretraining, with_first_defaults
 from uwfmil.shards.foreign import find_tars, index_foreign
 from uwfmil.shards.index import SPLITS, Index, damaged, faults, is_own_set, read_index
+from uwfmil.workflows.estimate import PRODUCTS_A_SECOND, VIT_WEIGHTS, Estimate, weights_in
 from uwfmil.workflows.launch import Launch, conclude, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.pretrain.probing import choose_probe
@@ -90,13 +93,15 @@ def run_pretraining(
     def before(to_do: list[Task]) -> None:
         if to_do and is_whole(out / ENCODER_FILE, "encoder") and not (out / CHECKPOINT).exists():
             raise would_overwrite(out)
+        if to_do and how.compile:
+            _try_compiling(launch)
         write_once(out / RUN_FILE, json.dumps(versioned("state", {"id": run, "identity": identity})))
         if index.is_foreign:
             index.write()
         inherited = Probed.read(source_of(init).run_folder(init)) if init else None
         record_probed(out, [part for part in (probed, inherited) if part])
 
-    if not start(out, ledger, Plan.of([step]), launch, Pool(), before):
+    if not start(out, ledger, Plan.of([step]), launch, Pool(), before, lambda _: _estimate(how, init, index)):
         return None
     conclude(out)
     return ledger.read("done", run)["result"]
@@ -110,14 +115,27 @@ def _device(hardware: Hardware, launch: Launch) -> str:
     if nodes > 1 and not launch.slurm:
         raise InputError("--nodes needs --slurm, which starts the ranks on the other nodes; add it.")
     device = "cuda" if gpus else "cpu" if processes else device
-    if not launch.slurm and device != "cpu":
-        found = len(gpu_names())
-        if found < (gpus or 0):
-            raise InputError(
-                f"--gpus {gpus} was asked for, and torch sees {found} here; use --slurm, fewer, or --device cpu."
-            )
-        device = "cuda" if found else "cpu"
+    if gpus and not launch.slurm and (found := len(gpu_names())) < gpus:
+        raise InputError(
+            f"--gpus {gpus} was asked for, and torch sees {found} here; use --slurm, fewer, or --device cpu."
+        )
     return device
+
+
+def _try_compiling(launch: Launch) -> None:
+    """A job's own set-up can bring a compiler that this node lacks."""
+    say("Trying torch.compile here first.")
+    if not (fault := compile_fault("cpu" if launch.slurm else launch.checked_device())):
+        return
+    if not (launch.slurm and (launch.cluster().setup or launch.cluster().python)):
+        raise InputError(f"torch.compile does not work here ({fault}); install gcc and g++, or --set compile=false.")
+    say(f"Warning: torch.compile does not work here ({fault}). If it fails in the job too, that goes on without it.")
+
+
+def _estimate(how: Pretraining, init: Weights | None, index: Index) -> Estimate:
+    approach, weights = PRETEXTS[how.method], weights_in(init) if init else VIT_WEIGHTS[how.model]
+    products = (approach.tokens * weights + approach.other_products) * how.crops * index.count("train")
+    return Estimate.of_epochs(products / PRODUCTS_A_SECOND, how.epochs, how.patience)
 
 
 def _sound_index(shards: Path, how: Pretraining, foreign: Path) -> Index:

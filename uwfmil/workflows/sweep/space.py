@@ -8,9 +8,9 @@ from uwfmil.features.cache import feature_shelf, prepared_shelf
 from uwfmil.imaging.settings import Images
 from uwfmil.imaging.tiles import offsets
 from uwfmil.method import Method
+from uwfmil.workflows.estimate import TOKENS, weights_in
 
 NATIVE_SIDE = 4000
-TOKENS = 197
 
 
 def _side(how: Images) -> int:
@@ -23,9 +23,7 @@ def tiles_in_image(method: Method) -> int:
 
 def _width(weights: Weights) -> float:
     """A 12-block ViT of width w has 144 w² numbers."""
-    path = Path(weights.path)
-    files = list(path.glob("*.safetensors")) if path.is_dir() else [path] if path.exists() else []
-    return math.sqrt(sum(file.stat().st_size for file in files) / 4 / 144) or 768
+    return math.sqrt(weights_in(weights) / 144)
 
 
 def prepared_bytes(cache: Path, how: Images, images: int) -> float:

@@ -15,6 +15,7 @@ from uwfmil.core.messages import counted, say
 from uwfmil.workflows.launch import Launch, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.sweep.cache_users import register
+from uwfmil.workflows.sweep.cost import SweepCost
 from uwfmil.workflows.sweep.definition import Definition
 from uwfmil.workflows.sweep.earlier import keep_earlier_tables
 from uwfmil.workflows.sweep.folder import SweepFolder
@@ -66,7 +67,7 @@ def start_planned(
             runs = sum(task.stage == HeadStep.stage for task in plan.tasks)
             say(f"{counted(runs, 'run')}; {len(to_do):,} of {counted(len(plan.tasks), 'task')} to do.")
 
-    return start(out, ledger, plan, launch, _pool(launch, device), before)
+    return start(out, ledger, plan, launch, _pool(launch, device), before, SweepCost(plan, cohorts))
 
 
 def _restore_precisions(folder: SweepFolder, plan: Plan) -> None:

@@ -13,7 +13,7 @@ from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import is_whole, read_arrays, write_arrays
 from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import key_of
-from uwfmil.core.machine import cores, gpu_names
+from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted, say
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
@@ -128,8 +128,7 @@ class HeadStep(SweepStep):
             shelf = here.features if self.cached else here.prepared
             lacking = unsound(shelf, {facts[row]["sha256"]: samples[row].path for row in audit.usable})
             # Features from a CPU must not be put among a GPU's.
-            had_gpu = self.features.device == "cuda" or (self.features.device == "auto" and bool(gpu_names()))
-            if len(lacking) > MOST_MENDED or (had_gpu and here.device.type == "cpu"):
+            if len(lacking) > MOST_MENDED or self.features.device != here.device.type:
                 shelf.mark_changed(lacking)
                 raise
         say(f"The cache failed its check for {counted(len(lacking), 'image')}; making that again.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Ledger
+from uwfmil.cluster.meter import gpu_hours
 from uwfmil.cluster.step import Needs, Outcome, Step
 from uwfmil.cohort.folders import OUTPUT_MARK
 from uwfmil.core.arrays import is_whole
@@ -121,7 +122,7 @@ class PlannedSweep:
             own = (arm for key, arm in arms.items() if key[:2] == names)
             data.every_arm = sorted(own, key=lambda arm: not arm.is_base)
             data.every_arm = [counted_once(arm) for arm in (*data.every_arm, *selected_arms(data))]
-        return Collected(list(datasets.values()), missing, self.last.report, self.plan.code)
+        return Collected(list(datasets.values()), missing, self.last.report, self.plan.code, gpu_hours(self.ledger))
 
     def _empty_arm(self, head: HeadStep) -> ArmResults:
         return ArmResults(

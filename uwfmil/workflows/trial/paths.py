@@ -1,0 +1,165 @@
+"""Each fast path beside its plain form, on generated weights and inputs, so that it needs no network or data."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import timm
+import torch
+from safetensors.torch import save_file
+
+from uwfmil.core.errors import first_line
+from uwfmil.core.machine import cores, resolve_device, resolve_precision
+from uwfmil.core.messages import Finding
+from uwfmil.core.version import code_version
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.pinning import pin
+from uwfmil.encoders.sources.registry import parse_encoder
+from uwfmil.encoders.weights import Weights
+from uwfmil.features.encode import encode_bags
+from uwfmil.features.shelf import Shelf
+from uwfmil.heads.head import Head
+from uwfmil.heads.settings import HeadSettings
+from uwfmil.imaging.settings import Tiles
+from uwfmil.imaging.tiles import cut
+from uwfmil.mil.bags import WINDOW, Bags
+from uwfmil.mil.learners import FrozenLearner, Learner, TuningLearner
+from uwfmil.mil.objective import Objective
+from uwfmil.pretrain.optimiser import make_optimiser
+from uwfmil.pretrain.pretext import build_pretext
+from uwfmil.pretrain.ranks import Ranks
+from uwfmil.pretrain.registry import PRETEXTS
+from uwfmil.pretrain.schedule import Schedule
+from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.stepper import Stepper
+from uwfmil.targets.binary import Binary
+
+MOST_APART = 0.05  # of the length of the plain form's answer, which is a cosine of 0.999
+WIDTH = 768
+
+
+class Scale(NamedTuple):
+    vit: str
+    cnn: str
+    side: int  # of an image
+    images: int
+    pretrained: str
+    mae_crops: int
+    seconds: float  # that each form is timed for
+
+
+SCALES = {
+    "cuda": Scale("vit_base_patch16_224", "resnet50", 1024, 40, "small", 128, 2),
+    "cpu": Scale("vit_tiny_patch16_224", "resnet10t", 420, 1, "tiny", 4, 0),
+}
+
+
+class Form(NamedTuple):
+    answer: torch.Tensor
+    rate: float
+    gave_way: bool = False  # to the plain form
+
+
+class Trial:
+    def __init__(self, device: torch.device, scratch: Path) -> None:
+        self.device, self.scratch, self.scale = device, scratch, SCALES[device.type]
+        pixels = np.random.default_rng(0).integers(256, size=(1, self.scale.side, self.scale.side), dtype=np.uint8)
+        self.tiles, self.layout = cut(pixels, Tiles())
+
+    def _timed(self, work: Callable[[], torch.Tensor], items: int) -> Form:
+        """The first answer, and the rate after it."""
+        answer, started, count = work().detach().float().cpu(), time.perf_counter(), 0
+        while not count or time.perf_counter() - started < self.scale.seconds:
+            last, count = work(), count + 1
+        last.cpu()  # waits for the device
+        return Form(answer, count * items / (time.perf_counter() - started))
+
+    def _weights(self, architecture: str) -> Weights:
+        if not (path := self.scratch / f"{architecture}.safetensors").exists():
+            torch.manual_seed(0)
+            save_file(timm.create_model(architecture).state_dict(), path)
+        return pin(parse_encoder(f"timm:{architecture}", self.scratch).model_copy(update={"path": str(path)}))
+
+    def _encoder(self, architecture: str, fast: bool, blocks: int = 0) -> Encoder:
+        precision = resolve_precision("auto", self.device) if fast else "fp32"
+        return Encoder(self._weights(architecture), self.device, precision, "paper", blocks)
+
+    def encoding(self, architecture: str, fast: bool) -> Form:
+        encoder, tiles = self._encoder(architecture, fast), torch.from_numpy(np.stack(self.tiles))
+        if not fast:
+            return self._timed(lambda: encoder(tiles)["mean"], len(tiles))
+        bags = [(self.tiles, self.layout)] * self.scale.images
+        return self._timed(lambda: [*encode_bags(encoder, bags)][-1][0]["mean"], len(bags) * len(tiles))
+
+    def _head(self, width: int) -> tuple[Head, Objective]:
+        torch.manual_seed(0)
+        head = Head(HeadSettings(learning_rate=1e-4), width, 1).to(self.device)
+        return head, Objective(head.how, Binary(["0", "1"]), np.arange(2), self.device)
+
+    def _training(self, learner: Learner, bags: int) -> Form:
+        rows = np.arange(bags)
+        return self._timed(lambda: learner.train(rows, rows % 2, np.random.default_rng(0)), bags)
+
+    def head(self, fast: bool) -> Form:
+        shelf, hashes = Shelf(self.scratch / f"bags-{fast}"), [f"{number:032}" for number in range(WINDOW)]
+        features = np.random.default_rng(0).normal(size=(WINDOW, len(self.tiles), WIDTH)).astype(np.float32)
+        with shelf.writing() as keep:
+            for sha256, bag in zip(hashes, features, strict=True):
+                keep(sha256, {"mean": bag, "places": self.layout.places}, {})
+        head, objective = self._head(WIDTH)
+        (bags := Bags(shelf, hashes, "mean", head)).hold(np.arange(WINDOW))
+        form = self._training(learner := FrozenLearner(head, bags, objective, fast=fast), WINDOW)
+        return form._replace(gave_way=bool(fast and learner.replayer and not learner.replayer.trusted))
+
+    def tuning(self, fast: bool) -> Form:
+        encoder = self._encoder(self.scale.vit, fast, blocks=1)
+        bag = encoder(torch.from_numpy(np.stack(self.tiles)))["tokens"].cpu(), self.layout.places
+        head, objective = self._head(bag[0].shape[-1])
+        learner = TuningLearner(head, encoder.tail("auto"), lambda rows: (bag for _ in rows), objective, 1e-6)
+        return self._training(learner, 2)
+
+    def pretraining(self, method: str, fast: bool) -> Form:
+        crops = self.scale.mae_crops if method == "mae" else 16
+        asked = {"method": method, "model": self.scale.pretrained, "batch_size": crops, "cuda_graph": fast}
+        how = Pretraining.model_validate(asked | {"learning_rate": 1e-4, "warmup_epochs": 0})
+        ranks = Ranks(how, self.device.type, 1, self.scratch)
+        torch.manual_seed(0)
+        pretext = build_pretext(how, None, 1).to(ranks.device)
+        batch = pretext.noise(crops, 2, ranks.device)
+        with torch.no_grad():
+            in_fp32 = pretext(batch)["loss"]
+        stepper = Stepper(pretext, make_optimiser(pretext), Schedule(how, crops), ranks)
+        losses = [stepper.step([batch], crops, number) for number in range(3)]
+        rate = self._timed(lambda: stepper.step([batch], crops, 3), crops).rate
+        ranks.accelerator.free_memory()
+        answer = torch.stack([losses[0] if fast else in_fp32, *losses[1:]]).cpu()
+        return Form(answer, rate, gave_way=fast and self.device.type == "cuda" and not stepper.graphed)
+
+
+def try_paths(device_name: str) -> Iterator[Finding]:
+    device = resolve_device(device_name)
+    name = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}" if device.type == "cuda" else "no GPU"
+    yield Finding(True, "Machine", f"{name}, {cores()} cores, torch {torch.__version__}, uwfmil {code_version()}")
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = Trial(device, Path(scratch))
+        for architecture in (trial.scale.vit, trial.scale.cnn):
+            yield _compared("Encoding", f"{architecture} tiles", partial(trial.encoding, architecture))
+        yield _compared("Head", "steps", trial.head)
+        yield _compared("Fine-tuning", "bags", trial.tuning)
+        for method in PRETEXTS:
+            yield _compared("Pretraining", f"{method} crops", partial(trial.pretraining, method))
+
+
+def _compared(subject: str, unit: str, run: Callable[[bool], Form]) -> Finding:
+    try:
+        fast, plain = run(True), run(False)
+    except RuntimeError as error:  # the other paths are still worth trying
+        return Finding(False, subject, f"{unit}: {first_line(error)}")
+    apart = ((fast.answer - plain.answer).norm() / plain.answer.norm()).item()
+    text = f"{fast.rate:,.0f} {unit}/s, {fast.rate / plain.rate:.1f} times the plain form; answers {apart:.1%} apart"
+    ending = "; its CUDA graph was refused" if fast.gave_way else ""
+    return Finding(apart <= MOST_APART and not fast.gave_way, subject, text + ending)

@@ -1,0 +1,23 @@
+"""The one step of a trial."""
+
+from uwfmil.cluster.attempt import Context
+from uwfmil.cluster.step import Needs, Outcome, Step
+
+
+class TrialStep(Step):
+    stage = "doctor"
+    usual = Needs("main", minutes=10, cpus=4, memory_gb=16)
+
+    id: str
+    device: str
+
+    def key(self) -> str:
+        return self.id
+
+    def needs(self) -> Needs:
+        return self.usual._replace(gpu=self.device == "cuda")
+
+    def run(self, context: Context) -> Outcome:
+        from uwfmil.workflows.trial.paths import try_paths
+
+        return Outcome(result={"findings": list(try_paths(self.device))})
