@@ -282,8 +282,8 @@ def test_a_rank_that_is_shown_only_its_own_gpu_takes_that(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | {"LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"})
     with pretend_cuda(), mock.patch("torch.cuda.set_device") as chosen:
         take_own_gpu()
+        assert (os.environ["LOCAL_RANK"], os.environ["NCCL_P2P_DISABLE"]) == ("0", "1")
     chosen.assert_called_once_with(0)
-    assert (os.environ["LOCAL_RANK"], os.environ["NCCL_P2P_DISABLE"]) == ("0", "1")
 
 
 def test_doctor_tries_every_path_and_finds_one_that_is_wrong(monkeypatch, fresh_accelerator):

@@ -1,6 +1,8 @@
 """Run these with `make test-gpu`."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -72,3 +74,22 @@ def test_a_sweep_and_its_models(cohort, encoder):
         theirs = results.predictions.query("variant == @run.variant and fold == 0").set_index("image")
         ours = load_model(results.folder / run.model, device="cuda").predict(cohort).set_index("image")
         np.testing.assert_allclose(ours.p_none[theirs.index], theirs.p_none, atol=1e-3)
+
+
+def test_doctor_finds_every_fast_path_sound():
+    ran = subprocess.run(
+        [sys.executable, "-m", "uwfmil", "doctor", "--gpu"], capture_output=True, text=True, check=False
+    )
+    assert ran.returncode == 0 and ran.stdout.count("times the plain form") == 6, ran.stdout + ran.stderr
+
+
+@pytest.mark.parametrize("method", ["mae", "dino"])
+def test_pretraining_by_graph_on_every_gpu_gives_the_plain_losses(shards, method, capfd):
+    command = "pretrain", "--shards", shards, "--model=tiny", "--epochs=2", "--batch-size=64", "--method", method
+    command += "--set=micro_batch=8", "--set=learning_rate=1e-3", "--gpus", torch.cuda.device_count()
+    uwfmil(*command, "--out=graph")
+    assert "without a CUDA graph" not in capfd.readouterr().err
+    uwfmil(*command, "--set=cuda_graph=false", "--out=plain")
+    np.testing.assert_allclose(
+        *([line["train_loss"] for line in metrics(run)] for run in ("graph", "plain")), rtol=0.02
+    )

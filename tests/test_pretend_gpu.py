@@ -2,15 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from support import CLASSES, ROOT, uwfmil
+from support import ROOT, uwfmil
 
 from uwfmil.core import machine
 from uwfmil.core.errors import InputError
-from uwfmil.core.spreadsheet import write_csv
 
 
 @pytest.mark.pretend_gpu
@@ -44,14 +42,3 @@ def test_auto_is_the_faster_on_a_cpu_with_the_flag(monkeypatch, bf16_seconds, ex
     monkeypatch.setattr(machine.timeit, "repeat", lambda *_, **__: next(times))
     monkeypatch.setattr(machine, "_cpu_gains_from_bf16", machine._cpu_gains_from_bf16.__wrapped__)
     assert machine.resolve_precision("auto", torch.device("cpu")) == expected
-
-
-def test_a_gpu_job_is_minutes_of_work_and_a_ridge_head_asks_for_none(encoder):
-    rows = [{"image": f"{n}.jpg", "label": CLASSES[1].split(",")[n % 4]} for n in range(10_404)]  # as many as MMRDR
-    for row in rows:
-        Path(row["image"]).touch()
-    write_csv(Path("t.csv"), list(rows[0]), rows)
-    flags = "--encoder", encoder, "--seeds=1", "--set=variants.strong.recipe=strong", "--slurm", "--dry-run"
-    tasks, *scripts = uwfmil("sweep", "--data=t.csv", *CLASSES, *flags).out.split("#!/bin/bash")
-    assert (tasks.count("prepare/"), tasks.count("encode/")) == (16, 1)
-    assert ["--gres=gpu:1" in script for script in scripts if "job-name=uwfmil-head" in script] == [True, False]

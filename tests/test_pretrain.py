@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -201,12 +202,43 @@ def test_a_compiled_model_is_checked_against_the_plain_one(shards, monkeypatch):
     how = Pretraining(model="tiny", batch_size=104, workers=0, compile=True)
 
     def train(error):
-        monkeypatch.setattr("torch.compile", lambda model: lambda batch: {"loss": model(batch)["loss"] * error})
+        monkeypatch.setattr("torch.compile", lambda model: lambda *given: {"loss": model(*given)["loss"] * error})
+        monkeypatch.setattr("uwfmil.pretrain.stepper.compile_fault", lambda _: "")
         trainer_for(shards, how)._train_epoch()
 
     train(1)
     with pytest.raises(WorkError, match="compile=false"):
         train(1.1)
+
+
+def test_with_no_compiler_nothing_is_queued_unless_the_job_may_have_one(shards, monkeypatch):
+    def pretrain(*flags):
+        command = "pretrain", "--shards", shards, *RECIPE, "--epochs=1", "--set=compile=true", *flags
+        process = spawn(*command)  # torch looks for its compiler once, when it is imported
+        return process.communicate()[1], process.returncode
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    said, code = pretrain()
+    assert code == 2 and "no-such-compiler" in said and "compile=false" in said
+    assert not list(Path("runs/pretrain").glob("state/jobs/*"))
+    monkeypatch.setattr("uwfmil.workflows.pretrain.plan.compile_fault", lambda _: "")  # as on another node
+    uwfmil("pretrain", "--shards", shards, *RECIPE, "--epochs=1", "--set=compile=true")
+    assert len(metrics("runs/pretrain")) == 1
+
+
+@pytest.mark.slow
+def test_ranks_that_would_share_a_gpu_are_stopped():
+    script = (
+        "import os, pathlib; from uwfmil.pretrain.ranks import Ranks, Pretraining\n"
+        "ranks = Ranks(Pretraining(), 'cpu', 2, pathlib.Path())\n"
+        "ranks.require_own(os.environ['RANK']); print('apart', flush=True); ranks.require_own('one')"
+    )
+    Path("ranks.py").write_text(script)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    ran = subprocess.run([*launch, f"--master-port={port}", "ranks.py"], capture_output=True, text=True, check=False)
+    assert ran.stdout.count("apart") == 2 and "2 ranks have 1 GPU between them" in ran.stderr
 
 
 def test_fused_attention_is_compared_with_the_plain_kind_at_the_start(shards, monkeypatch, capsys):

@@ -10,6 +10,7 @@ from support import noise, uwfmil
 
 from uwfmil.cohort.audit import audit_table
 from uwfmil.cohort.cohort import read_cohort
+from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.presets import with_defaults
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import parse_assignments
@@ -147,6 +148,46 @@ def test_columns_of_flags_are_one_target():
     table("image,a,b", lambda i: f"{NAMES[i]},{i % 2 or ''},{int(i % 3 == 0)}")
     flags = ("--task=multilabel", "--target=a", "--target=b")
     assert check(*flags, *hint(refusal(*flags), "pass "))["classes"] == {"a": 12, "b": 8}
+
+
+@pytest.mark.parametrize("flags", [(), ("--split-column=is_test",)])
+def test_a_split_of_0_and_1_is_no_label(flags):
+    table("image,DR,AMD,is_test,male", lambda i: f"{NAMES[i]},{i % 2},{int(i % 3 == 0)},{int(i >= 18)},{i // 2 % 2}")
+    assert check("--task=multilabel", *flags)["classes"] == {"DR": 12, "AMD": 8}
+    cohort = read_cohort(Dataset(source="t.csv", task="multilabel"))
+    assert [sample.split for sample in cohort.samples] == ["train"] * 18 + ["test"] * 6
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["benign;drusen", "malignant", "N1;drusen", "Normal"], {"benign", "drusen", "malignant", "N1"}),
+        (["diabetic retinopathy", "macular hole", "none"], {"diabetic retinopathy", "macular hole"}),
+        (["diabetic retinopathy", "sickle retinopathy", "N"], {"diabetic retinopathy", "sickle retinopathy"}),
+        (["DR DME", "DR", "none"], {"DR", "DME"}),
+        (["MA HE", "HE EX", "EX MA"], {"MA", "HE", "EX"}),
+    ],
+)
+def test_findings_are_neither_lost_nor_cut_apart(cells, labels):
+    table("image,label", lambda i: f"{NAMES[i]},{cells[i % len(cells)]}")
+    assert set(read_cohort(Dataset(source="t.csv", task="multilabel")).classes) == labels
+
+
+def test_a_patient_marked_as_missing_is_not_one_person():
+    table("image,label,patient", lambda i: f"{NAMES[i]},{i % 2},{'NA' if i > 15 else i // 2}")
+    assert "row 18: NA names no patient" in refusal()
+    table("image,label,patient", lambda i: f"{NAMES[i]},{i % 2},NA")
+    assert not any(sample.patient for sample in read_cohort(Dataset(source="t.csv")).samples)
+
+
+def test_ids_on_both_sides_of_an_external_test_are_counted():
+    def cohort(first):
+        table("image,label,patient", lambda i: f"{NAMES[i]},{i % 2},MRN{first + i // 2}")
+        return read_cohort(Dataset(source="t.csv"))
+
+    spec = Dataset(train_on="a", test_on="b")
+    assert "both have 3 patient ids" in crossed(spec, cohort(0), cohort(9)).notes[-1]
+    assert len(crossed(spec, cohort(0), cohort(12)).notes) == 1
 
 
 @pytest.mark.parametrize("column", ["ID", "PatientID", "case no", "who"])

@@ -15,10 +15,12 @@ from uwfmil import load_results
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv, write_csv
-from uwfmil.report import heatmaps, paper
+from uwfmil.method import RECIPES, Method
+from uwfmil.report import heatmaps, paper, tables
 from uwfmil.report.collected import ArmResults
 from uwfmil.report.comparisons import compare
 from uwfmil.report.grid import Grid
+from uwfmil.report.participants import participant_tables
 from uwfmil.workflows.sweep.definition import define
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
@@ -204,6 +206,11 @@ def test_training_on_one_data_set_and_testing_on_another(cohort, encoder):
 
     (data,) = PlannedSweep.open(Path("runs/sweep")).collect().datasets
     assert paper.reported(data, data.arms[0]) == ""  # not a preset, so the paper has no figure for it
+    data.cohort.samples[:] = [s._replace(patient="") if s.split == "test" else s for s in data.cohort.samples]
+    assert (data.unit, data.leaving_out) == ("images", "leaving out one patient at a time")
+    flow, split, *_ = participant_tables(data)
+    assert {row[2] for row in flow.rows} == {"not known"}
+    assert [row[2] for row in split.rows][2] == "not known" and sum(int(row[2]) for row in split.rows[:2]) == 16
 
 
 def test_the_papers_study_and_its_figures(encoder):
@@ -222,12 +229,28 @@ def test_the_papers_study_and_its_figures(encoder):
         shown = ArmResults(arm.encoder, arm.variant, arm.method, definition.encoders[arm.encoder], False, 0, [])
         found[arm.dataset, arm.encoder, arm.variant] = paper.reported(data, shown)
     assert all(found.values())
+    shown = ArmResults("vit-b-dinov3", "default", Method(), definition.encoders["vit-b-dinov3"], True, 0, [])
+    for changes in ({"map": {"1": "0"}}, {"targets": ["age"]}, {"task": "multiclass"}, {"drop": ["4"]}):
+        data = SimpleNamespace(cohort=SimpleNamespace(spec=Dataset(source="", preset="mmrdr", **changes)))
+        assert paper.reported(data, shown) == ""
     dinov3 = {
         variant: text[:6]
         for (dataset, name, variant), text in found.items()
         if (dataset, name) == ("mmrdr", "vit-b-dinov3")
     }
     assert list(dinov3.values()) == ["0.8629", "0.7999", "0.8358", "0.7895", "0.8621", "0.8633", "0.8729", "0.8947"]
+
+
+def test_fine_tuning_is_set_beside_the_same_head_frozen(monkeypatch):
+    def arm(variant, score, **settings):
+        return SimpleNamespace(encoder="e", label=variant, method=Method(**settings), is_selected=False, score=score)
+
+    monkeypatch.setattr(tables, "summarise", lambda _, arm, __: {"mean": arm.score})
+    monkeypatch.setattr(tables, "_cell", lambda _, row: str(row["mean"]))
+    arms = [arm("strong", 0.9, **RECIPES["strong"]), arm("tuned", 0.8, finetune={"blocks": 1})]
+    assert not tables._tuning_table(SimpleNamespace(contenders=arms, primary="qwk")).rows
+    data = SimpleNamespace(contenders=[*arms, arm("paper", 0.7)], primary="qwk")
+    assert tables._tuning_table(data).rows == [["tuned", "0.7", "0.8", "+0.100"]]
 
 
 def test_a_test_cohorts_patients_in_the_pretraining_shards_are_reported(cohort, shards):

@@ -40,6 +40,7 @@ def test_two_nodes_survive_preemption_and_the_time_limit_while_a_sweep_waits(
     uwfmil(*sweep)
     wait_for(lambda: status("runs/sweep")["stages"]["head"]["done"] == 2, "the other encoder's heads")
     assert status("runs/sweep")["stages"]["weights"]["pending"] == 1
+    assert "still being made" in uwfmil("export", "runs/sweep", "--encoder=mae", "--out=bags", expect=1).err
 
     log = Path(f"mae/state/logs/{job}_0_log.out")
     cluster.run("scontrol", "release", job)
@@ -84,3 +85,12 @@ def test_a_real_start_adapts_to_real_images_on_two_nodes_and_survives_two_kills(
     ours, theirs = (read_arrays(Path(run, "checkpoint.safetensors"), kind="checkpoint")[0] for run in ("out", "local"))
     assert all(ours[name].tobytes() == theirs[name].tobytes() for name in theirs)
     assert ours["model.encoder.blocks.0.attn.qkv.parametrizations.weight.0.up"].any()
+
+
+def test_doctor_tries_the_fast_paths_in_a_job(cluster):
+    """The cluster's GPUs are not real, so the job that asks for one must say so."""
+    assert "torch sees none" in uwfmil("doctor", "--gpu", "--slurm", expect=2).err
+    assert set(status("runs/doctor")["gpu_hours"]) == {"doctor"}
+    Path("cluster.toml").write_text('device = "cpu"')
+    job, *lines = uwfmil("doctor", "--gpu", "--slurm").out.splitlines()
+    assert job.isdecimal() and len(lines) == 7 and all(line.startswith("ok") for line in lines)

@@ -78,6 +78,14 @@ def test_multilabel_metrics_are_scikit_learns(seed):
     assert reference.f1_score(truth[:, 0], p[:, 0] >= cut) == pytest.approx(best)
 
 
+def test_a_label_that_is_neither_there_nor_found_lowers_no_mean():
+    truth = np.array([[1, 0, 0], [0, 1, 0], [0, 0, 0]])
+    perfect = Multilabel(list("abc")).score(Scored(truth, truth, truth * 1.0))
+    assert {perfect[name] for name in Multilabel.metrics} == {1}
+    wrong = Multilabel(list("abc")).score(Scored(truth, np.array([[1, 0, 1], [0, 0, 0], [0, 0, 0]]), truth * 1.0))
+    assert [wrong[name] for name in ("f1", "precision", "recall")] == pytest.approx([1 / 3, 1 / 3, 1 / 2])
+
+
 def test_a_number_is_stratified_by_quantile():
     samples = [Sample(f"{i}", f"/{i}", f"{i}", i, float(i**2), "", "", {}) for i in range(100)]
     for fold in audit_table(Cohort(Dataset(source="t"), [], "regression", samples)).folds:

@@ -26,7 +26,7 @@ class Method(Settings):
             raise ValueError("tiles.size is larger than images.size; make the tiles smaller")
         if self.images.size != "native" and (tiles := len(offsets(self.images.size, self.tiles)) ** 2) > MOST_TILES:
             raise ValueError(f"an image would have {tiles:,} tiles, over the limit of {MOST_TILES:,}; make them larger")
-        if self.finetune.blocks and (self.head.objective == "ridge" or self.head.standardise):
+        if self.finetune.blocks and (self.head.is_ridge or self.head.standardise):
             raise ValueError(
                 "ridge regression and head.standardise need fixed features; use the paper's recipe to fine-tune"
             )
@@ -42,3 +42,13 @@ RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "strong": {"head": {"pooling": "mean-max", "objective": "ridge", "position": 0}},
 }
+
+
+def dotted(method: Method) -> dict[str, Any]:
+    return {f"{section}.{name}": value for section, values in method for name, value in values}
+
+
+def departures(method: Method, base: Method | None = None) -> dict[str, Any]:
+    """The settings that differ from `base`, or else from the paper's."""
+    usual = dotted(base or Method())
+    return {name: value for name, value in dotted(method).items() if value != usual[name]}

@@ -1,6 +1,5 @@
 """The command that looks after a cache."""
 
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -26,8 +25,9 @@ def cache(
     from rich.filesize import decimal
 
     from uwfmil.commands.cache import find_cache, holdings, remove
+    from uwfmil.features.cache import USUAL_CACHE, named_cache
 
-    place = find_cache(folder or Path(os.environ.get("UWFMIL_CACHE") or "runs/sweep/cache"))
+    place = find_cache(named_cache(folder) or USUAL_CACHE)
     held = holdings(place)
     rows = [
         [

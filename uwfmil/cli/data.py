@@ -114,8 +114,9 @@ def shard(
 
 
 def _show_shards(out: Path) -> None:
+    from uwfmil.shards import PRIVATE
     from uwfmil.shards.index import SPLITS, read_index
-    from uwfmil.shards.sources import LEFT_OUT, PRIVATE, SOURCE_MAP
+    from uwfmil.shards.sources import LEFT_OUT, SOURCE_MAP
 
     index = read_index(out)
     by = "patient" if index.about["by_patient"] else "image, since no patient ids were given"

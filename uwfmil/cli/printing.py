@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from uwfmil.core.messages import interval_text, mean_text, metric_title, score_text
+from uwfmil.core.messages import interval_text, mean_text, metric_title, score_text, share_text
 from uwfmil.core.spreadsheet import read_csv
 
 SHOWN_METRICS = 3  # the rest would not fit a terminal; summary.csv has them all
@@ -43,7 +43,7 @@ def summary_tables(path: Path) -> str:
 
 def variant_text(row: dict[str, str]) -> str:
     fraction = float(row.get("label_fraction") or 1)
-    return f"{row['variant']}, {100 * fraction:g}% of labels" if fraction < 1 else row["variant"]
+    return f"{row['variant']}, {share_text(fraction)} of labels" if fraction < 1 else row["variant"]
 
 
 def clinical_table(rows: Sequence[dict[str, str]]) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from uwfmil.cluster.step import Needs, Step
 from uwfmil.core.files import Json
+from uwfmil.core.grouping import grouped
 from uwfmil.core.keys import key_of
 from uwfmil.core.version import code_version
 
@@ -32,8 +33,18 @@ class Task:
 
     @classmethod
     def of(cls, step: Step) -> "Task":
-        graph = step.name(), step.stage, step.key(), step.group(), step.after, step.gate(), step.tolerant
-        task = cls(*graph, step.needs(), f"{type(step).__module__}:{type(step).__name__}", step.model_dump(mode="json"))
+        task = cls(
+            id=step.name(),
+            stage=step.stage,
+            key=step.key(),
+            group=step.group(),
+            after=step.after,
+            gate=step.gate(),
+            tolerant=step.tolerant,
+            needs=step.needs(),
+            maker=f"{type(step).__module__}:{type(step).__name__}",
+            inputs=step.model_dump(mode="json"),
+        )
         vars(task)["step"] = step  # to save making it again from its inputs
         return task
 
@@ -102,7 +113,4 @@ class Plan:
 
 
 def by_group(tasks: Iterable[Task]) -> dict[str, list[Task]]:
-    groups: dict[str, list[Task]] = {}
-    for task in tasks:
-        groups.setdefault(task.group, []).append(task)
-    return groups
+    return grouped((task.group, task) for task in tasks)

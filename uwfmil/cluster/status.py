@@ -118,14 +118,12 @@ def queued_elements(jobs: Collection[Job]) -> dict[tuple[str, int], Queued]:
     return found
 
 
+def _latest_submissions(ledger: Ledger) -> dict[str, tuple[Job, int]]:
+    return {key: (job, index) for job in ledger.jobs() for index, keys in enumerate(job.elements) for key in keys}
+
+
 def placements(ledger: Ledger, keys: Collection[str] | None = None) -> dict[str, Placement]:
-    latest = {
-        key: (job, index)
-        for job in ledger.jobs()
-        for index, element in enumerate(job.elements)
-        for key in element
-        if keys is None or key in keys
-    }
+    latest = {key: at for key, at in _latest_submissions(ledger).items() if keys is None or key in keys}
     queue = queued_elements({job.name: job for job, _ in latest.values() if ledger.owns(job)}.values())
     if token := holder(ledger.folder):
         queue[f"local-{token}", 0] = Queued("", "", "RUNNING", "")
@@ -185,9 +183,7 @@ def log_of(ledger: Ledger, task: Task, job: Job, element_id: str) -> Path:
 def latest_logs(ledger: Ledger, plan: Plan) -> dict[str, Path]:
     return {
         key: log_of(ledger, plan.by_key[key], job, job.element_id(index))
-        for job in ledger.jobs()
-        for index, element in enumerate(job.elements)
-        for key in element
+        for key, (job, index) in _latest_submissions(ledger).items()
         if key in plan.by_key
     }
 

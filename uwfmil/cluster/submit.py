@@ -27,8 +27,9 @@ class Submission:
         if any(sign in str(ledger.folder) for sign in "%\\") or not str(ledger.folder).isprintable():
             raise InputError(f"Slurm cannot write logs under {ledger.folder.parent}; choose an --out without % or \\.")
         self.ledger, self.plan, self.profile, self.preview = ledger, plan, profile, preview
+        self.cluster = chosen_cluster(profile.sbatch)
         # The queue is read first: a task that ends after this is either done below, or was seen alive here.
-        self.cluster, look = chosen_cluster(profile.sbatch), placements if preview else settled_placements
+        look = placements if preview else settled_placements
         placed: dict[str, Placement] = self._ask(lambda: look(ledger), {})
         self.alive = {key: place for key, place in placed.items() if place.alive}
         if others := {place.job.cluster for place in self.alive.values() if place.id} - {self.cluster}:

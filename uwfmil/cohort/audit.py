@@ -78,7 +78,7 @@ def _audit(cohort: Cohort, result: Audit, contents: Sequence[str], near: list[tu
 
 
 def _groups(count: int, pairs: list[tuple[int, int]]) -> list[list[int]]:
-    return [group for group in members(components(count, pairs)) if len(group) > 1]
+    return [group for group in members(components(count, pairs)) if len(group) > 1] if pairs else []
 
 
 def _told(cohort: Cohort, groups: list[list[int]], fault: str) -> str:

@@ -67,6 +67,10 @@ class Cohort:
     def labels(self, rows: Iterable[int] | None = None) -> list[Label]:
         return [self.samples[row].label for row in self.labelled(rows)]
 
+    def patients(self, rows: Iterable[int]) -> set[str]:
+        """Those that are known."""
+        return {self.samples[row].patient.casefold() for row in rows} - {""}
+
     def describe(self, rows: Sequence[int] | None = None) -> str:
         labels = self.labels(rows)
         return f"{len(labels):,} images, {self.target.describe(labels)}"

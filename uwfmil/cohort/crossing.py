@@ -5,6 +5,7 @@ from dataclasses import replace
 from uwfmil.cohort.cohort import Cohort, Sample
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError, listed
+from uwfmil.core.messages import counted
 from uwfmil.targets.labels import identity
 
 
@@ -28,6 +29,13 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
         "allow": [*dict.fromkeys(train.spec.allow + spec.allow)]
     }
     notes = [f"Trained on {spec.train_on} and tested on {spec.test_on}."]
+    fitted = train.patients(row for row, sample in enumerate(train.samples) if sample.split != "test")
+    tested = test.patients(row for row, sample in enumerate(test.samples) if sample.split not in ("train", "val"))
+    if shared := len(fitted & tested):
+        notes.append(
+            f"Warning: both have {counted(shared, 'patient id')}, which are taken for different people. "
+            "If they are the same, the test is not external; use one table with a split column."
+        )
     both = replace(train, spec=spec.model_copy(update=changes), samples=samples, unlisted=[], notes=notes)
     parts = (spec.train_on, train), (spec.test_on, test)
     patients = {image: f"{name}/{who}" for name, part in parts for image, who in part.left_out_patients.items()}

@@ -19,7 +19,7 @@ _NAMES = {
     **dict.fromkeys(("eval", "evaluation"), "eval"),  # validation where there is a test set, and otherwise the test set
 }
 _FILLERS = re.compile(r"(sets?|data|dataset|images?|split)$")
-_FOLD_COLUMN = re.compile(r"(k|cv)?[ -]?folds?( ?(id|no|number|index|idx))?")
+FOLD_COLUMN = re.compile(r"(k|cv)?[ -]?folds?( ?(id|no|number|index|idx))?")
 _MARKS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -49,10 +49,10 @@ def split_depth(files: Sequence[str]) -> int | None:
 
 def from_table(table: Table, spec: Dataset, taken: Collection[str]) -> tuple[list[str] | None, list[str]]:
     """Each row's split, if the table gives one, and notes. `taken` are the columns that have another use."""
-    others = [name for name in table.header if name and name not in taken and table.header.count(name) == 1]
-    folds = [spec.fold_column] if spec.fold_column is not None else list(filter(_FOLD_COLUMN.fullmatch, others))
+    others = _other_columns(table, taken)
+    folds = [spec.fold_column] if spec.fold_column is not None else list(filter(FOLD_COLUMN.fullmatch, others))
     folds = [name for name in folds if name and (spec.fold_column or any(table.column(name)))]
-    if not spec.fold_column and (column := _split_column(table, spec, others)):
+    if not spec.fold_column and (column := split_column(table, spec, taken)):
         notes = [f"The column {name} is not used, since there is a split; see --fold-column." for name in folds]
         if not spec.split_column and column != "split":
             notes.append(f"The column {column} is taken as the split; to ignore it, pass --split-column=''")
@@ -71,7 +71,11 @@ def from_table(table: Table, spec: Dataset, taken: Collection[str]) -> tuple[lis
     ]
 
 
-def _split_column(table: Table, spec: Dataset, others: list[str]) -> str | None:
+def _other_columns(table: Table, taken: Collection[str]) -> list[str]:
+    return [name for name in table.header if name and name not in taken and table.header.count(name) == 1]
+
+
+def split_column(table: Table, spec: Dataset, taken: Collection[str] = ()) -> str | None:
     if spec.split_column is not None or table.has("split"):
         name = "split" if spec.split_column is None else spec.split_column
         return name if name and any(table.column(name)) else None
@@ -80,7 +84,7 @@ def _split_column(table: Table, spec: Dataset, others: list[str]) -> str | None:
         parts = settled(_parts(table, name))
         return "train" in parts and bool({"val", "test"} & set(parts))
 
-    if len(found := list(filter(is_split, others))) > 1:
+    if len(found := list(filter(is_split, _other_columns(table, taken)))) > 1:
         raise InputError(
             f"{table.path} has the splits {listed(found)}; choose, as in {plain_flag('split-column', found[0])}"
         )

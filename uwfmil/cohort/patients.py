@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from uwfmil.cohort.tables import Table
 from uwfmil.core.errors import InputError
 from uwfmil.targets.labels import plain_flag
+from uwfmil.targets.wording import is_missing
 
 _EYE = r"(?i:left|right|od|os|le|re|l|r)(?![A-Za-z])"
 # Each finds a patient in a file's name, and takes a name that it does not fit for a patient of its own.
@@ -21,16 +22,24 @@ _ID = re.compile(r"id\b|\b(no|nr|number|code|name|record)\b")
 _TRAIT = re.compile(
     r"\b(age|sex|gender|race|ethnicity|date|year|time|dob|weight|height|grade|label|eye|visit|score|iop)\b"
 )
+FILL_IN = "fill it in, since a guess could put one patient on both sides of a split"
 MOST_IMAGES = 12  # of a typical patient; values that more images share are a site's or a device's
 
 
 def from_column(table: Table, named: str | None) -> list[str] | None:
     column = named or next((name for name in ("patient", "patient id") if table.has(name)), None)
-    if column is None or named == "" or (not named and not any(table.column(column))):
+    if (
+        column is None
+        or named == ""
+        or (not named and all(not cell or is_missing(cell) for cell in table.column(column)))
+    ):
         return None
-    cells = table.filled(column, "fill it in, since a guess could put one patient on both sides of a split")
+    cells = table.filled(column, FILL_IN)
     known = set(cells)
+    unknown = set(filter(is_missing, known))
     for (row, _), cell in zip(table.rows, cells, strict=True):
+        if cell in unknown:
+            raise InputError(f"{table.path}, row {row}: {cell} names no patient; {FILL_IN}.")
         if cell.endswith((".0", ",0")) and cell[:-2] in known:
             raise InputError(f"{table.path}, row {row}: this patient is also written without its .0; spell them alike.")
     return cells

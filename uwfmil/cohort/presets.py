@@ -38,6 +38,11 @@ def with_defaults(spec: Dataset) -> Dataset:
     return spec.model_copy(update=changes) if spec.preset else spec
 
 
+def has_papers_labels(spec: Dataset) -> bool:
+    ours, papers = (with_defaults(each) for each in (spec, Dataset(source="", preset=spec.preset)))
+    return all(getattr(ours, name) == getattr(papers, name) for name in ("targets", "classes", "map", "drop", "task"))
+
+
 def read_preset(spec: Dataset) -> Listing:
     source = Path(spec.source or "").absolute()
     if not source.exists():

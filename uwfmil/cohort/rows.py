@@ -12,6 +12,8 @@ from uwfmil.cohort.tables import Table, plain, read_table
 from uwfmil.core.errors import InputError
 from uwfmil.targets.labels import identity
 
+NO_LABELS = ("eye", "sex", "gender", "male", "female", "split")  # columns that are often of 0 and 1
+
 
 def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str] = ()) -> Listing:
     """`optional` are columns of labels to read if they are there."""
@@ -69,14 +71,9 @@ def _entries(table: Table, spec: Dataset, side: str, columns: list[str], finder:
 
 def _flag_columns(table: Table, spec: Dataset) -> list[str]:
     """Those of 0s and 1s, where the labels are not named."""
-    roles = {
-        "eye",
-        "sex",
-        "gender",
-        "fold",
-        "split",
-        *map(plain, [*spec.by, spec.fold_column or "", spec.eye_column or ""]),
-    }
+    named = spec.fold_column, spec.eye_column, spec.patient_column, given_splits.split_column(table, spec)
+    roles = {*NO_LABELS, *map(plain, filter(None, [*spec.by, *named]))}
+    roles |= set(filter(given_splits.FOLD_COLUMN.fullmatch, table.header))
     names = [name for name in table.header if name not in roles and table.header.count(name) == 1]
     found = [
         table.title(name)

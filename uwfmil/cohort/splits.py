@@ -2,12 +2,13 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.core.errors import InputError
+from uwfmil.core.grouping import grouped
 from uwfmil.core.keys import key_of
 from uwfmil.imaging.repeats import members
 
@@ -28,16 +29,16 @@ def deal(groups: Sequence[Group], shares: Sequence[float], seed: object, least_c
     filled: list[Counter[int]] = [Counter() for _ in shares]
     sizes, parts = [0] * len(shares), [0] * len(groups)
     order = sorted(range(len(groups)), key=lambda i: (-len(groups[i][1]), key_of(seed, groups[i][0])))
+    tallies = {labels: sorted(Counter(labels).items()) for labels in {tuple(labels) for _, labels in groups}}
     for index in order:
-        counts = Counter(groups[index][1])
-        fullness = [
-            sum(n * (have[label] + n / 2) / totals[label] for label, n in sorted(counts.items())) / share
-            for have, share in zip(filled, shares, strict=True)
-        ]
-        part = min(range(len(shares)), key=lambda p: (round(fullness[p], 12), sizes[p] / shares[p]))
-        filled[part].update(counts)
-        sizes[part] += counts.total()
-        parts[index] = part
+        tally, needs = tallies[tuple(groups[index][1])], []
+        for have, size, share in zip(filled, sizes, shares, strict=True):
+            fullness = sum([n * (have[label] + n / 2) / totals[label] for label, n in tally]) / share
+            needs.append((round(fullness, 12), size / share))
+        parts[index] = part = needs.index(min(needs))
+        for label, n in tally:
+            filled[part][label] += n
+            sizes[part] += n
     for part, have in enumerate(filled):
         # Rounding can leave a part without a rare class. The smallest group that can be spared then moves.
         for index in reversed(order):
@@ -53,7 +54,7 @@ def deal(groups: Sequence[Group], shares: Sequence[float], seed: object, least_c
 
 def make_folds(cohort: Cohort, usable: Sequence[int], roots: Sequence[int]) -> list[Fold]:
     """`roots` gives each sample's group, which is never cut. All of a cohort's targets share these folds."""
-    spec, given = cohort.spec, members_by({row: cohort.samples[row].split for row in usable})
+    spec, given = cohort.spec, grouped((cohort.samples[row].split, row) for row in usable)
     if given.keys() & set(PARTS):
         if not {"train", "test"} <= given.keys():
             raise InputError("The given split needs train and test images; add them, or pass --split-column=''")
@@ -70,13 +71,6 @@ def make_folds(cohort: Cohort, usable: Sequence[int], roots: Sequence[int]) -> l
             shares, least = [1 - spec.validation, spec.validation], EVERY_STRATUM if cohort.several else 2
             fold["train"], fold["val"] = _cut(cohort, fold["train"], roots, shares, number, least)
     return folds
-
-
-def members_by(names: Mapping[int, str]) -> dict[str, list[int]]:
-    rows: dict[str, list[int]] = {}
-    for row, name in names.items():
-        rows.setdefault(name, []).append(row)
-    return rows
 
 
 def has_given_folds(cohort: Cohort) -> bool:

@@ -45,7 +45,7 @@ def holdings(cache: Path) -> list[Holding]:
     for kind, plain in KINDS.items():
         for folder in sorted(path for path in (cache / kind).glob("*") if re.fullmatch("[0-9a-f]{24}", path.name)):
             shelf, sizes = Shelf(folder), [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
-            counts = len(shelf), len(sizes), sum(sizes)
+            counts = shelf.count(), len(sizes), sum(sizes)
             is_old = any(shelf.single_files())
             found.append(Holding(folder, contents.get(folder, plain), *counts, list(users.get(folder, ())), is_old))
     return found

@@ -50,7 +50,7 @@ def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path],
     return {
         **next(iter(targets.values())),
         "images": len(audit.usable),
-        "patients": _patients(cohort, audit.usable),
+        "patients": len(cohort.patients(audit.usable)),
         "split": describe_split(cohort),
         "rejected": [{"image": image, "reason": reason} for image, reason in [*cohort.left_out, *audit.rejected]],
         "unlisted": cohort.unlisted,
@@ -65,7 +65,7 @@ def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path],
 
 def _of_target(cohort: Cohort, audit: Audit, flag: Flagger) -> Json:
     def tally(rows: list[int]) -> Json:
-        return {"patients": _patients(cohort, rows), "classes": cohort.target.tally(cohort.labels(rows))}
+        return {"patients": len(cohort.patients(rows)), "classes": cohort.target.tally(cohort.labels(rows))}
 
     return {
         "images": len(audit.usable),
@@ -76,7 +76,3 @@ def _of_target(cohort: Cohort, audit: Audit, flag: Flagger) -> Json:
         "summary": cohort.target.describe(cohort.labels(audit.usable) or cohort.labels()),
         "advice": cohort.target.advice(flag),
     }
-
-
-def _patients(cohort: Cohort, rows: list[int]) -> int:
-    return len({cohort.samples[row].patient.casefold() for row in rows} - {""})

@@ -1,11 +1,10 @@
-"""Picks out one data set, encoder and variant of a sweep."""
+"""Finds the models that a path and a choice stand for."""
 
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
-from uwfmil.core.errors import InputError, choices, listed
+from uwfmil.core.choice import Choice, narrowed
+from uwfmil.core.errors import InputError
 from uwfmil.core.machine import resolve_device
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.mil.ensemble import Ensemble
@@ -13,25 +12,6 @@ from uwfmil.mil.stored import read_card
 from uwfmil.report.selection import SELECTED
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
-
-Row = TypeVar("Row", bound=Mapping[str, Any])
-Choice = Mapping[str, str | None]  # dataset, encoder, variant and target; None where there is no need to say
-
-
-def narrowed(rows: Sequence[Row], choice: Choice) -> list[Row]:
-    chosen = list(rows)
-    for column, wanted in choice.items():
-        found = list(dict.fromkeys(row.get(column, "") for row in chosen))
-        if wanted is None and column == "variant":
-            wanted = found[0]  # the study's own settings come first
-        if wanted is None and len(found) > 1:
-            raise InputError(f"This sweep has more than one {column} ({listed(found)}); choose with --{column}.")
-        if column == "target" and found == [""]:
-            continue  # the one target has no name to choose it by
-        if wanted is not None and wanted not in found:
-            raise InputError(f"This sweep has no {column} {wanted}; {choices(wanted, found)}.")
-        chosen = [row for row in chosen if wanted in (None, row.get(column))]
-    return chosen
 
 
 def open_models(model: Path, choice: Choice, device: str, weights: str | None) -> Ensemble:

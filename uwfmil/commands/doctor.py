@@ -1,6 +1,5 @@
 """`uwfmil doctor`: what works on this machine, and how to mend the rest."""
 
-import os
 import platform
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
@@ -16,6 +15,7 @@ from uwfmil.core.machine import cores, gpu_fault, gpu_names, has_bf16, resolve_p
 from uwfmil.core.messages import Finding
 from uwfmil.core.version import code_version
 from uwfmil.encoders.pinning import pin
+from uwfmil.features.cache import named_cache
 from uwfmil.workflows.stages import STEPS
 from uwfmil.workflows.sweep.definition import STUDY_FILE, define
 from uwfmil.workflows.trial.plan import trial_in_a_job
@@ -31,7 +31,7 @@ def examine(profile: Path | None) -> Iterator[Finding]:
     yield from _compute()
     yield from _slurm(profile)
     yield from _weights()
-    for folder in dict.fromkeys((Path.cwd(), Path(os.environ.get("UWFMIL_CACHE") or Path.cwd()))):
+    for folder in dict.fromkeys((Path.cwd(), named_cache(None) or Path.cwd())):
         room = f"{decimal(free := free_bytes(folder))} free in {folder}"
         yield Finding(free > 15e9, "Disk", f"{room}; a sweep caches about 1.2 MB an image (see --cache)")
     for extra, (module, purpose) in EXTRAS.items():

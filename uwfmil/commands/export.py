@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from uwfmil.commands.choose import Choice, narrowed
+from uwfmil.cluster.status import read_status
 from uwfmil.core.arrays import Array
+from uwfmil.core.choice import Choice, narrowed
 from uwfmil.core.errors import InputError, WorkError, require_extra
 from uwfmil.core.files import file_name, publishing
 from uwfmil.core.keys import key_of
@@ -36,6 +37,10 @@ def export_features(folder: Path, out: Path, kind: str, choice: Choice, device: 
 
 
 def _export_arm(folder: SweepFolder, head: HeadStep, out: Path, kind: str, device: str) -> int:
+    waited_for = (each for each in read_status(folder.ledger).tasks if each.task.group in head.after)
+    if any(each.state in ("running", "pending", "unknown") for each in waited_for):
+        # Encoding them here would settle the sweep's precision, and put this device's features among its own.
+        raise WorkError(f"The features of {head.encoder} are still being made; see `uwfmil status`.")
     here = head.features.resolve(folder, device)
     if here.method.finetune.blocks:
         raise InputError("A fine-tuned variant has different features in every run; export a frozen one.")

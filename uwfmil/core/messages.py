@@ -85,3 +85,7 @@ def score_text(value: float) -> str:
 
 def hours_text(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
+
+
+def share_text(share: float) -> str:
+    return f"{100 * share:g}%"

@@ -1,5 +1,6 @@
 """Where prepared images and features are kept: by the hash of the image, under a key of all else that made them."""
 
+import os
 from pathlib import Path
 
 from uwfmil.core.keys import key_of
@@ -9,6 +10,15 @@ from uwfmil.encoders.weights import Weights
 from uwfmil.features.shelf import Shelf
 from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
+
+PRECISIONS = ("fp32", "bf16", "fp16")
+USUAL_CACHE = Path("runs/sweep/cache")
+
+
+def named_cache(given: Path | None) -> Path | None:
+    """By its flag, or else by the environment."""
+    named = given or os.environ.get("UWFMIL_CACHE")
+    return Path(named) if named else None
 
 
 def prepared_shelf(cache: Path, images: Images) -> Shelf:

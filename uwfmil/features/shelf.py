@@ -43,11 +43,8 @@ class Shelf:
                             self._places.setdefault(key, []).append(Place(pack, offset))
             return self._places
 
-    def __len__(self) -> int:
+    def count(self) -> int:
         return len(self._index()) + sum(1 for _ in self.single_files())
-
-    def __bool__(self) -> bool:
-        return True  # though it be empty
 
     def _find(self, sha256: str, names: Sequence[str] | None) -> tuple[Path, dict[str, Array], Json]:
         """An image that was made again has several records, and any that passes will do."""

@@ -27,7 +27,7 @@ class Head(nn.Module):
         for name, layer in how.pool.layers(features, how.width).items():
             self.add_module(name, layer)
         width = how.pool.width(features, how.width)
-        self.norm = nn.Identity() if how.objective == "ridge" else nn.LayerNorm(width)
+        self.norm = nn.Identity() if how.is_ridge else nn.LayerNorm(width)
         self.classifier = nn.Linear(width, outputs)
 
     def placed(self, features: Tensor, places: Tensor) -> Tensor:

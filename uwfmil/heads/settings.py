@@ -23,12 +23,17 @@ class HeadSettings(Settings):
     calibrate: bool = False
 
     @property
+    def is_ridge(self) -> bool:
+        """Solved in closed form, where the others are trained."""
+        return self.objective == "ridge"
+
+    @property
     def pool(self) -> Pooling:
         return POOLINGS[self.pooling]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.objective == "ridge" and self.pool.has_attention:
+        if self.is_ridge and self.pool.has_attention:
             raise ValueError('ridge regression cannot learn a pooling; set head.pooling = "mean-max"')
         if self.width % self.pool.width_step:
             raise ValueError(f"for {self.pooling} pooling, make head.width a multiple of {self.pool.width_step}")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from uwfmil.core.arrays import Array
+from uwfmil.core.grouping import grouped
 
 THUMBNAIL = 128
 SIGNATURE = 32 * 32
@@ -73,16 +74,20 @@ def equal_pairs(values: Sequence[Hashable]) -> list[tuple[int, int]]:
 
 
 def components(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
-    """For each item, the lowest index that a chain of pairs joins it to."""
-    from scipy.sparse import coo_array, csgraph
+    """For each item, the lowest index that a chain of pairs joins it to. Importing SciPy's would slow every plan."""
+    parent = list(range(count))
 
-    ends = np.array(list(pairs), int).reshape(-1, 2).T
-    _, labels = csgraph.connected_components(coo_array((np.ones(ends.shape[1]), ends), (count, count)), directed=False)
-    return np.unique(labels, return_index=True)[1][labels].tolist()
+    def root(item: int) -> int:
+        while parent[item] != item:
+            parent[item] = parent[parent[item]]
+            item = parent[item]
+        return item
+
+    for one, other in pairs:
+        low, high = sorted((root(one), root(other)))
+        parent[high] = low
+    return [root(item) for item in range(count)]
 
 
 def members(roots: Sequence[int]) -> list[list[int]]:
-    groups: dict[int, list[int]] = {}
-    for item, root in enumerate(roots):
-        groups.setdefault(root, []).append(item)
-    return list(groups.values())
+    return list(grouped((root, item) for item, root in enumerate(roots)).values())

@@ -156,5 +156,6 @@ def solve_ridge(head: Head, bags: Bags, problem: Problem, groups: Array) -> Fitt
     head.classifier.weight.data.copy_(torch.from_numpy(sharpen * ridge.weight))
     head.classifier.bias.data.copy_(torch.from_numpy(sharpen * ridge.bias))
     held_out = HeldOut(ridge.rows, sharpen * ridge.held_out, labels[ridge.rows])
-    decision = problem.target.decide(held_out.outputs, held_out.labels, "ridge", head.how.calibrate or not ordinal)
+    calibrate = problem.target.calibrates("ridge", head.how.calibrate)
+    decision = problem.target.decide(held_out.outputs, held_out.labels, "ridge", calibrate)
     return Fitted(decision, held_out, {"penalty": ridge.penalty, "history": []})

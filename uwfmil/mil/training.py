@@ -133,7 +133,7 @@ class FrozenTraining(Training):
         return self.store.windows(windows_of(rows))
 
     def fit(self, saving: Checkpointing) -> Fitted:
-        if self.head.how.objective != "ridge":
+        if not self.head.how.is_ridge:
             return super().fit(saving)
         with denormals_flushed():
             return solve_ridge(self.head, self.store, self.run.problem, self.run.groups)

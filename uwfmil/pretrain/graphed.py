@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +36,10 @@ class GraphedSums:
         self.gradients_at: set[int] = set()
         # Other leaves on the same memory, so that DDP's hooks on the real ones stay off the recording's stream.
         leaves = {name: each.detach().requires_grad_() for name, each in self.trained.items()}
+        work, arguments = partial(torch.func.functional_call, plain), (leaves, (self.views, self.weight))
+        record: Any = torch.cuda.make_graphed_callables  # it takes nested tensors, though its types do not say so
         with torch.cuda.stream(torch.cuda.current_stream()):  # a failed capture leaves its own stream current
-            self.replay = torch.cuda.make_graphed_callables(
-                partial(torch.func.functional_call, plain), (leaves, (self.views, self.weight)), allow_unused_input=True
-            )
+            self.replay = record(work, arguments, allow_unused_input=True)
 
     def __call__(self, views: dict[str, Tensor], weight: Tensor) -> Sums:
         self._keep_gradients()

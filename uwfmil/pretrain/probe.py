@@ -52,7 +52,9 @@ def ridge_scores(images: ProbeSet, vectors: Array) -> Array:
     target, labels = images.target, np.array(images.labels)
     goal = target.goal("ridge")
     ridge = fit_ridge(lambda rows: vectors[rows], goal.wanted(labels), np.array(images.groups), most_rows=len(labels))
-    scored = target.decide(ridge.held_out, labels, "ridge", goal.loss != "squared").scored(ridge.held_out, labels)
+    scored = target.decide(ridge.held_out, labels, "ridge", target.calibrates("ridge", False)).scored(
+        ridge.held_out, labels
+    )
     return _resampler(images).scores(target.scores, Tested(ridge.rows, scored))[target.primary]
 
 

@@ -11,7 +11,7 @@ from uwfmil.core.config import Settings
 from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.messages import counted
 from uwfmil.imaging.repeats import found_among
-from uwfmil.shards.sources import PRIVATE
+from uwfmil.shards import PRIVATE
 from uwfmil.targets.base import Target
 from uwfmil.targets.registry import TARGETS
 

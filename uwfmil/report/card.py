@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.messages import interval_text, score_text
+from uwfmil.method import dotted
 from uwfmil.report.clinical_views import clinical_tables
 from uwfmil.report.collected import Data
 from uwfmil.report.grid import Grid, markdown_text
 from uwfmil.report.methods import method_text
-from uwfmil.report.paper import dotted
 from uwfmil.report.participants import participant_tables
 from uwfmil.report.results import summarise
 
@@ -33,7 +33,7 @@ def describe_model(data: Data, fitting: str, limits: Sequence[str], code: str) -
         f"# Model card\n\nMade by uwfmil {code}.",
         f"## Cohort\n\n{markdown_text(data.cohort.describe(data.audit.usable))}.",
         *(grid.markdown() for grid in (flow, cohort) if grid.rows),
-        f"## Encoder and method\n\n{markdown_text(method_text([arm], target, fitting))}",
+        f"## Encoder and method\n\n{markdown_text(method_text(data, [arm], fitting))}",
         f"## Expected scores\n\nFrom {describe_split(data.cohort)}. Each fold's head had fewer images than this one.",
         Grid("", "", ["Score", "Value", "95% interval"], scores).markdown(),
         *(f"{grid.markdown()}\n{grid.caption}" for grid in list(clinical_tables(data, [arm]))[:1] if grid.rows),

@@ -12,6 +12,7 @@ from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.files import Json
+from uwfmil.core.messages import share_text
 from uwfmil.encoders.checkpoints.sniff import tensor_names
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
@@ -54,7 +55,7 @@ class ArmResults:
     @property
     def label(self) -> str:
         parts = [] if self.variant == "default" else [self.variant]
-        parts += [f"{100 * self.fraction:g}% of labels"] if self.fraction < 1 else []
+        parts += [f"{share_text(self.fraction)} of labels"] if self.fraction < 1 else []
         return f"{self.encoder} ({', '.join(parts)})" if parts else self.encoder
 
     @property
@@ -152,7 +153,14 @@ class Data:
 
     @cached_property
     def has_patients(self) -> bool:
-        return any(sample.patient for sample in self.cohort.samples)
+        """Among the tested: where one cohort trains and another tests, either can lack them."""
+        return any(self.cohort.samples[row].patient for fold in self.audit.folds for row in fold["test"])
+
+    @property
+    def leaving_out(self) -> str:
+        """How ridge regression is validated."""
+        is_known = any(self.cohort.samples[row].patient for row in self.audit.folds[0]["train"])
+        return f"leaving out one {'patient' if is_known else 'image'} at a time"
 
     @property
     def unit(self) -> str:
@@ -201,7 +209,9 @@ class Data:
     def read_run(self, seed: int, fold: int, fraction: float, model: str, outputs: Path) -> RunResult:
         def tested(rows: Array, prefix: str) -> Tested:
             arrays = read_arrays(outputs, (f"{prefix}predicted", f"{prefix}probabilities"))[0]
-            return Tested(rows, Scored(self.labels(rows), *arrays.values()))
+            return Tested(
+                rows, Scored(self.labels(rows), arrays[f"{prefix}predicted"], arrays[f"{prefix}probabilities"])
+            )
 
         held_out = None
         if has_held_out(outputs):

@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from uwfmil.core.files import Json
+from uwfmil.core.messages import metric_title
 from uwfmil.report.collected import ArmResults, Data, RunResult
 from uwfmil.stats.bootstrap import holm, mean_of_runs
 from uwfmil.stats.metrics import merit
@@ -57,7 +58,7 @@ def _seed_variance(data: Data, runs: list[RunResult]) -> float:
 
 
 def in_words(row: Json) -> str:
-    lead = f"{row['a']} is ahead of {row['b']} by {row['difference']:.3f} {row['metric'].upper()}"
+    lead = f"{row['a']} is ahead of {row['b']} by {row['difference']:.3f} {metric_title(row['metric'])}"
     if not row["distinguishable"]:
         return f"{lead}, but there are too few test patients to say whether that is chance."
     evidence = f"(95% interval {row['low']:.3f} to {row['high']:.3f}, adjusted p {p_text(row['p_holm'])})"

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from uwfmil.core.messages import mean_text, metric_title
+from uwfmil.core.messages import mean_text, metric_title, share_text
 from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.grid import Grid
 from uwfmil.report.results import summarise
@@ -15,7 +15,7 @@ def _curve(data: Data, arm: ArmResults) -> list[ArmResults]:
 
 
 def _shares(data: Data) -> list[str]:
-    return [f"{100 * fraction:g}%" for fraction in data.fractions]
+    return [share_text(fraction) for fraction in data.fractions]
 
 
 def fraction_table(data: Data) -> Grid:

@@ -7,16 +7,15 @@ from importlib.metadata import version
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import listed
-from uwfmil.core.messages import counted, hours_text, metric_title
+from uwfmil.core.grouping import grouped
+from uwfmil.core.messages import counted, hours_text, metric_title, share_text
 from uwfmil.encoders.sources.registry import describe
 from uwfmil.heads.settings import HeadSettings
-from uwfmil.method import Method
+from uwfmil.method import Method, departures, dotted
 from uwfmil.report.collected import ArmResults, Collected, Data
 from uwfmil.report.grid import Grid
 from uwfmil.report.operating import aim_of, levels
-from uwfmil.report.paper import departures, dotted
 from uwfmil.report.tripod import checklist
-from uwfmil.targets.base import Target
 
 LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scipy", "scikit-learn", "umap-learn")
 COLOURS = {
@@ -45,35 +44,29 @@ def methods_paragraphs(data: Data, code: str) -> list[str]:
 
 def _variants(data: Data) -> Iterator[str]:
     """Each in full, so that any one can be quoted alone."""
-    variants: dict[str, list[ArmResults]] = {}
-    for arm in data.arms:
-        if arm.runs and not arm.is_candidate:
-            variants.setdefault(arm.variant, []).append(arm)
+    variants = grouped((arm.variant, arm) for arm in data.arms if arm.runs and not arm.is_candidate)
     for name, arms in variants.items():
         lead = f"Variant {name}. " if len(variants) > 1 else ""
-        text = _selection(data) if arms[0].is_selected else method_text(arms, data.cohort.target)
+        text = _selection(data) if arms[0].is_selected else method_text(data, arms)
         yield f"{lead}{text} {_repetition(data, arms)}"
 
 
-def method_text(arms: list[ArmResults], target: Target, fitting: str = "") -> str:
+def method_text(data: Data, arms: list[ArmResults], fitting: str = "") -> str:
     """Of arms that differ in their encoders alone. `fitting` stands in for how a fold's head is fitted."""
     method, encoders = arms[0].method, listed(dict.fromkeys(map(_weights, arms)), 50)
-    parts = _bags(method), _encoding(arms[0], encoders), _pooling(method.head), fitting or _fitting(method.head, target)
+    parts = _bags(method), _encoding(arms[0], encoders), _pooling(method.head), fitting or _fitting(data, method.head)
     return " ".join(parts)
 
 
 def _selection(data: Data) -> str:
-    candidates: dict[str, list[ArmResults]] = {}
-    for arm in data.arms:
-        if arm.is_candidate:
-            candidates.setdefault(arm.variant, []).append(arm)
+    candidates = grouped((arm.variant, arm) for arm in data.arms if arm.is_candidate)
     chosen = Counter(run.chosen for arm in data.arms for run in arm.runs if run.chosen)
     commonest = chosen.most_common(1)[0][0]
     return (
         f"For each encoder, seed and fold, the settings with the best validation {metric_title(data.primary)} were "
         f"chosen from {len(candidates)} ({'; '.join(candidates)}); test images had no part in the choice. "
         f"The commonest choice, in {chosen[commonest]} of {chosen.total()} runs, was {commonest}, as follows. "
-        + method_text(candidates[commonest], data.cohort.target)
+        + method_text(data, candidates[commonest])
     )
 
 
@@ -86,7 +79,7 @@ def _repetition(data: Data, arms: list[ArmResults]) -> str:
 
 def _fractions(data: Data) -> Iterator[str]:
     if data.fractions != [1]:
-        shares = listed([f"{100 * fraction:g}%" for fraction in data.fractions], 20)
+        shares = listed([share_text(fraction) for fraction in data.fractions], 20)
         yield (
             f"Heads were fitted to nested, stratified subsets of {shares} of the training and validation {data.unit}, "
             "drawn anew for each seed, and were tested on the same images."
@@ -179,12 +172,13 @@ def _pooling(head: HeadSettings) -> str:
     return f"The features were {', then '.join([*steps, head.pool.phrase])}."
 
 
-def _fitting(head: HeadSettings, target: Target) -> str:
-    held_out = "those left-out predictions" if head.objective == "ridge" else "the validation set"
-    if head.objective == "ridge":
+def _fitting(data: Data, head: HeadSettings) -> str:
+    target = data.cohort.target
+    held_out = "those left-out predictions" if head.is_ridge else "the validation set"
+    if head.is_ridge:
         text = (
             "Ridge regression on the standardised result was fitted to the training and validation images, "
-            "with its penalty chosen by leaving out one patient at a time."
+            f"with its penalty chosen by {data.leaving_out}."
         )
     else:
         loss = (
@@ -196,8 +190,7 @@ def _fitting(head: HeadSettings, target: Target) -> str:
             f"{head.epochs} epochs, stopping after {head.patience} without a better validation "
             f"{metric_title(target.primary)}; only the best epoch was tested."
         )
-    is_calibrated = head.calibrate or (head.objective == "ridge" and target.goal("ridge").loss != "squared")
-    if is_calibrated and target.classes:
+    if target.classes and target.calibrates(head.objective, head.calibrate):
         text += f" Probabilities were temperature-scaled on {held_out}."
     return f"{text} {target.decision_sentence(head.objective, held_out)}".strip()
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import jinja2
@@ -66,8 +67,9 @@ def _chapter(data: Data, collected: Collected, out: Path, stem: str) -> Json:
 
 def _distinct(names: list[str]) -> list[str]:
     plain = [file_name(name) for name in names]
+    counts = Counter(stem.casefold() for stem in plain)  # as some file systems compare them
     return [
-        stem if plain.count(stem) == 1 else f"{stem}-{key_of(name)[:6]}"
+        stem if counts[stem.casefold()] == 1 else f"{stem}-{key_of(name)[:6]}"
         for name, stem in zip(names, plain, strict=True)
     ]
 
@@ -79,15 +81,9 @@ def _headline(data: Data) -> list[str]:
     scored.sort(key=lambda pair: -merit(data.primary) * pair[0]["mean"])
     row, best = scored[0]
     interval = interval_text(row["low"], row["high"])
-    lead = (
-        f"has the {'highest' if merit(data.primary) > 0 else 'lowest'} mean {{}},"
-        if len(scored) > 1
-        else "has a mean {} of"
-    )
-    lines = [
-        f"{best.label} {lead.format(metric_title(data.primary))} {row['mean']:.3f}"
-        + (f" (95% interval {interval})." if interval else ".")
-    ]
+    metric, end = metric_title(data.primary), "highest" if merit(data.primary) > 0 else "lowest"
+    lead = f"has the {end} mean {metric}," if len(scored) > 1 else f"has a mean {metric} of"
+    lines = [f"{best.label} {lead} {row['mean']:.3f}" + (f" (95% interval {interval})." if interval else ".")]
     if data.baselines:
         lines.append(f"Predicting the training mean gives {summarise_baseline(data, data.primary)['mean']:.3f}.")
     top = {arm.label for arm in [arm for _, arm in scored if arm.is_base][:2]}

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from uwfmil.cohort.presets import has_papers_labels
 from uwfmil.encoders.sources.pretrained import is_mae_from_scratch
-from uwfmil.method import Method
+from uwfmil.method import Method, departures
 from uwfmil.report.collected import ArmResults, Data
 
 OWN_MAE = "mae"  # the paper's was pretrained on AlzEye
@@ -47,10 +48,15 @@ TOKENS = {"cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633}, "mean": {"vit-b-
 
 
 def reported(data: Data, arm: ArmResults) -> str:
-    """The paper's figure where it ran these very settings, and otherwise nothing."""
+    """The paper's figure where it ran these very labels and settings, and otherwise nothing."""
     preset, changes = data.cohort.spec.preset or "", _changes(arm.method)
     encoder = OWN_MAE if is_mae_from_scratch(arm.weights) else arm.encoder
-    if (changes and preset != "mmrdr") or arm.fraction < 1 or arm.is_selected:
+    if (
+        (changes and preset != "mmrdr")
+        or arm.fraction < 1
+        or arm.is_selected
+        or not has_papers_labels(data.cohort.spec)
+    ):
         return ""
     figure = _on_mmrdr(encoder, changes) if changes else FROZEN.get(preset, {}).get(encoder)
     text = " ± ".join(f"{value:.4f}" for value in figure or ())
@@ -68,16 +74,6 @@ def _on_mmrdr(encoder: str, changes: dict[str, Any]) -> tuple[float, ...] | None
     if encoder == "vit-b-dinov3" and is_table_one:
         return (REPRESENTATION[pooling],)
     return None
-
-
-def dotted(method: Method) -> dict[str, Any]:
-    return {f"{section}.{name}": value for section, values in method for name, value in values}
-
-
-def departures(method: Method, base: Method | None = None) -> dict[str, Any]:
-    """The settings that differ from `base`, or else from the paper's."""
-    usual = dotted(base or Method())
-    return {name: value for name, value in dotted(method).items() if value != usual[name]}
 
 
 def _changes(method: Method) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Who was studied: the flow from input to result, the cohort by split, and what is missing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.imaging.reasons import Reason
@@ -16,12 +16,12 @@ def participant_tables(data: Data) -> Iterator[Grid]:
     yield from (flow_table(data), _split_table(data), _cohort_table(data), _missing_table(data))
 
 
-def _patients(data: Data, rows: Sequence[int]) -> set[str]:
-    return {data.cohort.samples[row].patient.casefold() for row in rows}
+def _knows_patients(data: Data, rows: Iterable[int]) -> bool:
+    return all(data.cohort.samples[row].patient for row in rows)
 
 
 def flow_table(data: Data) -> Grid:
-    cohort, used = data.cohort, _patients(data, data.audit.usable)
+    cohort, used = data.cohort, data.cohort.patients(data.audit.usable)
     patient_of = cohort.left_out_patients | {sample.name: sample.patient for sample in cohort.samples}
     reasons: dict[str, list[str]] = {}
     for image, reason in data.left_out:
@@ -32,7 +32,8 @@ def flow_table(data: Data) -> Grid:
         counted |= set(patients)
     steps = [("Listed", len(data.audit.usable) + len(data.left_out), len(counted) - 1), *steps]
     steps.append(("Used", len(data.audit.usable), len(used)))
-    rows = [[step, f"{images:,}", f"{people:,}" if data.has_patients else UNKNOWN] for step, images, people in steps]
+    is_known = _knows_patients(data, data.audit.usable)
+    rows = [[step, f"{images:,}", f"{people:,}" if is_known else UNKNOWN] for step, images, people in steps]
     caption = "A patient is left out where none of their images is used, and counts under the first reason."
     return Grid("counts", "From input to result", ["Step", "Images", "Patients"], rows, caption if reasons else "")
 
@@ -50,7 +51,7 @@ def _split_table(data: Data) -> Grid:
     for part in PARTS:
         folds = [fold[part] for fold in data.audit.folds]
         classes = zip(*(cohort.target.tally(cohort.labels(own)).values() for own in folds), strict=True)
-        patients = _range([len(_patients(data, own)) for own in folds]) if data.has_patients else UNKNOWN
+        patients = _range([len(cohort.patients(own)) for own in folds]) if _knows_patients(data, folds[0]) else UNKNOWN
         rows.append([part, _range([len(own) for own in folds]), patients, *map(_range, classes)])
     header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
     return Grid("splits", "The split", header, rows, _over_folds(data))
@@ -61,7 +62,7 @@ def _cohort_table(data: Data) -> Grid:
     for column, value, members in subgroups(data):
         own = set(members)
         parts = (_range([len(own.intersection(fold[part])) for fold in data.audit.folds]) for part in PARTS)
-        patients = f"{len(_patients(data, members)):,}" if data.has_patients else UNKNOWN
+        patients = f"{len(data.cohort.patients(members)):,}" if _knows_patients(data, members) else UNKNOWN
         rows.append([column, value, patients, f"{len(own):,} ({len(own) / len(data.audit.usable):.0%})", *parts])
     caption = (
         f"Images in each split. Values shared by fewer than {MIN_GROUPS} patients are left out. {_over_folds(data)}"

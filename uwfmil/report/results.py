@@ -17,7 +17,7 @@ from uwfmil.report.clinical import clinical_rows, decision_rows
 from uwfmil.report.collected import ArmResults, Collected, Data, RunResult
 from uwfmil.report.comparisons import compare
 from uwfmil.report.operating import threshold_rows
-from uwfmil.stats.bootstrap import Estimate, Tested, mean_of_runs
+from uwfmil.stats.bootstrap import Tested
 
 KEYS = ("dataset", "encoder", "variant", "seed", "fold")
 METRICS = ("qwk", "auroc", "aupr", "accuracy", "f1", "kappa", "precision", "recall")  # each has a column, used or not
@@ -135,7 +135,7 @@ def _rejected(data: Data) -> Iterator[Json]:
 def figures(data: Data, runs: Sequence[Array], planned: int) -> Json:
     """From each run's score on its test set and then on the resamples."""
     values = [value for run in runs if np.isfinite(value := float(run[0]))]
-    mean, low, high, _ = data.resampler.interval(mean_of_runs(runs)) if values else Estimate(np.nan, np.nan, np.nan)
+    mean, low, high, _ = data.resampler.of_runs(runs if values else [])
     std = float(np.std(values, ddof=1)) if len(values) > 1 else np.nan
     return {"mean": mean, "std": std, "low": low, "high": high, "n": len(values), "planned": planned}
 

@@ -5,6 +5,7 @@ from functools import reduce
 
 import numpy as np
 
+from uwfmil.core.grouping import grouped
 from uwfmil.report.collected import ArmResults, Data, RunResult
 from uwfmil.stats.metrics import merit
 
@@ -12,19 +13,13 @@ SELECTED = "selected"
 
 
 def selected_arms(data: Data) -> list[ArmResults]:
-    grids: dict[tuple[str, float], list[ArmResults]] = {}
-    for arm in data.every_arm:
-        if arm.is_candidate:
-            grids.setdefault((arm.encoder, arm.fraction), []).append(arm)
+    grids = grouped(((arm.encoder, arm.fraction), arm) for arm in data.every_arm if arm.is_candidate)
     return [_selected(data, arms) for arms in grids.values()]
 
 
 def _selected(data: Data, arms: list[ArmResults]) -> ArmResults:
     """A seed and fold has no choice until all its candidates have finished."""
-    rivals: dict[tuple[int, int], list[RunResult]] = {}
-    for arm in arms:
-        for run in arm.runs:
-            rivals.setdefault((run.seed, run.fold), []).append(replace(run, chosen=arm.variant))
+    rivals = grouped(((run.seed, run.fold), replace(run, chosen=arm.variant)) for arm in arms for run in arm.runs)
     runs = [_best(data, each) for _, each in sorted(rivals.items()) if len(each) == len(arms)]
     return replace(arms[0], variant=SELECTED, runs=runs, is_candidate=False, is_selected=True)
 

@@ -19,7 +19,7 @@ from uwfmil.imaging.settings import Images
 from uwfmil.report.attention import attended
 from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.grid import Grid
-from uwfmil.stats.bootstrap import Estimate, Tested, mean_of_runs
+from uwfmil.stats.bootstrap import UNDEFINED, Estimate, Tested, mean_of_runs
 from uwfmil.stats.metrics import Scored
 from uwfmil.targets.multiclass import Multiclass
 
@@ -85,7 +85,7 @@ def colour_score(data: Data) -> Estimate:
             histograms[rows[done]] = histogram
             show(done + 1, "")
     if np.isnan(histograms[rows]).any():
-        return Estimate(np.nan, np.nan, np.nan)
+        return UNDEFINED
     return _forest_score(data, histograms, rows)
 
 
@@ -110,7 +110,7 @@ def _forest_score(data: Data, x: Array, rows: list[int]) -> Estimate:
             probabilities[:, forest.classes_] = forest.predict_proba(x[test])
             tested = Tested(test, Scored(groups[test], probabilities.argmax(axis=1), probabilities))
             scores.append(data.resampler.scores(Multiclass(names).scores, tested)["auroc"])
-    return data.resampler.interval(mean_of_runs(scores)) if scores else Estimate(np.nan, np.nan, np.nan)
+    return data.resampler.of_runs(scores)
 
 
 def non_retinal_attention(data: Data, arm: ArmResults) -> tuple[float, Estimate]:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from uwfmil.cohort.eyes import side_of
+from uwfmil.core.grouping import grouped
 from uwfmil.core.messages import interval_text, metric_title, score_text
 from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.grid import Grid
-from uwfmil.stats.bootstrap import MIN_GROUPS, Estimate, mean_of_runs
+from uwfmil.stats.bootstrap import MIN_GROUPS, Estimate
 from uwfmil.targets.labels import identity, spelling
 from uwfmil.targets.regression import number_in
 
@@ -37,9 +38,7 @@ def subgroups(data: Data) -> list[Subgroup]:
     for column in columns_of(data):
         cells = [spelling(data.cohort.samples[row].columns.get(column, "")) for row in rows]
         name_of = _binning(cells, data.clinical.bins.get(column)) or _merging(cells, column)
-        members: dict[tuple[int, str], list[int]] = {}
-        for row, cell in zip(rows, cells, strict=True):
-            members.setdefault(name_of(cell), []).append(row)
+        members = grouped(zip(map(name_of, cells), rows, strict=True))
         found += [Subgroup(column, name or EMPTY, own) for (_, name), own in sorted(members.items())]
     return [each for each in found if _patients(data, each.rows) >= MIN_GROUPS]
 
@@ -92,7 +91,8 @@ def subgroup_table(data: Data) -> Grid:
             rows.append([arm.label, column, value, f"{len(own):,}", score_text(score), interval_text(low, high)])
     header = ["Encoder", "Column", "Value", "Images", metric_title(data.primary), "95% interval"]
     caption = (
-        "As the headline is: the mean over runs, here of those in which the score is defined. "
+        "As the headline is: the mean over runs, here of those in which the score is defined. A run has few images "
+        "of a small subgroup, and a kappa then reads low: compare subgroups of like size, or see clinical.csv. "
         f"Values shared by fewer than {MIN_GROUPS} patients are left out."
     )
     return Grid("subgroups", "Scores by subgroup", header, rows, caption, labels=3)
@@ -100,4 +100,4 @@ def subgroup_table(data: Data) -> Grid:
 
 def subgroup_score(data: Data, arm: ArmResults, rows: list[int]) -> Estimate:
     scores = [data.resampled(part)[data.primary] for run in arm.runs if len((part := run.tested.among(rows)).rows)]
-    return data.resampler.interval(mean_of_runs(scores)) if scores else Estimate(np.nan, np.nan, np.nan)
+    return data.resampler.of_runs(scores)

@@ -4,6 +4,7 @@ import numpy as np
 
 from uwfmil.core.files import Json
 from uwfmil.core.messages import interval_text, mean_text, metric_title
+from uwfmil.method import departures
 from uwfmil.report.collected import ArmResults, Data
 from uwfmil.report.comparisons import compare, p_text
 from uwfmil.report.grid import Grid
@@ -42,15 +43,14 @@ def _scores(data: Data, arms: list[ArmResults], name: str, title: str) -> Grid:
 
 def detail_table(data: Data) -> Grid:
     """Each label's scores, of which the others are means."""
-    classes, details = data.cohort.classes, data.cohort.target.details()
-    metrics = [name.removesuffix(f"_{classes[0]}") for name in details[:: len(classes) or 1]]
+    classes, metrics = data.cohort.classes, data.cohort.target.class_metrics
     rows = [
         [arm.label, label, *(_cell(data, summarise(data, arm, f"{metric}_{label}")) for metric in metrics)]
         for arm in data.finished
         for label in classes
     ]
     header = ["Encoder", "Label", *map(metric_title, metrics)]
-    return Grid("labels", "Each label", header, rows if details else [], "Thresholds are in results.csv.", labels=2)
+    return Grid("labels", "Each label", header, rows if metrics else [], "Thresholds are in results.csv.", labels=2)
 
 
 def score_tables(data: Data) -> list[Grid]:
@@ -58,17 +58,26 @@ def score_tables(data: Data) -> list[Grid]:
     if varied := {arm.encoder for arm in data.arms if not arm.is_base}:
         # With the rows that they vary, or a variant that lost to its own default could be in bold.
         grids.append(_scores(data, [arm for arm in data.arms if arm.encoder in varied], "variants", "Variants"))
-    frozen = {arm.encoder: arm for arm in data.finished if arm.is_base and not arm.method.finetune.blocks}
-    if tuned := [arm for arm in data.finished if arm.method.finetune.blocks and arm.encoder in frozen]:
-        pairs = [[summarise(data, side, data.primary) for side in (frozen[arm.encoder], arm)] for arm in tuned]
-        rows = [
-            [arm.label, _cell(data, a), _cell(data, b), f"{b['mean'] - a['mean']:+.3f}"]
-            for arm, (a, b) in zip(tuned, pairs, strict=True)
-        ]
-        header = ["Encoder", "Frozen", "Fine-tuned", "Difference"]
-        caption = f"{metric_title(data.primary)} on the test images."
-        grids.append(Grid("fine-tuning", "Partial fine-tuning", header, rows, caption))
-    return grids
+    return [*grids, _tuning_table(data)]
+
+
+def _is_frozen_twin(arm: ArmResults, tuned: ArmResults) -> bool:
+    is_alike = all(name.startswith("finetune.") for name in departures(arm.method, tuned.method))
+    return is_alike and arm.encoder == tuned.encoder and not (arm.method.finetune.blocks or arm.is_selected)
+
+
+def _tuning_table(data: Data) -> Grid:
+    """Only of arms that differ in nothing else, or the head's gain would be credited to fine-tuning."""
+    rows = []
+    for tuned in (arm for arm in data.contenders if arm.method.finetune.blocks and not arm.is_selected):
+        if frozen := next((arm for arm in data.contenders if _is_frozen_twin(arm, tuned)), None):
+            a, b = (summarise(data, arm, data.primary) for arm in (frozen, tuned))
+            rows.append([tuned.label, _cell(data, a), _cell(data, b), f"{b['mean'] - a['mean']:+.3f}"])
+    header, caption = (
+        ["Encoder", "Frozen", "Fine-tuned", "Difference"],
+        f"{metric_title(data.primary)} on the test images.",
+    )
+    return Grid("fine-tuning", "Partial fine-tuning", header, rows, caption)
 
 
 def comparison_table(data: Data) -> Grid:

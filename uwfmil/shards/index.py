@@ -11,7 +11,7 @@ from uwfmil.core.keys import hash_file, key_of, stamp_of
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted
 from uwfmil.imaging.settings import Images
-from uwfmil.shards.sources import PRIVATE
+from uwfmil.shards import PRIVATE
 
 INDEX = "index.json"
 SPLITS = ("train", "val", "test")

@@ -9,8 +9,8 @@ from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.errors import InputError
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.imaging.repeats import found_among
+from uwfmil.shards import PRIVATE
 
-PRIVATE = "private"
 SOURCE_MAP = "sources.csv"
 LEFT_OUT = "left-out.csv"
 SIGNATURES = "signatures.safetensors"

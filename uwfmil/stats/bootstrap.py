@@ -31,6 +31,9 @@ class Estimate(NamedTuple):
     p: float = float("nan")
 
 
+UNDEFINED = Estimate(np.nan, np.nan, np.nan)
+
+
 class Resampler:
     """Draws the same patients for every run of a data set, which is what makes differences paired."""
 
@@ -75,6 +78,9 @@ class Resampler:
             return Estimate(float(values[0]), np.nan, np.nan)
         tail = float(ndtr(-self._critical() * self._inflation()))
         return Estimate(float(values[0]), *np.quantile(drawn, [tail, 1 - tail]).tolist())
+
+    def of_runs(self, runs: Sequence[Array]) -> Estimate:
+        return self.interval(mean_of_runs(runs)) if runs else UNDEFINED
 
     def difference(self, values: Array, seed_variance: float = 0.0) -> Estimate:
         """`values` are paired differences. Resampling cannot see training's own noise, so that is added."""

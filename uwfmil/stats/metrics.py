@@ -76,13 +76,17 @@ def _auroc(hits: Array, misses: Array) -> Array:
 
 
 def label_scores(positive: Array, said: Array, scores: Array, weights: Array) -> dict[str, Array]:
-    """Of one yes-or-no label. Its precision, recall and F1 are the positive class's, and 0 where undefined."""
+    """Of one yes-or-no label. Its precision, recall and F1 are the positive class's.
+
+    Never to find a label that is there is a precision of 0. One that is neither there nor found has no score.
+    """
     hits, found, there = weights @ (positive & said), weights @ said, weights @ positive
     with np.errstate(invalid="ignore", divide="ignore"):
-        ratios = {"precision": hits / found, "recall": hits / there, "f1": 2 * hits / (found + there)}
+        precision = np.where((found == 0) & (there > 0), 0, hits / found)
+        ratios = {"precision": precision, "recall": hits / there, "f1": 2 * hits / (found + there)}
         ranking = detection_scores(positive, scores, weights)
         accuracy = weights @ (positive == said) / weights.sum(axis=1)
-    return {**ranking, **{name: np.nan_to_num(value) for name, value in ratios.items()}, "accuracy": accuracy}
+    return {**ranking, **ratios, "accuracy": accuracy}
 
 
 def value_scores(truth: Array, predicted: Array, weights: Array) -> dict[str, Array]:

@@ -35,6 +35,7 @@ class Target(ABC):
     task: ClassVar[str]
     metrics: ClassVar[tuple[str, ...]]  # the first is the primary one
     average: ClassVar[str] = "Class-weighted"  # how its F1, precision and recall join the classes' own
+    class_metrics: ClassVar[tuple[str, ...]] = ()  # those that are given for each class too
     joins_columns: ClassVar[bool] = False  # several 0/1 columns make one such target
 
     @classmethod
@@ -86,6 +87,10 @@ class Target(ABC):
         """Labels to the weights of their losses, as [images, 1] or [images, outputs]."""
         return None
 
+    def calibrates(self, objective: str, asked: bool) -> bool:
+        """Ridge regression on one-hot targets gives no probabilities until it is calibrated."""
+        return asked or (objective == "ridge" and self.goal(objective).loss != "squared")
+
     @abstractmethod
     def decide(self, outputs: Array, labels: Array, objective: str, calibrate: bool) -> Decider:
         """From held-out images."""
@@ -127,7 +132,7 @@ class Target(ABC):
 
     def details(self) -> list[str]:
         """Scores that are given beside the metrics."""
-        return []
+        return [f"{metric}_{name}" for metric in self.class_metrics for name in self.classes]
 
     @abstractmethod
     def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:

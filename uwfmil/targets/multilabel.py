@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -22,8 +22,8 @@ from uwfmil.targets.one_class import class_weights
 from uwfmil.targets.wording import JOINERS, NAMED_NEGATIVE, negativity
 
 NO_FINDING = "(none)"
-LABEL_METRICS = ("auroc", "aupr", "f1")  # given for each label too
 _FLAGS = re.compile(r"\[\s*[01](\s*[, ]\s*[01])+\s*\]")  # as MMRDR lists its lesions
+_FINDING_ALL_THE_SAME = re.compile(r"(?i)benign|[a-z]?\d+")  # though of two classes it would be the negative
 _MISTYPED_FLAGS = re.compile(r"\[.*\b0\b.*\b0\b.*\]")  # a list of findings would not name one twice
 
 
@@ -44,12 +44,24 @@ def _names_in(text: str, separator: str) -> list[str]:
 
 
 def _is_no_finding(name: str) -> bool:
-    return name == NO_FINDING or (negativity(name, "") == NAMED_NEGATIVE and not name.isdigit())
+    is_negative = negativity(name, "") == NAMED_NEGATIVE
+    return name == NO_FINDING or (is_negative and not _FINDING_ALL_THE_SAME.fullmatch(name))
+
+
+def _separator(texts: Collection[str]) -> str:
+    """A space parts labels only where the parts turn up elsewhere, since `macular hole` is one."""
+    if sign := next((sign for sign in JOINERS[:-1] if any(sign in text for text in texts)), ""):
+        return sign
+    cells = {tuple(map(identity, _names_in(text, " "))) for text in texts}
+    counts = Counter(part for cell in cells for part in set(cell))
+    parts = [part for cell in cells if len(cell) > 1 for part in cell]
+    return " " if any((part,) in cells for part in parts) or all(counts[part] > 1 for part in parts) else JOINERS[0]
 
 
 class Multilabel(Target):
     task = "multilabel"
     metrics = ("auroc", "aupr", "f1", "accuracy", "precision", "recall")
+    class_metrics = ("auroc", "aupr", "f1")
     average = "Mean"
     joins_columns = True
 
@@ -61,7 +73,7 @@ class Multilabel(Target):
         elif texts and _FLAGS.fullmatch(commonest := texts.most_common(1)[0][0]):
             classes = [str(number + 1) for number in range(len(re.findall("[01]", commonest)))]
         else:
-            separator = next((sign for sign in JOINERS if any(sign in text for text in texts)), JOINERS[0])
+            separator = _separator(texts)
             names = [name for text in cells.texts for name in _names_in(text, separator) if not _is_no_finding(name)]
             classes = commonest_spellings(names, cells.source)
         if len(set(map(identity, classes))) < max(2, len(classes)):
@@ -138,16 +150,14 @@ class Multilabel(Target):
     def decision_sentence(self, objective: str, held_out: str) -> str:
         return f"Each label's threshold maximised its F1 on {held_out}, and scores are means over the labels."
 
-    def details(self) -> list[str]:
-        return [f"{metric}_{name}" for metric in LABEL_METRICS for name in self.classes]
-
     def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
         columns = zip(*(part.T for part in scored), strict=True)
         each = [label_scores(truth == 1, said == 1, shares, weights) for truth, said, shares in columns]
-        # A label with no positive image here has no AUROC, and is left out of that mean.
+        # A label is left out of the mean of a score that it does not have here.
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             means = {metric: np.nanmean([one[metric] for one in each], axis=0) for metric in self.metrics}
-        return means | dict(zip(self.details(), (one[metric] for metric in LABEL_METRICS for one in each), strict=True))
+        details = (one[metric] for metric in self.class_metrics for one in each)
+        return means | dict(zip(self.details(), details, strict=True))
 
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
         truth, said, shares = scored

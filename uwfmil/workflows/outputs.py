@@ -7,7 +7,7 @@ from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.step import Step
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import DamagedFile
-from uwfmil.shards.sources import PRIVATE
+from uwfmil.shards import PRIVATE
 
 
 def _ledgers(out: Path) -> list[Ledger]:

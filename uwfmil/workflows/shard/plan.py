@@ -20,10 +20,10 @@ from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted, say
 from uwfmil.imaging.pixels import try_decoders
 from uwfmil.imaging.reasons import NO_FILE, too_many_rejected
+from uwfmil.shards import PRIVATE
 from uwfmil.shards.index import INDEX
 from uwfmil.shards.layout import Original, lay_out
 from uwfmil.shards.settings import Sharding
-from uwfmil.shards.sources import PRIVATE
 from uwfmil.workflows.launch import Launch, conclude, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.shard.steps import IndexStep, PackStep, ScanStep, SelectStep, ShardFolder

@@ -12,11 +12,9 @@ from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.files import DamagedFile, read_json_if_there, write_shared_json
 from uwfmil.core.keys import key_of
 from uwfmil.encoders.pinning import verified
-from uwfmil.features.cache import feature_shelf, prepared_shelf
+from uwfmil.features.cache import PRECISIONS, feature_shelf, prepared_shelf
 from uwfmil.workflows.sweep.feature_set import FeatureSet
 from uwfmil.workflows.sweep.steps.head import HeadStep
-
-PRECISIONS = ("fp32", "bf16", "fp16")
 
 
 class CacheUser(NamedTuple):

@@ -33,7 +33,7 @@ class FeatureSet(Settings):
     device: str
 
     def key(self) -> str:
-        return key_of(feature_recipe(self.method), self.token, self.method.encode.precision)
+        return _key(self.method, self.token)
 
     def stands(self, weights: Callable[[], str | None]) -> bool:
         """Whether work that used those weights is still this set's. A run's token stays when it is trained again."""
@@ -81,6 +81,11 @@ class Resolved(NamedTuple):
                 stop.check()
                 if inspect_image(path, self.method.images, None, keep).facts["sha256"] != sha256:
                     raise WorkError("An image has changed since it was prepared; run the sweep again.")
+
+
+@lru_cache(maxsize=16)  # each of thousands of heads asks several times
+def _key(method: Method, token: str) -> str:
+    return key_of(feature_recipe(method), token, method.encode.precision)
 
 
 def unsound(shelf: Shelf, sources: Mapping[str, str]) -> dict[str, str]:

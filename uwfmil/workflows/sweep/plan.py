@@ -79,7 +79,7 @@ class SweepPlanner:
         )
         return Plan([*tasks, Task.of(merge)])
 
-    def _add(self, steps: Sequence[Step], size: Callable[[], float] = float) -> str:
+    def _add(self, steps: Sequence[Step], size: Callable[[], float] = lambda: 0) -> str:
         """Arms share groups, and the first to ask for one makes it."""
         if (group := steps[0].group()) not in self.groups:
             self.bytes[group] = round(size())

@@ -25,8 +25,9 @@ from uwfmil.imaging.pixels import try_decoders
 from uwfmil.imaging.reasons import by_reason
 from uwfmil.pretrain.probe_set import probe_behind
 from uwfmil.report.settings import Clinical
+from uwfmil.shards import PRIVATE
 from uwfmil.shards.index import INDEX, read_index
-from uwfmil.shards.sources import PRIVATE, SOURCE_MAP
+from uwfmil.shards.sources import SOURCE_MAP
 from uwfmil.workflows.pretrain.step import planned_run
 from uwfmil.workflows.sweep.definition import Definition
 from uwfmil.workflows.sweep.settings import Study

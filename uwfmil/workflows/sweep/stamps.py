@@ -9,6 +9,7 @@ from typing import NamedTuple
 from uwfmil.cohort.cohort import Cohort, Sample
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.files import read_json_if_there, write_json
+from uwfmil.core.grouping import grouped
 from uwfmil.core.keys import stamp_of
 from uwfmil.features.prepare import read_facts
 from uwfmil.imaging.pixels import PLAIN_SUFFIXES, content_hash
@@ -75,9 +76,7 @@ class Stamps:
 
     @cached_property
     def _namesakes(self) -> dict[tuple[str, str], list[str]]:
-        found: dict[tuple[str, str], list[str]] = {}
-        for path, known in self.before.items():
-            found.setdefault((Path(path).name, size_in(known.stamp)), []).append(path)
+        found = grouped(((Path(path).name, size_in(known.stamp)), path) for path, known in self.before.items())
         return {key: paths for key, paths in found.items() if len(paths) <= MOST_NAMESAKES}
 
     def _has_moved(self, path: str, now: str, old: str) -> bool:

@@ -1,6 +1,5 @@
 """Checks a study, plans it and starts it."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.files import require_space
 from uwfmil.core.machine import cores, gpu_names
 from uwfmil.core.messages import counted, say
+from uwfmil.features.cache import named_cache
 from uwfmil.workflows.launch import Launch, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.sweep.cache_users import register
@@ -46,7 +46,7 @@ def start_planned(
 ) -> bool:
     """`finished` makes the plan to run from the sweep's."""
     device, out, stamps = launch.checked_device(), ledger.folder.parent, Stamps(ledger.folder)
-    cache = Path(cache or os.environ.get("UWFMIL_CACHE") or out / "cache").absolute()
+    cache = (named_cache(cache) or out / "cache").absolute()
     folds = check_cohorts(definition, cohorts)
     cohorts = stamps.traced(cohorts)
     planner = SweepPlanner(definition, cohorts, stamps, out.absolute(), cache, device)

@@ -1,6 +1,5 @@
 """Narrows a study to one model, and plans its cross-validation and its final fit."""
 
-import os
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -8,19 +7,19 @@ from pathlib import Path
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.given_splits import PARTS
-from uwfmil.core.errors import InputError, choices, listed
+from uwfmil.core.choice import narrowed
+from uwfmil.core.errors import InputError, listed
 from uwfmil.core.messages import say
+from uwfmil.features.cache import USUAL_CACHE, named_cache
 from uwfmil.report.settings import Clinical
 from uwfmil.workflows.launch import Launch
 from uwfmil.workflows.outputs import ledger_for
-from uwfmil.workflows.sweep.definition import Definition
+from uwfmil.workflows.sweep.definition import Arm, Definition
 from uwfmil.workflows.sweep.preflight import read_cohorts
 from uwfmil.workflows.sweep.start import start_planned
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import MergeStep
 from uwfmil.workflows.train.step import TrainStep
-
-SWEEP_CACHE = Path("runs/sweep/cache")
 
 
 def work_folder(model: Path) -> Path:
@@ -41,8 +40,8 @@ def run_training(
     cohorts = {name: _whole(read_cohorts(definition.study)[name])}
     clinical = _suited(definition.study.clinical, cohorts[name])
     definition = definition._replace(study=definition.study.model_copy(update={"clinical": clinical}))
-    if not (cache or os.environ.get("UWFMIL_CACHE")) and SWEEP_CACHE.is_dir():
-        cache = SWEEP_CACHE
+    if not named_cache(cache) and USUAL_CACHE.is_dir():
+        cache = USUAL_CACHE
     return start_planned(definition, cohorts, ledger, cache, launch, False, lambda plan: _ending_in(model, plan))
 
 
@@ -50,15 +49,9 @@ def _narrowed(definition: Definition, dataset: str | None, variant: str | None) 
     if definition.candidates and variant is None:
         remedy = f"name the one to train with --variant ({listed(definition.candidates)})"
         raise InputError(f"This study has a grid; see the chosen column of its results.csv, and {remedy}.")
-    arms = definition.arms
-    for field, wanted in {"dataset": dataset, "variant": variant or definition.base_variant, "encoder": None}.items():
-        found = list(dict.fromkeys(getattr(arm, field) for arm in arms))
-        if wanted is None and len(found) > 1:
-            raise InputError(f"This study has more than one {field} ({listed(found)}); choose with --{field}.")
-        if wanted is not None and wanted not in found:
-            raise InputError(f"This study has no {field} {wanted}; {choices(wanted, found)}.")
-        arms = [arm for arm in arms if wanted in (None, getattr(arm, field))]
-    (arm,), study = arms, definition.study
+    choice = {"dataset": dataset, "variant": variant or definition.base_variant, "encoder": None}
+    (found,) = narrowed([arm._asdict() for arm in definition.arms], choice, "study")
+    arm, study = Arm(**found), definition.study
     return Definition(
         study=study.model_copy(update={"sweep": study.sweep.model_copy(update={"label_fractions": [1.0]})}),
         base_variant=arm.variant,

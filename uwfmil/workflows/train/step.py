@@ -120,8 +120,8 @@ def _card(run: "Run", final: "Final", data: Data, epochs: int, code: str) -> "Mo
 
 
 def _fitting(run: "Run", data: Data, epochs: int, thresholds: dict[str, float]) -> str:
-    if run.method.head.objective == "ridge":
-        text, held_out = "Ridge regression was fitted to all the images.", "leaving out one patient at a time"
+    if run.method.head.is_ridge:
+        text, held_out = "Ridge regression was fitted to all the images.", data.leaving_out
     else:
         text, held_out = f"The head was trained on all the images for {counted(epochs, 'epoch')}.", "cross-validation"
     if data.cohort.classes:

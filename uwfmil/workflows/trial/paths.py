@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from uwfmil.core.errors import first_line
+from uwfmil.core.files import Json
 from uwfmil.core.machine import cores, resolve_device, resolve_precision
 from uwfmil.core.messages import Finding
 from uwfmil.core.version import code_version
@@ -47,14 +48,13 @@ class Scale(NamedTuple):
     cnn: str
     side: int  # of an image
     images: int
-    pretrained: str
-    mae_crops: int
+    pretraining: Json
     seconds: float  # that each form is timed for
 
 
 SCALES = {
-    "cuda": Scale("vit_base_patch16_224", "resnet50", 1024, 40, "small", 128, 2),
-    "cpu": Scale("vit_tiny_patch16_224", "resnet10t", 420, 1, "tiny", 4, 0),
+    "cuda": Scale("vit_base_patch16_224", "resnet50", 1024, 40, {}, 2),
+    "cpu": Scale("vit_tiny_patch16_224", "resnet10t", 420, 1, {"model": "tiny", "batch_size": 2, "prototypes": 64}, 0),
 }
 
 
@@ -123,9 +123,9 @@ class Trial:
         return self._training(learner, 2)
 
     def pretraining(self, method: str, fast: bool) -> Form:
-        crops = self.scale.mae_crops if method == "mae" else 16
-        asked = {"method": method, "model": self.scale.pretrained, "batch_size": crops, "cuda_graph": fast}
-        how = Pretraining.model_validate(asked | {"learning_rate": 1e-4, "warmup_epochs": 0})
+        asked = {"method": method, "cuda_graph": fast, "learning_rate": 1e-4, "warmup_epochs": 0}
+        how = Pretraining.model_validate(asked | self.scale.pretraining)
+        crops = min(how.batch_size, how.micro_batch)
         ranks = Ranks(how, self.device.type, 1, self.scratch)
         torch.manual_seed(0)
         pretext = build_pretext(how, None, 1).to(ranks.device)

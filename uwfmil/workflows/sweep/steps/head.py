@@ -58,7 +58,7 @@ class HeadStep(SweepStep):
     @property
     def device(self) -> str:
         """Ridge regression is NumPy's work."""
-        return "cpu" if self.features.method.head.objective == "ridge" else self.features.device
+        return "cpu" if self.features.method.head.is_ridge else self.features.device
 
     def group(self) -> str:
         return self.family() + ("" if self.device == self.features.device else "-cpu")

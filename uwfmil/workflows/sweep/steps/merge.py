@@ -13,6 +13,7 @@ from uwfmil.cohort.folders import OUTPUT_MARK
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import read_json_if_there, write_json
+from uwfmil.core.grouping import grouped
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted
 from uwfmil.core.spreadsheet import read_csv
@@ -94,14 +95,21 @@ class PlannedSweep:
             if self.ledger.is_intact(task):
                 whole, (audit, facts) = self.folder.cohort(step.cohort), self.folder.split(task.key)
                 for target, cohort in whole.by_target.items():
-                    how = self.last.report.resamples, self.last.clinical
-                    yield Data(step.dataset, target, cohort, audit, facts, [], *how)
+                    yield Data(
+                        dataset=step.dataset,
+                        target_name=target,
+                        cohort=cohort,
+                        shared_audit=audit,
+                        facts=facts,
+                        every_arm=[],
+                        resamples=self.last.report.resamples,
+                        clinical=self.last.clinical,
+                    )
 
     def _heads(self) -> list[tuple[Task, HeadStep]]:
         """In an order that does not depend on which of them had a GPU."""
-        families: dict[str, list[tuple[Task, HeadStep]]] = {}
-        for task, head in sorted(self.plan.steps(HeadStep), key=lambda pair: pair[1].place):
-            families.setdefault(head.family(), []).append((task, head))
+        heads = sorted(self.plan.steps(HeadStep), key=lambda pair: pair[1].place)
+        families = grouped((head.family(), (task, head)) for task, head in heads)
         return [pair for family in families.values() for pair in family]
 
     def collect(self) -> Collected:
