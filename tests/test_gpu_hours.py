@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import CLASSES, ROOT, SMALL, status, uwfmil, wait_for, write_encoder
+from support import CLASSES, ROOT, SMALL, predictions, status, uwfmil, wait_for, write_encoder
 
 from uwfmil.cluster import meter
 from uwfmil.cluster.graph import Task
@@ -130,3 +130,12 @@ def test_tokens_are_never_copied_into_memory(monkeypatch, capsys):
     monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
     assert node_copy.through_node(len, Path("/proc")) is len
     assert "TMPDIR" in capsys.readouterr().err
+
+
+def test_a_small_cohort_is_encoded_in_even_pieces_on_a_cpu_with_the_same_result(cohort, encoder):
+    flags = "sweep", "--data", cohort, *CLASSES, *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2", "--no-report"
+    uwfmil(*flags, "--set=images.size=812", "--out=pieces")
+    uwfmil(*flags, "--set=images.size=812", "--set=sweep.chunk=32", "--out=whole")
+    assert [status(out)["stages"]["encode"]["done"] for out in ("pieces", "whole")] == [3, 1]
+    assert "failed its check" not in "".join(log.read_text() for log in Path("pieces/state/logs").iterdir())
+    assert predictions("pieces") == predictions("whole")

@@ -60,7 +60,9 @@ class Encoder:
         network.module.to(device)
         if blocks:
             self._tail = self._cut_tail()
-        if self.dtype != torch.float32:
+        if self.dtype == torch.float32:
+            _lay_out(network, self.dtype)
+        else:
             plain = self._probe_output(torch.float32) if device.type == "cuda" else None
             _speed_up(network, self.dtype, self._probe())
             # Only the CPU's fast path has been measured, so a GPU's is compared with fp32 before it is used.
@@ -189,6 +191,11 @@ def _speed_up(network: Network, dtype: torch.dtype, probe: Tensor) -> None:
         with suppress(RuntimeError):
             if torch.allclose(network.run(folded, probe), network.run(network.module, probe), rtol=1e-3, atol=1e-3):
                 network.module = folded
+    _lay_out(network, dtype)
+
+
+def _lay_out(network: Network, dtype: torch.dtype) -> None:
+    """As the kernels want the weights, which would otherwise be copied on every call."""
     for module in network.module.modules():
         if type(module) is nn.Linear:
             module.to(dtype)

@@ -36,6 +36,7 @@ from uwfmil.workflows.sweep.steps.weights import AwaitStep
 # About sixteen chunks: enough to share out, and few enough that starting a job is not most of its time.
 CHUNKS, SMALLEST_CHUNK, LARGEST_CHUNK = 16, 48, 2048
 TILES_A_GPU_JOB = 800_000  # two minutes at 7,000 tiles a second, and within the hour on a card twenty times slower
+TILES_A_CPU_TASK = 200  # at the least: ten seconds of a core with ResNet-18
 MOST_RUNS = 200_000
 
 
@@ -131,10 +132,21 @@ class SweepPlanner:
         # After the pixel checks too, so that no GPU is spent on a data set that they refuse.
         after = (prepared, self._split(arm.dataset).group(), *self._weights(arm.encoder))
         keys, each = [step.key() for step in self.groups[prepared]], self._chunks_a_job(part, arm.method)
-        return [
-            EncodeStep(after=after, dataset=part, features=features, chunk=chunk, manifests=keys[start : start + each])
-            for chunk, start in enumerate(range(0, len(keys), each))
-        ]
+        step = partial(EncodeStep, after=after, dataset=part, features=features)
+        steps: list[EncodeStep] = []
+        for start in range(0, len(keys), each):
+            pieces, manifests = self._pieces(part, arm.method, start), keys[start : start + each]
+            for piece in range(pieces):
+                steps.append(step(chunk=len(steps), manifests=manifests, piece=piece, pieces=pieces))
+        return steps
+
+    def _pieces(self, dataset: str, method: Method, chunk: int) -> int:
+        """A small cohort's few chunks would leave cores idle while the last was encoded."""
+        if self.device == "cuda" or self.definition.study.sweep.chunk:
+            return 1
+        images, size = len(self.tokens[dataset]), self._chunk_size(dataset)
+        piece = max(math.ceil(images / CHUNKS), TILES_A_CPU_TASK // space.tiles_in_image(method))
+        return math.ceil(min(size, images - chunk * size) / piece)
 
     def _chunks_a_job(self, dataset: str, method: Method) -> int:
         """A GPU gets through a chunk in less time than its job takes to start. Resuming is still by the image."""

@@ -19,6 +19,8 @@ class EncodeStep(SweepStep):
     features: FeatureSet
     chunk: int
     manifests: list[str]
+    piece: int = 0
+    pieces: int = 1  # that share these images
 
     def group(self) -> str:
         return f"encode/{self.dataset}/{self.features.weights.name}/{self.features.key()[:6]}"
@@ -30,7 +32,8 @@ class EncodeStep(SweepStep):
         return self.usual._replace(gpu=self.features.device != "cpu")
 
     def key(self) -> str:
-        return key_of(self.group(), *self.manifests, self.features.key())
+        piece = (self.piece, self.pieces) if self.pieces > 1 else ()
+        return key_of(self.group(), *self.manifests, self.features.key(), *piece)
 
     def stands(self, ledger: Ledger) -> bool:
         return self.features.stands(lambda: ledger.result(self.key()).get("weights"))
@@ -38,10 +41,8 @@ class EncodeStep(SweepStep):
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         import torch
 
-        here, facts = (
-            self.features.resolve(folder),
-            read_facts([folder.path("prepared", key) for key in self.manifests]),
-        )
+        here = self.features.resolve(folder)
+        facts = read_facts([folder.path("prepared", key) for key in self.manifests])[self.piece :: self.pieces]
         sources = {fact["sha256"]: fact["path"] for fact in facts if "rejected" not in fact}
         missing = unsound(here.features, sources)
         say(f"Encoding {len(missing):,} of {counted(len(sources), 'image')} on {here.device.type} in {here.precision}.")
