@@ -45,10 +45,10 @@ def _empty_graphs() -> AbstractContextManager[Any]:
     class Graph:
         replay = nothing
 
-    names = ("synchronize", "Stream", "stream", "current_stream", "graph")
     stack = ExitStack()
-    stack.enter_context(mock.patch.multiple("torch.cuda", CUDAGraph=Graph, **dict.fromkeys(names, nothing)))
-    stack.enter_context(mock.patch("torch.cuda.graphs.graph_pool_handle", nothing))
+    stack.enter_context(mock.patch("torch.cuda.CUDAGraph", Graph))
+    for name in ("synchronize", "Stream", "stream", "current_stream", "graph", "graphs.graph_pool_handle"):
+        stack.enter_context(mock.patch(f"torch.cuda.{name}", nothing))
     stack.enter_context(mock.patch("uwfmil.pretrain.graphed.MOST_APART", torch.inf))  # they give old answers
     return stack
 

@@ -1,6 +1,10 @@
 import os
 import shutil
 
+# Tests run side by side, and a thread that spins while it waits takes the other's core. Read when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 import support
 from hypothesis import HealthCheck, settings

@@ -154,7 +154,7 @@ def test_every_head_and_target_as_on_the_cpu(own_cohort, encoder, in_this_proces
         for out in ("cpu", "gpu")
     )
     assert seen.kernels and gpu == pytest.approx(cpu, abs=0.02)
-    assert (set(status("gpu")["gpu_hours"]), status("cpu")["gpu_hours"]) == ({"encode", "head"}, {})
+    assert set(status("gpu")["gpu_hours"]) == {"encode", "head"} and "gpu_hours" not in status("cpu")
 
 
 @pytest.mark.parametrize("setting", ["finetune.blocks=1", "sweep.recipe=strong"])

@@ -180,6 +180,7 @@ def test_one_channel_and_positions_of_another_size():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_torchvisions_networks():
     for name in ("resnet18", "resnext50_32x4d"):
         resnet = disturbed(torchvision.models.get_model(name))

@@ -49,6 +49,7 @@ def test_the_papers_study_at_its_real_size_has_a_tenth_of_the_324_encode_jobs():
     assert 18 < tasks.count("  encode/") <= 32
 
 
+@pytest.mark.slow
 def test_a_ridge_head_asks_for_no_gpu_and_the_rest_are_counted_and_timed(encoder):
     flags = "--data", table("t", 10_000), "--encoder", encoder, "--seeds=1", "--set=variants.strong.recipe=strong"
     tasks, scripts = preview("sweep", *flags)

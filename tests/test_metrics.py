@@ -127,6 +127,7 @@ def eyes(rng, patients):
     return model(), model()
 
 
+@pytest.mark.slow
 def test_intervals_cover_and_the_paired_test_holds_its_level_with_correlated_eyes():
     true_auroc, rng, rows = 0.76025, np.random.default_rng(0), np.arange(200)  # Phi(1 / sqrt(2))
     covered, covered_by_image, false_alarms = [], [], []

@@ -139,6 +139,7 @@ def test_three_ranks_resume_bit_for_bit_too(shards):
     assert all(ours[name].tobytes() == theirs[name].tobytes() for name in theirs)
 
 
+@pytest.mark.slow
 def test_it_stops_early_with_black_images_and_more_ranks_than_crops():
     Path("images").mkdir()
     for number in range(10):

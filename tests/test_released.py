@@ -42,6 +42,7 @@ def test_the_fixtures_name_no_machine():
     assert not [path for path in found if b'"/' in path.read_bytes()[:4000] and path.suffix == ".json"]
 
 
+@pytest.mark.slow
 def test_its_sweep_is_read_reported_and_exported(without_umap):
     assert status("sweep") == json.loads(Path("status.json").read_text())
     assert len(api.load_results("sweep").runs) == 6
@@ -52,6 +53,7 @@ def test_its_sweep_is_read_reported_and_exported(without_umap):
     assert "Wrote 16 files" in uwfmil("export", "sweep", "--format=pt", "--out", "bags").err
 
 
+@pytest.mark.slow
 def test_its_study_run_again_trains_and_encodes_nothing():
     before = stamps("sweep/models") | stamps("sweep/cache")
     uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1")
@@ -60,12 +62,14 @@ def test_its_study_run_again_trains_and_encodes_nothing():
         assert_same_table(f"sweep/{name}.csv")
 
 
+@pytest.mark.slow
 def test_its_runs_are_repeated_for_a_target_that_needs_their_validation_outputs():
     uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1", "--sensitivity=0.9")
     assert len(pd.read_csv("sweep/validation.csv").groupby(["variant", "fold"])) == 6
     assert_same_table("sweep/predictions.csv", 1e-3)  # other CPUs round differently
 
 
+@pytest.mark.slow
 def test_its_study_run_afresh_gives_its_predictions():
     shutil.rmtree("sweep")
     uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1")

@@ -37,9 +37,8 @@ def status(
         lines = metrics.read_text().splitlines() if metrics.exists() else []
         epoch, hours = json.loads(lines[-1]) if lines else None, gpu_hours(ledger)
         if as_json:
-            print(
-                json.dumps(found.to_json() | {"gpu_hours": hours} | ({"pretrain": epoch} if epoch else {})), flush=True
-            )
+            extras = {"gpu_hours": hours, "pretrain": epoch}
+            print(json.dumps(found.to_json() | {name: extra for name, extra in extras.items() if extra}), flush=True)
         else:
             clear = "\033[H\033[J" if watch and sys.stdout.isatty() else ""
             print(

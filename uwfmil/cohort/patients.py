@@ -35,14 +35,20 @@ def from_column(table: Table, named: str | None) -> list[str] | None:
     ):
         return None
     cells = table.filled(column, FILL_IN)
-    known = set(cells)
-    unknown = set(filter(is_missing, known))
+    known = Counter(cells)
+    unknown = _placeholders(known)
     for (row, _), cell in zip(table.rows, cells, strict=True):
         if cell in unknown:
             raise InputError(f"{table.path}, row {row}: {cell} names no patient; {FILL_IN}.")
         if cell.endswith((".0", ",0")) and cell[:-2] in known:
             raise InputError(f"{table.path}, row {row}: this patient is also written without its .0; spell them alike.")
     return cells
+
+
+def _placeholders(rows_of: Counter[str]) -> set[str]:
+    """NA can be someone's initials. It stands for unknown patients where it has more rows than any one patient."""
+    most = max([2, *(rows for patient, rows in rows_of.items() if not is_missing(patient))])
+    return {patient for patient, rows in rows_of.items() if rows > most}
 
 
 def matched(path: str, pattern: re.Pattern[str]) -> str:

@@ -16,14 +16,14 @@ TUNING_STEPS_A_SECOND = 200  # besides their arithmetic
 START_SECONDS = 10  # a job's imports and weights
 
 
-class Estimate(NamedTuple):
-    """GPU seconds, if early stopping comes as soon as it can, and if it never does."""
+class GpuSeconds(NamedTuple):
+    """If early stopping comes as soon as it can, and if it never does."""
 
     least: float = 0
     most: float = 0
 
     @classmethod
-    def of_epochs(cls, seconds: float, epochs: int, patience: int) -> "Estimate":
+    def of_epochs(cls, seconds: float, epochs: int, patience: int) -> "GpuSeconds":
         return cls(seconds * min(epochs, patience + 1), seconds * epochs)
 
 
@@ -38,7 +38,7 @@ def tile_seconds(weights: Weights) -> float:
     return max(1, weights_in(weights) / VIT_WEIGHTS["base"]) / TILES_A_SECOND
 
 
-def describe_estimate(jobs: Sequence[int], estimates: Sequence[Estimate]) -> str:
+def describe_estimate(jobs: Sequence[int], estimates: Sequence[GpuSeconds]) -> str:
     """`jobs` has the number of GPUs of each."""
     if not jobs:
         return "No GPU jobs."

@@ -15,11 +15,11 @@ from uwfmil.cluster.status import poll, read_status
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.machine import gpu_names, no_gpu
 from uwfmil.core.messages import counted, progress, say
-from uwfmil.workflows.estimate import Estimate, describe_estimate
+from uwfmil.workflows.estimate import GpuSeconds, describe_estimate
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.stages import STEPS
 
-Cost = Callable[[Task], Estimate]
+Cost = Callable[[Task], GpuSeconds]
 
 
 @dataclass(frozen=True)

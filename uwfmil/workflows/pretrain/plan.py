@@ -30,7 +30,7 @@ from uwfmil.pretrain.registry import PRETEXTS
 from uwfmil.pretrain.settings import Pretraining, with_first_defaults
 from uwfmil.shards.foreign import find_tars, index_foreign
 from uwfmil.shards.index import SPLITS, Index, damaged, faults, is_own_set, read_index
-from uwfmil.workflows.estimate import PRODUCTS_A_SECOND, VIT_WEIGHTS, Estimate, weights_in
+from uwfmil.workflows.estimate import PRODUCTS_A_SECOND, VIT_WEIGHTS, GpuSeconds, weights_in
 from uwfmil.workflows.launch import Launch, conclude, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.pretrain.probing import choose_probe
@@ -132,10 +132,10 @@ def _try_compiling(launch: Launch) -> None:
     say(f"Warning: torch.compile does not work here ({fault}). If it fails in the job too, that goes on without it.")
 
 
-def _estimate(how: Pretraining, init: Weights | None, index: Index) -> Estimate:
+def _estimate(how: Pretraining, init: Weights | None, index: Index) -> GpuSeconds:
     approach, weights = PRETEXTS[how.method], weights_in(init) if init else VIT_WEIGHTS[how.model]
     products = (approach.tokens * weights + approach.other_products) * how.crops * index.count("train")
-    return Estimate.of_epochs(products / PRODUCTS_A_SECOND, how.epochs, how.patience)
+    return GpuSeconds.of_epochs(products / PRODUCTS_A_SECOND, how.epochs, how.patience)
 
 
 def _sound_index(shards: Path, how: Pretraining, foreign: Path) -> Index:
