@@ -170,7 +170,7 @@ def test_train_and_predict(cohort, encoder, in_this_process, setting):
 
 @pytest.mark.parametrize("method", ["mae", "dino"])
 def test_pretraining_as_on_the_cpu(shards, encoder, method, monkeypatch):
-    how = {"model": "tiny", "init": str(encoder), "method": method, "epochs": 1, "crops": 1, "batch_size": 16}
+    how = {"model": "tiny", "init": str(encoder), "method": method, "epochs": 2, "crops": 1, "batch_size": 16}
     how = Pretraining(**how, workers=0, local_views=2, prototypes=64, precision="bf16")
 
     def trained(device):
@@ -276,6 +276,15 @@ def test_a_faulty_pretraining_graph_gives_way_to_the_plain_pass(fault, monkeypat
         assert steps_of(stepper)[0] == pytest.approx(losses, rel=1e-4)
     assert not stepper.graphed
     assert ("during capture" if fault == "failed" else "did not reproduce") in capsys.readouterr().err
+
+
+def test_weights_that_move_from_under_a_graph_stop_the_run(fresh_accelerator):
+    pretext = tiny_pretext(**SHORT)
+    with pretend_cuda():
+        stepper = stepper_for(pretext)
+        pretext.mask_token.data = pretext.mask_token.data.clone()
+        with pytest.raises(WorkError, match="weights have moved"):
+            steps_of(stepper)
 
 
 def test_a_rank_that_is_shown_only_its_own_gpu_takes_that(monkeypatch):

@@ -227,19 +227,29 @@ def test_with_no_compiler_nothing_is_queued_unless_the_job_may_have_one(shards, 
     assert len(metrics("runs/pretrain")) == 1
 
 
+def on_ranks(count, *script):
+    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", "--master-addr=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return subprocess.run([*launch, f"--master-port={port}", *script], capture_output=True, text=True, check=False)
+
+
 @pytest.mark.slow
 def test_ranks_that_would_share_a_gpu_are_stopped():
-    script = (
+    Path("ranks.py").write_text(
         "import os, pathlib; from uwfmil.pretrain.ranks import Ranks, Pretraining\n"
         "ranks = Ranks(Pretraining(), 'cpu', 2, pathlib.Path())\n"
         "ranks.require_own(os.environ['RANK']); print('apart', flush=True); ranks.require_own('one')"
     )
-    Path("ranks.py").write_text(script)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    ran = subprocess.run([*launch, f"--master-port={port}", "ranks.py"], capture_output=True, text=True, check=False)
+    ran = on_ranks(2, "ranks.py")
     assert ran.stdout.count("apart") == 2 and "2 ranks have 1 GPU between them" in ran.stderr
+
+
+@pytest.mark.slow
+def test_real_ranks_take_the_same_steps_through_a_graphs_buffers():
+    ran = on_ranks(3, Path(__file__).with_name("graphed_ranks.py"), "3")
+    gaps = [float(line.split()[1]) for line in ran.stdout.splitlines() if line.startswith("apart")]
+    assert len(gaps) == 12 and max(gaps) < 1e-3, ran.stdout + ran.stderr[-3000:]
 
 
 def test_fused_attention_is_compared_with_the_plain_kind_at_the_start(shards, monkeypatch, capsys):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uwfmil.core.errors import first_line
+from uwfmil.core.errors import WorkError, first_line
 from uwfmil.core.messages import say
 from uwfmil.pretrain.pretext import Batch, OwnSums, Pretext, Sums
 
@@ -34,6 +34,7 @@ class GraphedSums:
         self.views, self.weight = recorded.views, recorded.weight
         self.trained = {name: each for name, each in plain.named_parameters() if each.requires_grad}
         self.gradients_at: set[int] = set()
+        self.parameters_at = [(each, each.data_ptr()) for each in plain.parameters()]
         # Other leaves on the same memory, so that DDP's hooks on the real ones stay off the recording's stream.
         leaves = {name: each.detach().requires_grad_() for name, each in self.trained.items()}
         work, arguments = partial(torch.func.functional_call, plain), (leaves, (self.views, self.weight))
@@ -42,6 +43,8 @@ class GraphedSums:
             self.replay = record(work, arguments, allow_unused_input=True)
 
     def __call__(self, views: dict[str, Tensor], weight: Tensor) -> Sums:
+        if any(parameter.data_ptr() != address for parameter, address in self.parameters_at):
+            raise WorkError("The weights have moved from where the CUDA graph reads them; use --set cuda_graph=false.")
         self._keep_gradients()
         for name, values in views.items():
             self.views[name][: len(weight)] = values

@@ -22,8 +22,8 @@ class Stepper:
         self.unchecked = compiles = self._compiles()
         # Before DDP and the loaders start, whose threads would break into the recording.
         self.graphed = None if compiles else self._graphed()
-        # The loader stays out of prepare(), which would split what is already split by rank.
-        self.model, self.optimiser = ranks.accelerator.prepare(pretext, optimiser)
+        # The loader stays out of prepare(), which would split what is already split by rank. The weights stay put.
+        self.model, self.optimiser = ranks.accelerator.prepare(pretext, optimiser, device_placement=[False, True])
         if ranks.count > 2:
             self._settle_buckets()
         self.forward = torch.compile(self.model) if compiles else self.model
