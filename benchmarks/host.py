@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.timing import Row, Setup
 from uwfmil.core.machine import resolve_device
 from uwfmil.pretrain.backbone import SIZES, Size
-from uwfmil.pretrain.graphed import graphed_sums
+from uwfmil.pretrain.graphed import GraphedSums, PlainSums
 from uwfmil.pretrain.optimiser import make_optimiser
-from uwfmil.pretrain.pretext import build_pretext
+from uwfmil.pretrain.pretext import Pretext, build_pretext
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.registry import PRETEXTS
 from uwfmil.pretrain.schedule import Schedule
@@ -49,8 +49,18 @@ def _empty_graphs() -> AbstractContextManager[Any]:
     stack.enter_context(mock.patch("torch.cuda.CUDAGraph", Graph))
     for name in ("synchronize", "Stream", "stream", "current_stream", "graph", "graphs.graph_pool_handle"):
         stack.enter_context(mock.patch(f"torch.cuda.{name}", nothing))
-    stack.enter_context(mock.patch("uwfmil.pretrain.graphed.MOST_APART", torch.inf))  # they give old answers
     return stack
+
+
+def _empty_replay(pretext: Pretext, device: torch.device) -> GraphedSums:
+    """Unchecked, since a replay that does nothing leaves whatever was in its gradients' memory."""
+    with _empty_graphs():
+        graphed = GraphedSums(PlainSums(pretext, torch.bfloat16), pretext.noise(1, 0, device))
+    sums = graphed(graphed.views, graphed.weight.clone())
+    found = torch.autograd.grad(sums["loss"], list(graphed.trained.values()), allow_unused=True)
+    torch._foreach_zero_([each for each in found if each is not None])
+    graphed.find_gradients()
+    return graphed
 
 
 def _step(method: str, device: str, graph: bool) -> Callable[[], object]:
@@ -63,8 +73,7 @@ def _step(method: str, device: str, graph: bool) -> Callable[[], object]:
         pretext.noise(1, 0, ranks.device),
     )
     if graph and device == "cpu":
-        with _empty_graphs():
-            stepper.graphed = graphed_sums(pretext, 1, torch.bfloat16, ranks.device)
+        stepper.graphed = _empty_replay(pretext, ranks.device)
     if graph and not stepper.graphed:
         raise RuntimeError("The graph was refused.")
     stepper.step([batch], 1, 0)

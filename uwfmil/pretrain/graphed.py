@@ -15,7 +15,7 @@ from uwfmil.pretrain.pretext import Batch, OwnSums, Pretext, Sums
 MOST_APART = 0.02  # of a gradient's length. The kernels are the same, but a GPU adds in no fixed order
 
 
-class _OwnSums(nn.Module):
+class PlainSums(nn.Module):
     """Autocast would keep its casts of the weights, and a graph that read those would never see them change."""
 
     def __init__(self, pretext: Pretext, dtype: torch.dtype) -> None:
@@ -30,7 +30,7 @@ class _OwnSums(nn.Module):
 class GraphedSums:
     """Stands in for a pretext's `own_sums`, on as many crops as the batch that it recorded, or fewer."""
 
-    def __init__(self, plain: _OwnSums, recorded: Batch) -> None:
+    def __init__(self, plain: PlainSums, recorded: Batch) -> None:
         self.views, self.weight = recorded.views, recorded.weight
         self.trained = {name: each for name, each in plain.named_parameters() if each.requires_grad}
         self.gradients_at: set[int] = set()
@@ -64,7 +64,7 @@ class GraphedSums:
 
 def graphed_sums(pretext: Pretext, crops: int, dtype: torch.dtype, device: torch.device) -> GraphedSums | None:
     """None unless it repeats the plain pass on other crops, and with other weights, than it recorded."""
-    plain, check = _OwnSums(pretext, dtype), pretext.noise(crops, 1, device)
+    plain, check = PlainSums(pretext, dtype), pretext.noise(crops, 1, device)
     check.weight[1:] = 0  # in a mean of many crops, a stale one would not show
     expected = _outcome(plain, pretext, check)
     try:
