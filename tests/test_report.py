@@ -15,6 +15,8 @@ from uwfmil import load_results
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv, write_csv
+from uwfmil.imaging.colours import colour_histogram
+from uwfmil.imaging.settings import Images
 from uwfmil.method import RECIPES, Method
 from uwfmil.report import heatmaps, paper, tables
 from uwfmil.report.collected import ArmResults
@@ -267,3 +269,25 @@ def test_a_test_cohorts_patients_in_the_pretraining_shards_are_reported(cohort, 
     )
     said = uwfmil("sweep", "s.toml", "--encoder=mae", *SMALL, "--seeds=1", "--no-report").err
     assert "patient or eye of 4 of these images" in said and "Test images among them: 4." in said
+
+
+@pytest.fixture
+def with_and_without_lesions():
+    """Bright ones, over 1.1% of the image."""
+    draw_eye(0).save("without.png")
+    draw_eye(0, [(0.3 + 0.1 * (n % 5), 0.3 + 0.06 * (n // 5), 0.01) for n in range(35)]).save("with.png")
+    return Path("with.png"), Path("without.png")
+
+
+def test_lesions_do_not_darken_a_heatmaps_retina(with_and_without_lesions):
+    def retina(path):
+        grey, far = heatmaps.backdrop(path, Images()), np.array([[2000, 2000]])
+        return np.median(heatmaps.overlay(grey, np.ones(1), far, 224, np.array([1024, 1024]), heatmaps.FIXED))
+
+    diseased, healthy = map(retina, with_and_without_lesions)
+    assert diseased == pytest.approx(healthy, abs=3) and 80 < healthy < 180
+
+
+def test_lesions_do_not_show_in_the_colours_that_only_they_have(with_and_without_lesions):
+    diseased, healthy = (colour_histogram(path, Images()).reshape(3, -1) for path in with_and_without_lesions)
+    assert (diseased[:, -8:] == healthy[:, -8:]).all() and np.abs(diseased - healthy).max() <= 1

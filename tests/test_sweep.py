@@ -150,6 +150,8 @@ def test_ctrl_c_and_a_killed_worker_lose_no_finished_work(cohort, encoder):
     process.send_signal(signal.SIGINT)
     assert (process.wait(), Path(f"/proc/{worker}").exists()) == (130, False)
     finished = stamps("out/models")
+    said = uwfmil("status", "out").out
+    assert said.count(": cancelled") == 2 and " more: cancelled" in said  # the one with a log, and the rest together
 
     process = spawn(*command)
     wait_for(lambda: training(2), "the third head")

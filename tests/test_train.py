@@ -43,6 +43,7 @@ def test_it_reuses_the_sweeps_cache_and_travels_as_one_file(own_cohort, encoder)
     card = uwfmil("card", "m.safetensors").out
     qwk = [line for line in card.splitlines() if line.startswith("| QWK")]
     assert qwk and all(text in card for text in ("32 images", "SHA-256", "## Limits", "head.objective | ridge"))
+    assert "head.dropout" not in card and "head.position" in card
     assert "synthetic-0" not in card and str(own_cohort.parent) not in card
     uwfmil("predict", "m.safetensors", own_cohort, "--out=own.csv", "--heatmaps=maps")
     rows, threshold = read_csv(Path("own.csv")), read_card(Path("m.safetensors")).referral_threshold

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from uwfmil.cli.options import Folder
 from uwfmil.cli.printing import text_table
 from uwfmil.core.errors import InputError
+from uwfmil.core.grouping import grouped
 from uwfmil.core.messages import counted, hours_text, say
 
 if TYPE_CHECKING:
@@ -72,11 +73,13 @@ def _describe(found: "Status", figures: str) -> str:
     if reasons := {s.message for s in found.tasks if s.state in ("pending", "unknown")} - {"", "None"}:
         lines.append(f"\nWaiting: {', '.join(sorted(reasons))}")
     causes = [standing for standing in found.failures if standing.cause != BLOCKED]
-    for standing in causes[:MOST_FAILURES]:
-        lines.append(f"\n{standing.task.id}: {standing.cause}" + (f" (job {standing.job})" if standing.job else ""))
-        lines += [f"  {text}" for text in (standing.message, standing.log and f"log: {standing.log}") if text]
-    if len(causes) > MOST_FAILURES:
-        lines.append(f"\n{len(causes) - MOST_FAILURES:,} more failed; --json lists them all.")
+    alike = list(grouped(((standing.cause, standing.message, standing.log), standing) for standing in causes).values())
+    for first, *others in alike[:MOST_FAILURES]:
+        names = first.task.id + (f" and {len(others):,} more" if others else "")
+        lines.append(f"\n{names}: {first.cause}" + (f" (job {first.job})" if first.job else ""))
+        lines += [f"  {text}" for text in (first.message, first.log and f"log: {first.log}") if text]
+    if unshown := sum(map(len, alike[MOST_FAILURES:])):
+        lines.append(f"\n{unshown:,} more failed; --json lists them all.")
     if blocked := len(found.failures) - len(causes):
         lines.append(f"\n{counted(blocked, 'task')} could not start because of these.")
     if found.failures:

@@ -84,7 +84,7 @@ class _Runner:
     def _drain(self, threads: ThreadPoolExecutor) -> None:
         if not (total := self.left.total()):
             return
-        with progress("Tasks", total) as show:
+        with progress("Tasks", total + len(self.last)) as show:
             while self.waiting or self.running:
                 self._start_what_can(threads)
                 stages = Counter(task.stage for task, _ in self.running.values())

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from uwfmil.cluster import scheduler
 from uwfmil.cluster.profile import PROFILE_FILE, load_profile
-from uwfmil.core.errors import InputError
+from uwfmil.core.errors import InputError, install_command
 from uwfmil.core.files import free_bytes
 from uwfmil.core.machine import cores, gpu_fault, gpu_names, has_bf16, resolve_precision
 from uwfmil.core.messages import Finding
@@ -35,7 +35,7 @@ def examine(profile: Path | None) -> Iterator[Finding]:
         room = f"{decimal(free := free_bytes(folder))} free in {folder}"
         yield Finding(free > 15e9, "Disk", f"{room}; a sweep caches about 1.2 MB an image (see --cache)")
     for extra, (module, purpose) in EXTRAS.items():
-        found, remedy = find_spec(module) is not None, f"for {purpose}, run `pip install '.[{extra}]'` in the checkout"
+        found, remedy = find_spec(module) is not None, f"for {purpose}, run `{install_command(extra)}`"
         yield Finding(found, f"Extra {extra}", purpose if found else remedy)
 
 
@@ -91,6 +91,6 @@ def _weights() -> Iterator[Finding]:
         return
     for name, wanted in encoders.items():
         try:
-            yield Finding(True, "Weights", f"{name} is on this machine ({pin(wanted).sha256[:12]})")
+            yield Finding(True, "Weights", f"{name} has been fetched or found ({pin(wanted).sha256[:12]})")
         except InputError as error:
             yield Finding(False, "Weights", str(error))

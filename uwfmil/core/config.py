@@ -50,7 +50,10 @@ def one_of(names: Collection[str]) -> AfterValidator:
 
 def read_toml(path: Path, kind: str) -> Json:
     if not path.is_file():
-        raise InputError(f"There is no file {path}; check the path, or run `uwfmil init` to write one.")
+        raise InputError(
+            f"There is no file {path}; check the path. `uwfmil init` writes a study and a profile, "
+            "and the examples in launch/ and slurm/ are in uwfmil's repository."
+        )
     # Copying from a page leaves its code fence, and no-break spaces around the keys.
     text = re.sub(r"(?m)^```\w*\s*?$", "", read_text(path))
     text = re.sub(r"(?m)^[^\"'\n]+", lambda outside: outside[0].replace("\xa0", " "), text)

@@ -1,5 +1,7 @@
 """The errors that end a command, each with its exit status."""
 
+import shlex
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -30,9 +32,14 @@ def choices(wrong: str, right: Iterable[str]) -> str:
     return (f"did you mean {close[0]}? The choices are " if close else "the choices are ") + listed(names, 30)
 
 
+def install_command(extra: str) -> str:
+    """With this Python, pip keeps the uwfmil that it has, however that was installed, and adds to it."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"uwfmil[{extra}]"])
+
+
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
-        raise InputError(f"{purpose} needs {module}; install it with `pip install '.[{extra}]'` in uwfmil's checkout.")
+        raise InputError(f"{purpose} needs {module}; install it with `{install_command(extra)}`.")
 
 
 def first_line(error: BaseException) -> str:

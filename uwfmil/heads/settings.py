@@ -8,6 +8,8 @@ from uwfmil.core.config import Count, Rate, Settings, SmallCount, one_of
 from uwfmil.heads.pooling.base import Pooling
 from uwfmil.heads.pooling.registry import POOLINGS
 
+RIDGE_IGNORES = ("width", "dropout", "learning_rate", "class_weights", "epochs", "patience")
+
 
 class HeadSettings(Settings):
     pooling: Annotated[str, one_of(POOLINGS)] = "attention"

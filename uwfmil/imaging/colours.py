@@ -18,4 +18,5 @@ def colour_histogram(path: Path, how: Decoding) -> Array:
     """Cumulative, so that a forest can split on any level. It is of pixels, not of averages over them."""
     sample = open_picture(path, how).image.resize((192, 192), Image.Resampling.NEAREST).convert("RGB")
     counts = np.reshape(sample.histogram(), (3, BINS, -1)).sum(axis=2)
-    return np.round(counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True) / STEP).ravel()
+    shares = counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)
+    return np.round(shares.clip(STEP, 1 - STEP) / STEP).ravel()  # lesions lie in the tails

@@ -9,7 +9,7 @@ import pydicom
 from PIL import Image
 from pydicom.pixels import apply_color_lut, get_decoder
 
-from uwfmil.core.errors import InputError
+from uwfmil.core.errors import InputError, install_command
 from uwfmil.imaging.modalities import other_modality
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.samples import check_size, depth_in_use, from_samples
@@ -53,5 +53,5 @@ def _require_decoder(syntax: pydicom.uid.UID) -> None:
     if not available:
         raise InputError(
             f"DICOM files compressed as {syntax.name} need a decoder that is not installed; "
-            "install it with `pip install '.[dicom]'` in uwfmil's checkout."
+            f"install it with `{install_command('dicom')}`."
         )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.messages import interval_text, score_text
+from uwfmil.heads.settings import RIDGE_IGNORES
 from uwfmil.method import dotted
 from uwfmil.report.clinical_views import clinical_tables
 from uwfmil.report.collected import Data
@@ -27,7 +28,8 @@ def describe_model(data: Data, fitting: str, limits: Sequence[str], code: str) -
     (arm,), target = data.arms, data.cohort.target
     rows = [summarise(data, arm, metric) for metric in data.metrics]
     scores = [[target.title(r["metric"]), score_text(r["mean"]), interval_text(r["low"], r["high"])] for r in rows]
-    settings = [[name, str(value).lower()] for name, value in dotted(arm.method).items()]
+    unused = [f"head.{name}" for name in RIDGE_IGNORES] if arm.method.head.is_ridge else []
+    settings = [[name, str(value).lower()] for name, value in dotted(arm.method).items() if name not in unused]
     flow, _, cohort, _ = participant_tables(data)
     parts = [
         f"# Model card\n\nMade by uwfmil {code}.",

@@ -19,7 +19,9 @@ CALIBRATION = {"brier": "Brier score", "calibration_slope": "Slope", "calibratio
 def clinical_tables(data: Data, arms: Sequence[ArmResults]) -> Iterator[Grid]:
     found = _by_line(data, arms)
     whole = {key: cells for key, cells in found.items() if key[3] == ALL}
-    notes = dict.fromkeys(cells["ppv"]["note"] for cells in whole.values() if cells["ppv"]["note"])
+    notes = dict.fromkeys(
+        f"by {row['level']}, {row['note']}" for cells in whole.values() if (row := cells["ppv"])["note"]
+    )
     aim = aim_of(data)
     caption = (
         f"At thresholds set on validation for a {aim[0]} of {aim[1]:g}, at each level."
@@ -27,6 +29,7 @@ def clinical_tables(data: Data, arms: Sequence[ArmResults]) -> Iterator[Grid]:
         else "At the default threshold, which each run fixed without its test images."
     )
     caption += f" An eye or a patient counts as its worst image. The 95% intervals are over {data.unit}."
+    caption += " Those of a figure of 0 or 1 are Clopper and Pearson's, which are wider."
     caption += "".join(f" Note: {note}." for note in list(notes)[:3])
     yield _grid("clinical", "Sensitivity and specificity", whole, ACCURACY, caption)
     images = {key: cells for key, cells in found.items() if key[2] == "image"}

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
-from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.canvas import BLACK, load_canvas
 from uwfmil.imaging.pixels import content_hash
 from uwfmil.imaging.settings import Images
 from uwfmil.report.attention import attended
@@ -23,6 +23,7 @@ from uwfmil.report.style import short, wrapped
 
 DOUBLINGS = 3  # the fixed scale runs from an eighth of a uniform share to eight times it
 OPACITY = 0.5
+RETINA_LEVEL = 0.55
 LEGEND_HEIGHT = 64
 
 
@@ -73,9 +74,15 @@ def painted(values: Array, coords: Array, tile: int, canvas: Array, shape: tuple
     return np.where(count > 0, total / np.maximum(count, 1), np.nan)
 
 
+def _evenly_lit(grey: Array) -> Array:
+    """By the retina's usual level. By its brightest, an eye with bright lesions would be drawn darker."""
+    lit = grey[grey > BLACK]
+    return np.clip(grey * (RETINA_LEVEL / np.median(lit)), 0, 1) if lit.size else np.zeros(grey.shape)
+
+
 def overlay(grey: Array, weights: Array, coords: Array, tile: int, canvas: Array, view: View) -> Array:
     heat = painted(view.scaled(weights), coords, tile, canvas, grey.shape)
-    under = np.clip(grey / max(np.quantile(grey, 0.995), 1), 0, 1)[..., None].repeat(3, axis=2)
+    under = _evenly_lit(grey)[..., None].repeat(3, axis=2)
     mixed = (1 - OPACITY) * under + OPACITY * colormaps[view.colours](np.nan_to_num(heat))[..., :3]
     return (255 * np.where(np.isnan(heat)[..., None], under, mixed)).astype(np.uint8)
 

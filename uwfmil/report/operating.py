@@ -73,7 +73,7 @@ def shortfall(aim: tuple[str, float] | None, cases: int) -> str:
         return f"a validation set had no {kind} case, so its run kept the default threshold"
     return (
         f"a validation set is too small to hold a {aim[0]} of {aim[1]:g}: "
-        f"its {kind} cases number {cases}, and that takes {cases_needed(aim[1])}"
+        f"that takes {cases_needed(aim[1])} {kind} cases, and it has {cases}"
     )
 
 

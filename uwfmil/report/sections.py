@@ -118,14 +118,15 @@ def _evidence(data: Data, settings: Report) -> Iterator[Item]:
     if arms and settings.images:
         caption = (
             "For heads with no attention: how far each tile moves the score, against an average training image, scaled "
-            f"within each image. The score is the positive class's, the grade's, or else the highest class's.{more}"
+            f"within each image. The score is the positive class's, the grade's, or else the highest class's. "
+            f"Black tiles differ from the average tile, so they can have a large part that every image shares.{more}"
         )
         yield Illustration(
             "evidence", "Each tile's part in the score", caption, lambda: heatmap_grid(data, arms, SIGNED)
         )
 
 
-NO_MAP = "A heatmap shows how the head pools its tiles. It is not a validated map of lesions."
+NO_MAP = "A heatmap shows what the head makes of its tiles. It is not a validated map of lesions."
 SECTIONS = [
     Section("Scores", _scores, needs_runs=False),
     Section("Clinical figures", _clinical),

@@ -52,7 +52,7 @@ def audit_shortcuts(data: Data) -> Iterator[Grid | Flag]:
         "Random forests on the same splits: on each image's width, height and share of black, and on its red, green "
         f"and blue histograms (of up to {MOST_COLOURED:,} images, which must still be readable). Chance is 0.5."
     )
-    yield Grid("shortcut-geometry", "Without the lesions", header, rows, caption)
+    yield Grid("shortcut-geometry", "From size or colour alone", header, rows, caption)
     yield from _attention_audit(data)
 
 
