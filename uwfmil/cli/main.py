@@ -1,5 +1,6 @@
 """The entry point: runs one command, and turns its errors into a sentence and an exit status."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -55,6 +56,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> int:
+    # A plan is very many small objects that all stay alive. Searching them for cycles took a sixth of its time.
+    gc.set_threshold(20_000)
     # These are orderly stops, as Ctrl-C is: workers save, and the claim is released.
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.default_int_handler)

@@ -7,6 +7,7 @@ from uwfmil.core.choice import Choice, narrowed
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import resolve_device
 from uwfmil.core.spreadsheet import read_csv
+from uwfmil.encoders.sources.registry import MODELS
 from uwfmil.mil.ensemble import Ensemble
 from uwfmil.mil.stored import read_card
 from uwfmil.report.selection import SELECTED
@@ -28,8 +29,8 @@ def model_files(model: Path, choice: Choice) -> list[Path]:
             f"There is no model {model}; give a path from results.csv's model column, or the sweep's folder."
         )
     inside = model.resolve()
-    holders = (inside, *(above.parent for above in (inside, *inside.parents) if above.name == "models"))
-    sweep = next((out for out in holders if (out / "results.csv").is_file() and (out / "models").is_dir()), None)
+    holders = (inside, *(above.parent for above in (inside, *inside.parents) if above.name == MODELS))
+    sweep = next((out for out in holders if (out / "results.csv").is_file() and (out / MODELS).is_dir()), None)
     if not (files := _current_models(sweep, inside, choice) if sweep else _loose_models(model)):
         raise InputError(f"{model} holds no finished models; give a path from results.csv's model column.")
     return files

@@ -64,7 +64,8 @@ def load_network(weights: Weights) -> "Network":
     return network
 
 
-ENCODERS = "_encoders"  # in a sweep's models/. No data set's folder can start with _
+MODELS = "models"  # in a sweep's folder
+ENCODERS = "_encoders"  # in that. No data set's folder can start with _
 
 
 def encoder_file_name(weights: Weights) -> str:

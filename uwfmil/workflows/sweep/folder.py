@@ -15,7 +15,7 @@ from uwfmil.core.errors import WorkError
 from uwfmil.core.files import DamagedFile, Json, file_name, read_json, read_json_if_there, write_json, write_once
 from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
-from uwfmil.encoders.sources.registry import ENCODERS, encoder_file_name
+from uwfmil.encoders.sources.registry import ENCODERS, MODELS, encoder_file_name
 from uwfmil.encoders.weights import Weights
 
 
@@ -31,16 +31,16 @@ class SweepFolder:
         return self.ledger.folder / kind / f"{key}.{suffix}"
 
     def model_folder(self, *names: str) -> Path:
-        return self.out.joinpath("models", *map(file_name, filter(None, names)))
+        return self.out.joinpath(MODELS, *map(file_name, filter(None, names)))
 
     def encoder_file(self, weights: Weights) -> Path:
         """The one copy of an encoder that cannot be fetched again, for all the runs' models."""
-        return self.out / "models" / ENCODERS / encoder_file_name(weights)
+        return self.out / MODELS / ENCODERS / encoder_file_name(weights)
 
     @classmethod
     def holding(cls, model: Path) -> "SweepFolder | None":
         """The sweep whose models/ this file lies in."""
-        found = (cls(Ledger(above.parent / STATE)) for above in model.resolve().parents if above.name == "models")
+        found = (cls(Ledger(above.parent / STATE)) for above in model.resolve().parents if above.name == MODELS)
         return next((folder for folder in found if folder.ledger.exists()), None)
 
     def precision(self, token: str, here: Callable[[], str]) -> str:
