@@ -7,8 +7,8 @@ from uwfmil.core.choice import Choice, narrowed
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import resolve_device
 from uwfmil.core.spreadsheet import read_csv
-from uwfmil.encoders.sources.registry import MODELS
 from uwfmil.mil.ensemble import Ensemble
+from uwfmil.mil.places import MODELS, sweeps_holding
 from uwfmil.mil.stored import read_card
 from uwfmil.report.selection import SELECTED
 from uwfmil.workflows.sweep.folder import SweepFolder
@@ -29,7 +29,7 @@ def model_files(model: Path, choice: Choice) -> list[Path]:
             f"There is no model {model}; give a path from results.csv's model column, or the sweep's folder."
         )
     inside = model.resolve()
-    holders = (inside, *(above.parent for above in (inside, *inside.parents) if above.name == MODELS))
+    holders = (inside, *sweeps_holding(inside))
     sweep = next((out for out in holders if (out / "results.csv").is_file() and (out / MODELS).is_dir()), None)
     if not (files := _current_models(sweep, inside, choice) if sweep else _loose_models(model)):
         raise InputError(f"{model} holds no finished models; give a path from results.csv's model column.")

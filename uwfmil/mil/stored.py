@@ -12,9 +12,10 @@ from uwfmil.core.config import Settings, added
 from uwfmil.core.files import Json
 from uwfmil.core.version import __version__
 from uwfmil.encoders.checkpoints.sniff import tensor_names
-from uwfmil.encoders.sources.registry import ENCODERS, MODELS, encoder_file_name, source_of
+from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
+from uwfmil.mil.places import ENCODERS, encoder_file_name, sweeps_holding
 from uwfmil.targets.base import Target
 from uwfmil.targets.registry import TARGETS
 
@@ -53,7 +54,7 @@ def carried_encoder(weights: Weights) -> dict[str, Array]:
 def carrier_of(model: Path) -> Path | None:
     """The file that holds a model's encoder: itself, or the one that its sweep keeps for all its models."""
     name, hint = encoder_file_name(read_card(model).encoder), read_arrays(model, (), "model")[1].get("encoder_at")
-    places = [model, *(above / ENCODERS / name for above in model.resolve().parents if above.name == MODELS)]
+    places = [model, *(out / ENCODERS / name for out in sweeps_holding(model.resolve().parent))]
     places += [Path(hint)] if hint and Path(hint).name == name and os.access(hint, os.R_OK) else []
     return next((place for place in places if is_whole(place, "model") and CARRIED in tensor_names(place)), None)
 

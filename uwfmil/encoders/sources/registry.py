@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from uwfmil.core.errors import InputError, choices
-from uwfmil.core.keys import key_of
 from uwfmil.encoders.presets import PRESETS, preset
 from uwfmil.encoders.sources.base import Source
 from uwfmil.encoders.sources.checkpoint import CheckpointSource
@@ -62,11 +61,3 @@ def load_network(weights: Weights) -> "Network":
     network.normalisation = weights.normalisation or network.normalisation
     network.module.eval().requires_grad_(False)
     return network
-
-
-MODELS = "models"  # in a sweep's folder
-ENCODERS = "_encoders"  # in that. No data set's folder can start with _
-
-
-def encoder_file_name(weights: Weights) -> str:
-    return f"{key_of(identity_of(weights))}.encoder"

@@ -15,8 +15,8 @@ from uwfmil.core.errors import WorkError
 from uwfmil.core.files import DamagedFile, Json, file_name, read_json, read_json_if_there, write_json, write_once
 from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
-from uwfmil.encoders.sources.registry import ENCODERS, MODELS, encoder_file_name
 from uwfmil.encoders.weights import Weights
+from uwfmil.mil.places import ENCODERS, MODELS, encoder_file_name, sweeps_holding
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class SweepFolder:
 
     def encoder_file(self, weights: Weights) -> Path:
         """The one copy of an encoder that cannot be fetched again, for all the runs' models."""
-        return self.out / MODELS / ENCODERS / encoder_file_name(weights)
+        return self.out / ENCODERS / encoder_file_name(weights)
 
     @classmethod
     def holding(cls, model: Path) -> "SweepFolder | None":
         """The sweep whose models/ this file lies in."""
-        found = (cls(Ledger(above.parent / STATE)) for above in model.resolve().parents if above.name == MODELS)
+        found = (cls(Ledger(out / STATE)) for out in sweeps_holding(model.resolve().parent))
         return next((folder for folder in found if folder.ledger.exists()), None)
 
     def precision(self, token: str, here: Callable[[], str]) -> str:
