@@ -130,23 +130,17 @@ def test_the_encoder_is_stored_once_and_a_bundle_needs_nothing_else(expected):
 
 @pytest.mark.parametrize("fate", ["lost", "empty"])
 def test_any_one_state_file(expected, fate):
-    """Every file that is read again, but one only of each stage's twins."""
     uwfmil(*SWEEP)
     shutil.copytree("out", "whole")
     ledger, models = Ledger(Path("out/state")), stamps("out/models")
-    stages, kinds = {task.key: task.stage for task in ledger.current()[0].tasks}, {}
-    for path in sorted(ledger.folder.rglob("*"), key=lambda path: path.stat().st_mtime_ns):
-        if path.is_file():
-            kinds[
-                path.parent,
-                path.name if path.parent == ledger.folder else stages.get(path.stem) if "done" in path.parts else "",
-            ] = path
-    assert len(kinds) >= 15
-    for path in [*kinds.values(), ledger.folder / "claim"]:
+    files = sorted(path for path in ledger.folder.rglob("*") if path.is_file())
+    plan = ledger.folder / "plans" / f"{ledger.current()[0].key}.json"  # an earlier plan lies beside it
+    assert len(files) >= 15 and plan in files
+    for path in [*files, ledger.folder / "claim"]:
         path.unlink(missing_ok=True)
         if fate == "empty":
             path.touch()
-        is_plan = path.name == "current.json" or path.parent.name == "plans"
+        is_plan = path.name == "current.json" or path == plan
         shown = uwfmil("status", "out", expect=2 if is_plan else 0)
         assert "run the command that made it again" in shown.err if is_plan else "merge" in shown.out
         assert "QWK" in uwfmil(*SWEEP).out
