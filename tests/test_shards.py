@@ -116,3 +116,15 @@ def test_damage_is_named_and_only_that_shard_is_packed_again(cohort):
     assert read_index(Path("shards")).key == key
     uwfmil("shard", cohort, *SMALL, "--overwrite")
     assert len(list(Path("shards").glob("*.tar"))) == 3
+
+
+def test_shards_whose_origin_is_lost_are_kept_until_overwrite_packs_them_alike(cohort):
+    command = ("shard", cohort, *SMALL)
+    uwfmil(*command)
+    key, before = read_index(Path("shards")).key, stamps("shards", "*.tar")
+    Path("shards/private/state/origin.json").unlink()
+    assert "no record of the images and flags" in uwfmil(*command, expect=2).err
+    assert stamps("shards", "*.tar") == before
+    uwfmil(*command, "--overwrite")
+    assert read_index(Path("shards")).key == key
+    assert "made with other" in uwfmil(*command, "--set=shard_size=9", expect=2).err

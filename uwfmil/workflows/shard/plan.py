@@ -61,8 +61,9 @@ def make_shards(
         fresh = sum(len(inputs["shards"][tar]) for tar in packing if not (out / tar).exists())
         samples = fresh * how.size**2 * how.canvas().channels
         require_space(out, samples * BYTES_A_SAMPLE[how.format], "free some, or choose another --out")
-        if to_do:
+        if to_do or not known:
             write_json(ledger.folder / "origin.json", {"origin": origin, "first_format": first_format})
+        if to_do:
             write_json(ShardFolder(ledger, name, "").inputs_file, inputs)
             (out / INDEX).unlink(missing_ok=True)  # until it is written again, nothing will train on these shards
             say(f"Packing {counted(len(inputs['sources']), 'image')} into {counted(len(inputs['shards']), 'shard')}.")
@@ -74,12 +75,11 @@ def make_shards(
 
 
 def _refuse_to_replace(out: Path, known: Json | None, origin: Json) -> None:
-    is_foreign = known is None and any(out.glob("*.tar"))
-    if is_foreign or (known != origin and (out / INDEX).exists()):
-        raise InputError(
-            f"{out} holds shards made with other images, settings or --exclude; "
-            "choose another --out, or pass --overwrite."
-        )
+    remedy = "choose another --out, or pass --overwrite"
+    if known is None and (any(out.glob("*.tar")) or (out / INDEX).exists()):
+        raise InputError(f"{out} holds shards with no record of the images and flags that made them; {remedy}.")
+    if known != origin and (out / INDEX).exists():
+        raise InputError(f"{out} holds shards made with other images, settings or --exclude; {remedy}.")
 
 
 def _excluded(path: Path, spec: Dataset) -> list[Listing]:
