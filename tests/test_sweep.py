@@ -1,5 +1,6 @@
 """Local sweeps: their files, and what running one again does."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -141,7 +142,10 @@ def test_ctrl_c_and_a_killed_worker_lose_no_finished_work(cohort, encoder):
     uwfmil(*command, "--out", "whole")
 
     def training(models):
-        return len(stamps("out/models")) >= models and stamps("out/state/checkpoints")
+        # A head removes its checkpoint only after writing its model, so only a newer one is the next head's.
+        written = stamps("out/models").values()
+        with contextlib.suppress(FileNotFoundError):  # removed between the listing and the look at it
+            return len(written) >= models and max(stamps("out/state/checkpoints").values(), default=0) > max(written)
 
     process = spawn(*command)
     wait_for(lambda: training(1), "the second head")
