@@ -128,3 +128,17 @@ def test_shards_whose_origin_is_lost_are_kept_until_overwrite_packs_them_alike(c
     uwfmil(*command, "--overwrite")
     assert read_index(Path("shards")).key == key
     assert "made with other" in uwfmil(*command, "--set=shard_size=9", expect=2).err
+
+
+def test_overwrite_is_needed_once_where_other_flags_pack_the_same_shards(cohort):
+    Path("labelled").mkdir()
+    shutil.copy(cohort.parent / "images/synthetic-001-L.jpg", "labelled/one.jpg")
+    Path("kept-out.csv").write_text("image\nlabelled/one.jpg\n")
+    command = ("shard", cohort, *SMALL, "--exclude")
+    uwfmil(*command, "kept-out.csv")
+    before = stamps("shards", "*.tar")
+    Path("kept-out.csv").rename("renamed.csv")
+    assert "made with other" in uwfmil(*command, "renamed.csv", expect=2).err
+    uwfmil(*command, "renamed.csv", "--overwrite")
+    assert "already done" in uwfmil(*command, "renamed.csv").err
+    assert stamps("shards", "*.tar") == before

@@ -61,7 +61,7 @@ def make_shards(
         fresh = sum(len(inputs["shards"][tar]) for tar in packing if not (out / tar).exists())
         samples = fresh * how.size**2 * how.canvas().channels
         require_space(out, samples * BYTES_A_SAMPLE[how.format], "free some, or choose another --out")
-        if to_do or not known:
+        if to_do or known.get("origin") != origin:
             write_json(ledger.folder / "origin.json", {"origin": origin, "first_format": first_format})
         if to_do:
             write_json(ShardFolder(ledger, name, "").inputs_file, inputs)
