@@ -168,6 +168,14 @@ def test_features_that_overflow_are_an_error(encoder):
         list(encode_bags(model, [cut(noise(1, 224, 224), Tiles())]))
 
 
+@pytest.mark.parametrize(("precision", "remedy"), [("fp16", "set encode.precision"), ("fp32", "check its weights")])
+def test_a_wider_precision_is_advised_only_where_there_is_one(encoder, precision, remedy):
+    model = Encoder(pinned(str(encoder)), CPU, precision, "paper")
+    model.network.blocks[0].mlp.fc1.bias.data.fill_(float("nan"))
+    with pytest.raises(WorkError, match=remedy):
+        list(encode_bags(model, [cut(noise(1, 224, 224), Tiles())]))
+
+
 def test_a_pin_is_kept_without_the_network_and_changed_weights_are_noticed(monkeypatch):
     Path("w").write_bytes(b"one")
     wanted = parse_encoder("vit-b-dino", Path())

@@ -154,7 +154,9 @@ def test_it_stops_early_with_black_images_and_more_ranks_than_crops():
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shards, cohort):
     wild = ("--set=learning_rate=1e9", "--set=checkpoint_seconds=0")
-    assert "not finite" in uwfmil("pretrain", "--shards", shards, *RECIPE, *wild, "--out", "out", expect=1).err
+    said = uwfmil("pretrain", "--shards", shards, *RECIPE, *wild, "--out", "out", expect=1).err
+    assert "not finite" in said
+    assert "lower learning_rate" in said and "precision=fp32" not in said  # it ran in fp32
     assert all(
         np.isfinite(array).all()
         for array in read_arrays(Path("out/checkpoint.safetensors"), kind="checkpoint")[0].values()

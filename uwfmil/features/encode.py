@@ -68,9 +68,9 @@ class _Batcher:
         (slots, outputs), self.running = self.running, ([], {})
         for name, values in outputs.items():
             if not values.isfinite().all():
-                raise WorkError(
-                    f'{self.encoder.name} gave features that are not finite; set encode.precision to "bf16" or "fp32".'
-                )
+                is_widest = self.encoder.dtype == torch.float32
+                remedy = "check its weights" if is_widest else 'set encode.precision to "bf16" or "fp32"'
+                raise WorkError(f"{self.encoder.name} gave features that are not finite; {remedy}.")
             for slot, row in zip(slots, values.cpu(), strict=False):
                 slot[name] = row
 
