@@ -11,7 +11,7 @@ from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Goal
 from uwfmil.targets.labels import Cells, Flagger, class_names
 from uwfmil.targets.one_class import OneClass, wrong_count
-from uwfmil.targets.wording import negativity
+from uwfmil.targets.wording import negative_then_positive
 
 
 class Binary(OneClass):
@@ -20,11 +20,10 @@ class Binary(OneClass):
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        if len(classes := class_names(cells, on_a_scale=True)) != 2:
+        classes = class_names(cells, on_a_scale=True)
+        if len(classes) != 2:
             raise wrong_count(cls.task, classes)
-        first, second = classes
-        is_backwards = not cells.declared and negativity(second, first) > negativity(first, second)
-        return cls([second, first] if is_backwards else classes)
+        return cls(negative_then_positive(classes, cells))
 
     def describe(self, labels: Sequence[int]) -> str:
         return f"{super().describe(labels)}; {self.classes[1]} is the positive class"

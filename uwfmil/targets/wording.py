@@ -34,6 +34,12 @@ def negativity(name: str, other: str) -> int:
     return int(bool(_HEALTHY_WORD.search(words)) != bool(_NEGATED.search(words)))
 
 
+def negative_then_positive(classes: list[str], cells: Cells) -> list[str]:
+    first, second = classes
+    is_backwards = not cells.declared and negativity(second, first) > negativity(first, second)
+    return [second, first] if is_backwards else classes
+
+
 def is_missing(text: str) -> bool:
     return bool(_MISSING.fullmatch(identity(text)))
 

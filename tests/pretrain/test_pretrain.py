@@ -13,7 +13,7 @@ import pytest
 import webdataset
 from PIL import Image
 from pretexts import history, metrics, progress, tiny, trainer_for
-from support import CLASSES, children, noise, spawn, status, uwfmil, wait_for
+from support import CLASSES, ROOT, children, noise, spawn, status, uwfmil, wait_for
 
 from uwfmil.core.arrays import read_arrays
 from uwfmil.core.errors import Interrupted, WorkError
@@ -233,7 +233,9 @@ def on_ranks(count, *script):
     launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", "--master-addr=127.0.0.1"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    return subprocess.run([*launch, f"--master-port={port}", *script], capture_output=True, text=True, check=False)
+    with_helpers = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    command = [*launch, f"--master-port={port}", *script]
+    return subprocess.run(command, env=with_helpers, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.slow
