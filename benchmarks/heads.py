@@ -15,7 +15,7 @@ from benchmarks import plain
 from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
 from uwfmil.core.machine import resolve_device, reuse_freed_memory
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.heads.head import Head
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.mil.bags import Bags, windows_of
@@ -27,13 +27,13 @@ BAGS, WIDTH = 1024, 768
 
 
 def _ours(setup: Setup, bags: Tensor, labels: np.ndarray, dropout: float) -> FrozenLearner:
-    shelf, hashes = Shelf(setup.scratch / "bags"), [f"{number:032}" for number in range(BAGS)]
-    with shelf.writing() as keep:
+    store, hashes = ArrayStore(setup.scratch / "bags"), [f"{number:032}" for number in range(BAGS)]
+    with store.writing() as keep:
         for sha256, bag in zip(hashes, bags.cpu().numpy(), strict=True):
             keep(sha256, {"mean": bag, "places": plain.PLACES.numpy()}, {})
     how = HeadSettings(dropout=dropout, position=0)  # the baselines' bags have it added beforehand too
     torch.manual_seed(0)
-    held = Bags(shelf, hashes, "mean", Head(how, WIDTH, 1).to(bags.device))
+    held = Bags(store, hashes, "mean", Head(how, WIDTH, 1).to(bags.device))
     held.hold(np.arange(BAGS))
     return FrozenLearner(held.head, held, Objective(how, Binary(["0", "1"]), labels, bags.device))
 

@@ -18,7 +18,7 @@ from uwfmil.cluster.step import Outcome, Step
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.keys import key_of
 from uwfmil.core.spreadsheet import write_csv
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.workflows.sweep.definition import define
 from uwfmil.workflows.sweep.plan import SweepPlanner
 from uwfmil.workflows.sweep.preflight import check_cohorts, read_cohorts
@@ -70,7 +70,7 @@ def _schedule(folder: Path, count: int) -> Row:
 
 def _read_bags(folder: Path) -> Row:
     """From the page cache, against the first release's file for each image."""
-    packed, single = Shelf(folder / "packed"), Shelf(folder / "single")
+    packed, single = ArrayStore(folder / "packed"), ArrayStore(folder / "single")
     hashes, rng = [key_of(number) * 2 for number in range(2000)], np.random.default_rng(0)
     with packed.writing() as keep:
         for sha256 in hashes:
@@ -81,7 +81,7 @@ def _read_bags(folder: Path) -> Row:
             write_arrays(single.single_file(sha256), arrays, {})
     theirs = seconds(lambda: [read_arrays(single.single_file(each), ("mean", "places")) for each in hashes])
     ours = seconds(
-        lambda: [shelf.read(each, ("mean", "places")) for shelf in [Shelf(packed.folder)] for each in hashes]
+        lambda: [store.read(each, ("mean", "places")) for store in [ArrayStore(packed.folder)] for each in hashes]
     )
     return Row("Read and check a bag of ViT-B features", ours / 2, "ms", theirs / 2)
 

@@ -12,7 +12,7 @@ from benchmarks.timing import Row, Setup, command
 from uwfmil.core.keys import hash_file
 from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.registry import parse_encoder
-from uwfmil.features.cache import feature_shelf
+from uwfmil.features.cache import feature_store
 from uwfmil.imaging.repeats import SIGNATURE, similar_pairs
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import cut
@@ -24,15 +24,15 @@ METHOD = Method(images=Images(size=144), tiles=Tiles(size=32))  # 25 tiles, on a
 
 def _write_inputs(folder: Path, numbers: range) -> None:
     """Images, and 25 × 768 features for them in the cache: encoding 2.5 million tiles is not what is measured."""
-    rng, shelf = (
+    rng, store = (
         np.random.default_rng(numbers.start),
-        feature_shelf(folder / "cache", METHOD, pin(parse_encoder(ENCODER, folder)), "fp32"),
+        feature_store(folder / "cache", METHOD, pin(parse_encoder(ENCODER, folder)), "fp32"),
     )
     layout, pool = (
         cut(np.zeros((1, 144, 144), np.uint8), METHOD.tiles)[1],
         rng.normal(size=(5000, 768)).astype(np.float32),
     )
-    with shelf.writing() as keep:
+    with store.writing() as keep:
         for number in numbers:
             path = folder / "images" / str(number % 5) / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)

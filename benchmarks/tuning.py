@@ -15,9 +15,9 @@ from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_m
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.positions import sine_cosine
-from uwfmil.features.encode import encode_to_shelf, read_bag
+from uwfmil.features.encode import encode_to_store, read_bag
 from uwfmil.features.prepare import inspect_image
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.heads.head import Head
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Images, Tiles
@@ -64,21 +64,21 @@ def measure(setup: Setup) -> Iterator[Row]:
         Encoder(weights, device, resolve_precision("auto", device), "paper", blocks=1),
         HeadSettings(dropout=0),
     )
-    prepared, shelf = Shelf(setup.scratch / "prepared"), Shelf(setup.scratch / "tokens")
+    prepared, store = ArrayStore(setup.scratch / "prepared"), ArrayStore(setup.scratch / "tokens")
     with prepared.writing() as keep:
         hashes = [inspect_image(str(path), Images(fast_decode=False), None, keep).facts["sha256"] for path in paths]
-    encode_to_shelf(encoder, prepared, shelf, hashes, Tiles(), Stop())
+    encode_to_store(encoder, prepared, store, hashes, Tiles(), Stop())
     torch.manual_seed(0)
     learner = TuningLearner(
         Head(how, 768, 1).to(device),
         encoder.tail("cls"),
-        lambda rows: (read_bag(shelf, hashes[row], "tokens") for row in rows),
+        lambda rows: (read_bag(store, hashes[row], "tokens") for row in rows),
         Objective(how, Binary(["0", "1"]), labels, device),
         5e-5,
     )
     ours = seconds(lambda: learner.train(np.arange(len(paths)), labels, np.random.default_rng(0)), 2)
     with torch.no_grad():
-        tuned = learner.tail(read_bag(shelf, hashes[0], "tokens")[0].to(device))
+        tuned = learner.tail(read_bag(store, hashes[0], "tokens")[0].to(device))
         agreement = torch.cosine_similarity(tuned, vit(tiles[0])).mean().item()
     share = share_of_rate(6 * BLOCK_MACS * 25 * len(paths), ours, device, encoder.dtype)
     check = f"tuned features' cosine {agreement:.4f}; {share}"

@@ -8,7 +8,7 @@ from support import target
 
 from uwfmil.core.stop import Stop
 from uwfmil.features.packs import PackWriter
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.heads.head import Head
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.mil.bags import Bags
@@ -39,7 +39,7 @@ def trainer(files, problem, stop=None, hold=True, device="cpu", **changes):
     how = HeadSettings(**{"epochs": 3, **changes})
     torch.manual_seed(0)
     head = Head(how, WIDTH, problem.target.goal(how.objective).outputs).to(device)
-    bags = Bags(Shelf(Path("bags")), files, "mean", head)
+    bags = Bags(ArrayStore(Path("bags")), files, "mean", head)
     if hold:
         bags.hold(np.arange(len(files)))
     learner = FrozenLearner(head, bags, Objective(how, problem.target, problem.train.labels, torch.device(device)))

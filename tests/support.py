@@ -16,6 +16,7 @@ import torch
 import typer
 
 from uwfmil.cli.main import app, main
+from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.cohort.synthetic import GRADES, write_cohort
 from uwfmil.core.arrays import write_arrays
 from uwfmil.core.errors import InputError
@@ -125,3 +126,9 @@ def score(task, scored):
 def parsed(command, *arguments):
     """The values that a command would be run with."""
     return typer.main.get_command(app).commands[command].make_context(command, list(arguments)).params
+
+
+def numbered_example(number, label, patient="", split=""):
+    """One whose image is never read."""
+    image = ImageFile(f"{number}", f"/{number}")
+    return Example((image,), label, patient, split=split, row=number + 2, order=f"{number}")

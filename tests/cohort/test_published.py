@@ -155,7 +155,7 @@ def test_a_split_of_0_and_1_is_no_label(flags):
     table("image,DR,AMD,is_test,male", lambda i: f"{NAMES[i]},{i % 2},{int(i % 3 == 0)},{int(i >= 18)},{i // 2 % 2}")
     assert check("--task=multilabel", *flags)["classes"] == {"DR": 12, "AMD": 8}
     cohort = read_cohort(Dataset(source="t.csv", task="multilabel"))
-    assert [sample.split for sample in cohort.samples] == ["train"] * 18 + ["test"] * 6
+    assert [example.split for example in cohort.examples] == ["train"] * 18 + ["test"] * 6
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_patient_marked_as_missing_is_not_one_person():
     table("image,label,patient", lambda i: f"{NAMES[i]},{i % 2},{'NA' if i > 15 else i // 2}")
     assert "row 18: NA names no patient" in refusal()
     table("image,label,patient", lambda i: f"{NAMES[i]},{i % 2},NA")
-    assert not any(sample.patient for sample in read_cohort(Dataset(source="t.csv")).samples)
+    assert not any(example.patient for example in read_cohort(Dataset(source="t.csv")).examples)
 
 
 def test_ids_on_both_sides_of_an_external_test_are_counted():
@@ -227,8 +227,8 @@ def test_a_row_for_each_patient(header):
     table(f"ID,{header}", lambda i: f"{i},{i}_a.png,{f'{i}_b.png' if i else ''},{i % 2},{i // 2 % 2}", names)
     flags = hint(refusal(), "both eyes with ")
     assert (check(*flags)["images"], check(*flags)["patients"]) == (47, 24)
-    samples = read_cohort(Dataset(source="t.csv", image_column=flags[1], label_column=flags[3])).samples
-    found = {sample.name: (sample.label, sample.columns["eye"]) for sample in samples}
+    examples = read_cohort(Dataset(source="t.csv", image_column=flags[1], label_column=flags[3])).examples
+    found = {example.name: (example.label, example.covariates["eye"]) for example in examples}
     assert (found["1_a.png"], found["1_b.png"], found["2_b.png"]) == ((1, "left"), (0, "right"), (1, "right"))
 
 
@@ -237,7 +237,7 @@ def test_a_list_with_no_header(line):
     names = [f"my eye {name}" for name in NAMES]
     table("", lambda i: line.format(names[i], i % 2), names)
     assert check()["classes"] == {"0": 12, "1": 12}
-    assert read_cohort(Dataset(source="t.csv")).samples[0].row == 1
+    assert read_cohort(Dataset(source="t.csv")).examples[0].row == 1
 
 
 def test_a_list_for_each_split_with_names_that_repeat():

@@ -7,20 +7,21 @@ import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import numbered_example
 
 from uwfmil.cohort.audit import audit_table
-from uwfmil.cohort.cohort import Cohort, Sample, read_cohort
+from uwfmil.cohort.cohort import Cohort, read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import read_table
 
 
 def cohort_of(rows, **settings):
-    samples = [Sample(f"{i}", f"/{i}", f"{i}", i + 2, *row, {}) for i, row in enumerate(rows)]
-    return Cohort(Dataset(source="t", **settings), ["a", "b", "c"], "graded", samples)
+    examples = [numbered_example(i, *row) for i, row in enumerate(rows)]
+    return Cohort(Dataset(source="t", **settings), ["a", "b", "c"], "graded", examples)
 
 
 def named(cohort, folds):
-    return [{part: {cohort.samples[row].name for row in rows} for part, rows in fold.items()} for fold in folds]
+    return [{part: {cohort.examples[row].name for row in rows} for part, rows in fold.items()} for fold in folds]
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 25)), min_size=20, max_size=90), st.randoms())
@@ -30,9 +31,9 @@ def test_folds_partition_keep_patients_whole_and_ignore_row_order(rows, random):
     assert sorted(row for fold in folds for row in fold["test"]) == list(range(len(rows)))
     for fold in folds:
         assert sorted(row for part in fold.values() for row in part) == list(range(len(rows)))
-        people = [{cohort.samples[row].patient for row in part} for part in fold.values()]
+        people = [{cohort.examples[row].patient for row in part} for part in fold.values()]
         assert sum(map(len, people)) == len(set().union(*people))
-    shuffled = replace(cohort, samples=random.sample(cohort.samples, len(rows)))
+    shuffled = replace(cohort, examples=random.sample(cohort.examples, len(rows)))
     assert named(shuffled, audit_table(shuffled).folds) == named(cohort, folds)
 
 
@@ -40,7 +41,7 @@ def test_folds_partition_keep_patients_whole_and_ignore_row_order(rows, random):
 def test_folds_are_stratified_to_within_an_image(sizes):
     cohort = cohort_of([(label, "", "") for label, size in enumerate(sizes) for _ in range(size)])
     for fold in audit_table(cohort).folds:
-        counts = Counter(cohort.samples[row].label for row in fold["test"])
+        counts = Counter(cohort.examples[row].label for row in fold["test"])
         assert all(abs(counts[label] - size / 5) < 1 for label, size in enumerate(sizes))
 
 
@@ -73,7 +74,7 @@ def counts(preset, source):
     cohort = read_cohort(Dataset(preset=preset, source=source))
     audit = audit_table(cohort)
     assert not audit.problems
-    tally = [[Counter(cohort.samples[row].label for row in rows) for rows in fold.values()] for fold in audit.folds]
+    tally = [[Counter(cohort.examples[row].label for row in rows) for rows in fold.values()] for fold in audit.folds]
     return cohort, [[[part[label] for label in range(len(cohort.classes))] for part in fold] for fold in tally]
 
 
@@ -117,7 +118,7 @@ def test_the_tumour_sample_is_the_same_from_the_table_and_from_folders(real_data
     shutil.copy(table.path, "d")
     (one, folds), (other, _) = counts("tumour", "d"), counts("tumour", "d/uwf.csv")
     assert folds == [[[384, 384], [96, 96], [120, 120]]] * 5
-    assert [sample.path for sample in one.samples] == [sample.path for sample in other.samples]
+    assert [example.image.path for example in one.examples] == [example.image.path for example in other.examples]
 
 
 def test_a_preset_says_what_is_not_there():

@@ -34,7 +34,7 @@ def read(text, files=(), **settings):
 
 
 def meaning(cohort):
-    return [(sample.order, sample.label, sample.patient, sample.split) for sample in cohort.samples]
+    return [(example.order, example.label, example.patient, example.split) for example in cohort.examples]
 
 
 @given(
@@ -133,7 +133,7 @@ def test_named_grades_score_as_numbers_do_and_none_is_a_grade():
     names = ["None", "mild", "moderate", "severe", "proliferative"]
     cohort = labelled([names[grade // 2] for grade in range(10)], classes=names)
     predicted = np.array([0, 1, 0, 1, 2, 3, 3, 4, 3, 4])
-    scored = Scored(np.array([sample.label for sample in cohort.samples]), predicted, np.eye(5)[predicted])
+    scored = Scored(np.array([example.label for example in cohort.examples]), predicted, np.eye(5)[predicted])
     assert score(cohort.task, scored)["qwk"] == pytest.approx(0.878, abs=5e-4)
     assert labelled(names).task == "multiclass"
     with pytest.raises(InputError, match="have no order"):
@@ -145,7 +145,7 @@ def test_classes_are_inferred_mapped_and_dropped():
     assert labelled(["10", "9"]).classes == ["9", "10"]
     assert labelled(["Mild", "mild", "mild", "severe"]).classes == ["mild", "severe"]
     cohort = labelled([0, "1.0", 2, 5], map={"0": "no", "1": "no", "2": "yes"}, drop=["5"])
-    assert (cohort.task, [sample.label for sample in cohort.samples]) == ("binary", [0, 0, 1])
+    assert (cohort.task, [example.label for example in cohort.examples]) == ("binary", [0, 0, 1])
     assert cohort.left_out == [("03.jpg", "dropped: label 5")]
 
 

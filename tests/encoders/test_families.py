@@ -18,7 +18,7 @@ from uwfmil.core.errors import InputError
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.settings import Encoding
 from uwfmil.encoders.trial import Use, tried
-from uwfmil.features.cache import feature_shelf
+from uwfmil.features.cache import feature_store
 from uwfmil.method import Method
 
 TINY = {"embed_dim": 32, "depth": 2, "num_heads": 2}
@@ -122,7 +122,7 @@ def test_an_answer_is_kept_and_an_own_embedding_has_its_own_features(monkeypatch
     after = tried(before, [Use(blocks=1)], Path("cache"))
     # A model or a cache from when this encoder was given a token mean must go on meaning that.
     assert Encoder(before, CPU, "fp32", "paper").pooling == "mean"
-    assert len({feature_shelf(Path(), Method(), weights, "fp32") for weights in (before, after)}) == 2
+    assert len({feature_store(Path(), Method(), weights, "fp32") for weights in (before, after)}) == 2
     monkeypatch.delattr(timm, "create_model")
     assert tried(before, [Use(blocks=1)], Path("cache")) == after
 

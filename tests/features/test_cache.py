@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import CLASSES, SMALL, predictions, status, uwfmil
 
 from uwfmil.core.files import DamagedFile
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 
 QUICK = (*CLASSES, *SMALL, "--seeds=1", "--folds=2", "--no-report", "--workers=1", "--recipe=strong")
 KEYS = [letter * 64 for letter in "abc"]
@@ -21,7 +21,7 @@ KEYS = [letter * 64 for letter in "abc"]
 
 def stock(folder, offset=0):
     shutil.rmtree(folder, ignore_errors=True)
-    with Shelf(Path(folder)).writing() as keep:
+    with ArrayStore(Path(folder)).writing() as keep:
         for number, key in enumerate(KEYS):
             keep(key, {"mean": np.full((2, 5), offset + number + 1, np.float32), "places": np.arange(2)}, {"n": number})
     return next(Path(folder).iterdir())
@@ -29,10 +29,10 @@ def stock(folder, offset=0):
 
 def sound(folder):
     """Whatever can be read must be right."""
-    shelf = Shelf(Path(folder))
-    found = [number for number, key in enumerate(KEYS) if shelf.sound_file(key)]
+    store = ArrayStore(Path(folder))
+    found = [number for number, key in enumerate(KEYS) if store.sound_file(key)]
     for number in found:
-        arrays, about = shelf.read(KEYS[number])
+        arrays, about = store.read(KEYS[number])
         assert (about, arrays["mean"].tolist(), arrays["places"].tolist()) == (
             {"n": number},
             [[number + 1] * 5] * 2,
@@ -43,24 +43,24 @@ def sound(folder):
 
 @given(st.floats(0, 1, exclude_max=True), st.integers(1, 255))
 def test_no_damage_gives_a_wrong_array_and_a_cut_loses_only_what_follows(share, flip):
-    content = bytearray((pack := stock("shelf")).read_bytes())
+    content = bytearray((pack := stock("store")).read_bytes())
     place = int(share * len(content))
     pack.write_bytes(content[:place])
     ends = [content.index(b"uwr1" + key[:32].encode()) for key in KEYS[1:]] + [content.rindex(b'{"aaaa')]
-    assert sound("shelf") == [number for number, end in enumerate(ends) if end <= place]
+    assert sound("store") == [number for number, end in enumerate(ends) if end <= place]
     content[place] ^= flip
     pack.write_bytes(content)
-    assert len(sound("shelf")) >= 2
+    assert len(sound("store")) >= 2
 
 
 def test_a_pack_from_another_shelf_fails_and_what_is_made_again_is_found():
-    shutil.copy(stock("other", offset=10), stock("shelf"))
-    assert sound("shelf") == []
+    shutil.copy(stock("other", offset=10), stock("store"))
+    assert sound("store") == []
     with pytest.raises(DamagedFile):
-        Shelf(Path("shelf")).read(KEYS[0], ("mean",))
-    with Shelf(Path("shelf")).writing() as keep:
+        ArrayStore(Path("store")).read(KEYS[0], ("mean",))
+    with ArrayStore(Path("store")).writing() as keep:
         keep(KEYS[0], {"mean": np.ones((2, 5), np.float32), "places": np.arange(2)}, {"n": 0})
-    assert sound("shelf") == [0]
+    assert sound("store") == [0]
 
 
 def test_what_no_study_uses_is_listed_and_then_pruned(cohort, encoder):
@@ -115,7 +115,7 @@ def test_a_full_quota_is_named_with_its_folder_and_hard_links_are_not_needed(coh
 
 
 def test_a_pack_that_is_all_zeros_can_still_be_marked():
-    (pack := stock("shelf")).write_bytes(bytes(pack.stat().st_size))
+    (pack := stock("store")).write_bytes(bytes(pack.stat().st_size))
     os.utime(pack, (0, 0))
-    Shelf(Path("shelf")).mark_changed(KEYS)
-    assert sound("shelf") == [] and pack.stat().st_mtime > 0
+    ArrayStore(Path("store")).mark_changed(KEYS)
+    assert sound("store") == [] and pack.stat().st_mtime > 0

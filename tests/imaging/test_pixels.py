@@ -19,7 +19,7 @@ from uwfmil.core.arrays import write_arrays
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import hash_file
 from uwfmil.features.prepare import inspect_image
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.resize import resize_grey
@@ -228,10 +228,10 @@ def test_a_tiff_of_two_pictures_is_rejected_by_name(second):
 
 
 def test_what_an_older_decoder_cached_is_not_trusted():
-    shelf = Shelf(Path("cache"))
+    store = ArrayStore(Path("cache"))
     EXACT["tiff with a thumbnail first"](Path("a.tif"))
     write_dicom("a.dcm", GREY, "MONOCHROME2", SeriesDescription="FAG")
     for name in ("a.tif", "a.dcm"):
-        write_arrays(shelf.single_file(hash_file(name)), {"signature": np.zeros(1)}, {"facts": {"width": 40}})
-    assert inspect_image("a.tif", Images(), shelf).facts["width"] == 320
-    assert "angiography" in inspect_image("a.dcm", Images(), shelf).facts["rejected"]
+        write_arrays(store.single_file(hash_file(name)), {"signature": np.zeros(1)}, {"facts": {"width": 40}})
+    assert inspect_image("a.tif", Images(), store).facts["width"] == 320
+    assert "angiography" in inspect_image("a.dcm", Images(), store).facts["rejected"]

@@ -63,7 +63,7 @@ def test_an_epoch_equals_a_plain_loop_with_class_weights(task):
     weights = len(labels) / (len(problem.target.classes) * np.bincount(labels))
     for step, row in enumerate(np.random.default_rng([0, 0]).permutation(TRAIN)):
         rng = np.random.default_rng([0, 0, 1 + step // 64]) if step % 64 == 0 else rng  # noqa: F821
-        bag = to_tensors(ours.learner.bags.shelf.read(files[row])[0])
+        bag = to_tensors(ours.learner.bags.store.read(files[row])[0])
         draws = rng.random(len(bag["mean"]))
         output = plain_output(
             head, (bag["mean"] + sine_cosine(bag["places"], WIDTH))[(draws >= 0.3) | (draws == draws.max())]

@@ -208,7 +208,7 @@ def test_training_on_one_data_set_and_testing_on_another(cohort, encoder):
 
     (data,) = PlannedSweep.open(Path("runs/sweep")).collect().datasets
     assert paper.reported(data, data.arms[0]) == ""  # not a preset, so the paper has no figure for it
-    data.cohort.samples[:] = [s._replace(patient="") if s.split == "test" else s for s in data.cohort.samples]
+    data.cohort.examples[:] = [s._replace(patient="") if s.split == "test" else s for s in data.cohort.examples]
     assert (data.unit, data.leaving_out) == ("images", "leaving out one patient at a time")
     flow, split, *_ = participant_tables(data)
     assert {row[2] for row in flow.rows} == {"not known"}

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from scipy.optimize import brentq
 from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
+from support import numbered_example
 
 from uwfmil.cohort.audit import audit_table
-from uwfmil.cohort.cohort import Cohort, Sample
+from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.heads.head import Head
@@ -87,8 +88,8 @@ def test_recalibration_undoes_overconfidence_and_class_weights(classes):
 
 @given(st.integers(0, 1000))
 def test_subsets_are_nested_by_patient_and_keep_every_class(seed):
-    samples = [Sample(f"{i}", f"/{i}", f"{i}", i, int(i // 2 % 10 == 0), f"p{i // 2}", "", {}) for i in range(400)]
-    audit = audit_table(cohort := Cohort(Dataset(source="t"), ["no", "yes"], "binary", samples))
+    examples = [numbered_example(i, int(i // 2 % 10 == 0), f"p{i // 2}") for i in range(400)]
+    audit = audit_table(cohort := Cohort(Dataset(source="t"), ["no", "yes"], "binary", examples))
     before = [], []
     for fraction in (0.01, 0.1, 0.5, 1):
         parts = fitted_rows(cohort, audit, 0, seed, fraction)

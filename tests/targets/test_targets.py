@@ -11,11 +11,11 @@ from bag_files import TRAIN, VAL, parameters, trainer, write_bags
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
-from support import SMALL, uwfmil
+from support import SMALL, numbered_example, uwfmil
 
 import uwfmil as api
 from uwfmil.cohort.audit import audit_table
-from uwfmil.cohort.cohort import Cohort, Sample, read_cohort
+from uwfmil.cohort.cohort import Cohort, read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.synthetic import GRADES
 from uwfmil.cohort.tables import read_table
@@ -87,8 +87,8 @@ def test_a_label_that_is_neither_there_nor_found_lowers_no_mean():
 
 
 def test_a_number_is_stratified_by_quantile():
-    samples = [Sample(f"{i}", f"/{i}", f"{i}", i, float(i**2), "", "", {}) for i in range(100)]
-    for fold in audit_table(Cohort(Dataset(source="t"), [], "regression", samples)).folds:
+    examples = [numbered_example(i, float(i**2)) for i in range(100)]
+    for fold in audit_table(Cohort(Dataset(source="t"), [], "regression", examples)).folds:
         assert np.bincount(np.array(fold["test"]) // 20).tolist() == [4] * 5
 
 
@@ -223,4 +223,4 @@ def test_a_real_tables_grades_and_lesions(real_data):
     targets = {"grade": {}, "lesion": {**lesions, "drop": [mistyped]}}
     cohort = read_cohort(Dataset(source=".", preset="mmrdr", targets=targets))
     grade, lesion = cohort.by_target.values()
-    assert (grade.task, lesion.classes, lesion.samples[1].label) == ("graded", list("1234567"), [1, 1, 1, 0, 0, 0, 0])
+    assert (grade.task, lesion.classes, lesion.examples[1].label) == ("graded", list("1234567"), [1, 1, 1, 0, 0, 0, 0])

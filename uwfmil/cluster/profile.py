@@ -88,7 +88,7 @@ def load_profile(path: Path | None, steps: Iterable[type[Step]]) -> Profile:
     """`steps` are those that its stages may name."""
     if path is None and not PROFILE_FILE.exists():
         return Profile()
-    path, usual = path or PROFILE_FILE, {step.stage: step.usual for step in steps}
+    path, usual = path or PROFILE_FILE, {step.stage: step.default_needs for step in steps}
     profile = validated(Profile, read_toml(path, "profile"), str(path))
     for name in profile.stages:
         if name not in usual:

@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 
 class Step(Settings, ABC):
     stage: ClassVar[str]
-    usual: ClassVar[Needs] = Needs()
+    default_needs: ClassVar[Needs] = Needs()
     tolerant: ClassVar[bool] = False  # runs even when some of what it waits for has failed
 
     after: tuple[str, ...] = ()  # groups
@@ -48,7 +48,7 @@ class Step(Settings, ABC):
         return self.group()
 
     def needs(self) -> Needs:
-        return self.usual
+        return self.default_needs
 
     def stands(self, ledger: "Ledger") -> bool:
         """Whether its finished work still serves, by what its key cannot show. It is asked before each start."""

@@ -18,7 +18,7 @@ class Audit:
     rejected: list[tuple[str, str]] = field(default_factory=list)
     duplicates: list[list[int]] = field(default_factory=list)
     conflicts: list[list[int]] = field(default_factory=list)
-    groups: list[int] = field(default_factory=list)  # for each sample: never cut by our splits or the bootstrap
+    groups: list[int] = field(default_factory=list)  # for each example: never cut by our splits or the bootstrap
     folds: list[Fold] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -35,12 +35,14 @@ class Audit:
 
 def audit_table(cohort: Cohort) -> Audit:
     """The checks that need no pixels, for before anything is queued."""
-    return _audit(cohort, Audit(list(range(len(cohort.samples)))), [s.path for s in cohort.samples], [])
+    return _audit(cohort, Audit(list(range(len(cohort.examples)))), [s.image.path for s in cohort.examples], [])
 
 
 def audit_pixels(cohort: Cohort, facts: Sequence[Json], signatures: Array) -> Audit:
     usable = [index for index, fact in enumerate(facts) if "rejected" not in fact]
-    rejected = [(s.name, fact["rejected"]) for s, fact in zip(cohort.samples, facts, strict=True) if "rejected" in fact]
+    rejected = [
+        (s.name, fact["rejected"]) for s, fact in zip(cohort.examples, facts, strict=True) if "rejected" in fact
+    ]
     result = Audit(usable, rejected)
     reasons = [reason for _, reason in rejected]
     if fault := too_many_rejected(reasons, len(facts), cohort.spec.max_rejected):
@@ -50,24 +52,26 @@ def audit_pixels(cohort: Cohort, facts: Sequence[Json], signatures: Array) -> Au
 
 
 def _audit(cohort: Cohort, result: Audit, contents: Sequence[str], near: list[tuple[int, int]]) -> Audit:
-    samples, count = cohort.samples, len(cohort.samples)
+    examples, count = cohort.examples, len(cohort.examples)
     copies = equal_pairs(contents)
-    patients = equal_pairs([sample.patient.casefold() for sample in samples])
+    patients = equal_pairs([example.patient.casefold() for example in examples])
     result.duplicates = _groups(count, copies + near)
     result.groups = components(count, patients + copies + (near if cohort.spec.group_repeats else []))
 
     def differing(pairs: list[tuple[int, int]], value: Callable[[int], object]) -> list[list[int]]:
         return [group for group in _groups(count, pairs) if len({value(item) for item in group}) > 1]
 
-    result.conflicts = differing(copies, lambda i: repr(samples[i].label))
+    result.conflicts = differing(copies, lambda i: repr(examples[i].label))
     _flag(cohort, result, result.conflicts, "conflicts", "One image has two labels")
-    files = differing(equal_pairs([sample.path for sample in samples]), lambda i: samples[i].patient.casefold())
+    files = differing(
+        equal_pairs([example.image.path for example in examples]), lambda i: examples[i].patient.casefold()
+    )
     _flag(cohort, result, files, "conflicts", "One file is listed under two patients")
-    twins = differing(copies, lambda i: samples[i].patient.casefold())
+    twins = differing(copies, lambda i: examples[i].patient.casefold())
     if twins := [group for group in twins if group not in files and group not in result.conflicts]:
         result.notes.append(f"{_told(cohort, twins, 'Two patients have copies of one image')}; each copy counts.")
-    _flag(cohort, result, differing(patients, lambda i: samples[i].split), "overlap", "A patient is in two splits")
-    _flag(cohort, result, differing(copies, lambda i: samples[i].split), "overlap", "One image is in two splits")
+    _flag(cohort, result, differing(patients, lambda i: examples[i].split), "overlap", "A patient is in two splits")
+    _flag(cohort, result, differing(copies, lambda i: examples[i].split), "overlap", "One image is in two splits")
     try:
         result.folds = make_folds(cohort, result.usable, result.groups)
         result.notes += check_folds(cohort, result.folds)
@@ -82,7 +86,7 @@ def _groups(count: int, pairs: list[tuple[int, int]]) -> list[list[int]]:
 
 
 def _told(cohort: Cohort, groups: list[list[int]], fault: str) -> str:
-    rows = sorted(cohort.samples[item].row for item in groups[0] if cohort.samples[item].row)
+    rows = sorted(cohort.examples[item].row for item in groups[0] if cohort.examples[item].row)
     return f"{fault} ({len(groups):,} in all" + (f", first in rows {listed(rows, 6)})" if rows else ")")
 
 
@@ -103,6 +107,6 @@ def _repeat_notes(cohort: Cohort, result: Audit) -> list[str]:
     cut = sum(any(0 < len(test.intersection(group)) < len(group) for test in tests) for group in result.duplicates)
     note = f"{len(result.duplicates):,} groups of images look like repeats of one eye."
     if cut:
-        remedy = "" if cohort.samples[0].split else " Pass --group-repeats to keep each in one fold."
+        remedy = "" if cohort.examples[0].split else " Pass --group-repeats to keep each in one fold."
         note += f" {cut:,} of them lie on both sides of a test split, which can flatter scores.{remedy}"
     return [note]

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from uwfmil.cohort import presets
 from uwfmil.cohort.entries import Entry, Listing
+from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.cohort.eyes import EYE
 from uwfmil.cohort.folders import list_images, without_suffix
 from uwfmil.cohort.listing import read_listing
@@ -20,24 +20,12 @@ from uwfmil.targets.labels import plain_flag, spelling
 from uwfmil.targets.registry import TARGETS
 
 
-class Sample(NamedTuple):
-    name: str
-    path: str
-    order: str  # what splits are drawn from: the same however the table spells the path, wherever the data is
-    row: int
-    label: Label  # with several targets, one for each by name; None where a target has none
-    patient: str
-    split: str
-    columns: dict[str, str]
-    first_path: str = ""  # where a sweep first saw it, if it has moved since
-
-
 @dataclass(frozen=True)
 class Cohort:
     spec: Dataset
     classes: list[str]
     task: str
-    samples: list[Sample]
+    examples: list[Example]
     left_out: list[tuple[str, str]] = field(default_factory=list)  # image and reason
     notes: list[str] = field(default_factory=list)
     unlisted: list[str] = field(default_factory=list)
@@ -51,25 +39,25 @@ class Cohort:
 
     @cached_property
     def by_target(self) -> dict[str, "Cohort"]:
-        """Each has all the samples, so that row numbers mean the same in all. A lone target's name is empty."""
+        """Each has all the examples, so that row numbers mean the same in all. A lone target's name is empty."""
         return {name: self._of(name) for name in self.several} or {"": self}
 
     def _of(self, name: str) -> "Cohort":
-        samples = [sample._replace(label=sample.label[name]) for sample in self.samples]
+        examples = [example._replace(label=example.label[name]) for example in self.examples]
         reason = str(Reason(Why.DROPPED, f"no label for {name}"))
-        left_out = [*self.left_out, *((sample.name, reason) for sample in samples if sample.label is None)]
-        return replace(self, samples=samples, left_out=left_out, several={}, **self.several[name])
+        left_out = [*self.left_out, *((example.name, reason) for example in examples if example.label is None)]
+        return replace(self, examples=examples, left_out=left_out, several={}, **self.several[name])
 
     def labelled(self, rows: Iterable[int] | None = None) -> list[int]:
-        every = range(len(self.samples)) if rows is None else rows
-        return [row for row in every if self.samples[row].label is not None]
+        every = range(len(self.examples)) if rows is None else rows
+        return [row for row in every if self.examples[row].label is not None]
 
     def labels(self, rows: Iterable[int] | None = None) -> list[Label]:
-        return [self.samples[row].label for row in self.labelled(rows)]
+        return [self.examples[row].label for row in self.labelled(rows)]
 
     def patients(self, rows: Iterable[int]) -> set[str]:
         """Those that are known."""
-        return {self.samples[row].patient.casefold() for row in rows} - {""}
+        return {self.examples[row].patient.casefold() for row in rows} - {""}
 
     def describe(self, rows: Sequence[int] | None = None) -> str:
         labels = self.labels(rows)
@@ -80,13 +68,14 @@ class Cohort:
         # Neither files that are not in the table, nor fields that it has no use for, may make a study look changed.
         optional = ("several", "columns", "left_out_patients")
         content = {name: value for name, value in content.items() if value or name not in optional}
-        content["samples"] = [sample if sample.first_path else sample[:-1] for sample in self.samples]
+        content["samples"] = [example.to_json() for example in content.pop("examples")]
         return {**content, "spec": self.spec.model_dump(), "unlisted": []}
 
     @classmethod
     def from_json(cls, content: Json) -> "Cohort":
-        samples = [Sample(*values) for values in content["samples"]]
-        return cls(**{**content, "spec": Dataset(**content["spec"]), "samples": samples})
+        fields = {**content, "spec": Dataset(**content["spec"])}
+        examples = [Example.from_json(values) for values in fields.pop("samples")]
+        return cls(**fields, examples=examples)
 
 
 def read_any_listing(spec: Dataset, *, labelled: bool) -> Listing:
@@ -107,13 +96,13 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
     if missing and ((strict and "missing" not in spec.allow) or len(missing) == len(pairs)):
         raise _no_files(listing, missing, len(pairs))
     left_out += [(entry.name, str(_why_missing(entry))) for entry in missing]
-    samples, repeated = _samples(listing, [pair for pair in pairs if pair[0].file])
+    examples, repeated = _examples(listing, [pair for pair in pairs if pair[0].file])
     unlisted = [] if spec.preset else _files_without_rows(listing, bool(spec.image_root))
     gone = {name for name, _ in left_out + repeated}
     cohort = partial(
         Cohort,
         spec,
-        samples=samples,
+        examples=examples,
         left_out=left_out + repeated,
         notes=listing.notes,
         unlisted=unlisted,
@@ -153,15 +142,22 @@ def _no_files(listing: Listing, missing: list[Entry], total: int) -> InputError:
     return InputError(f"{fault}; mend the rows or give --image-root{rest}.")
 
 
-def _samples(listing: Listing, pairs: list[tuple[Entry, Label]]) -> tuple[list[Sample], list[tuple[str, str]]]:
-    samples: dict[tuple[str, ...], Sample] = {}
+def _examples(listing: Listing, pairs: list[tuple[Entry, Label]]) -> tuple[list[Example], list[tuple[str, str]]]:
+    examples: dict[tuple[str, ...], Example] = {}
     repeated = []
     for entry, label in sorted(pairs, key=lambda pair: (pair[0].file, repr(pair[1]))):
-        path, order = listing.path(entry), without_suffix(entry.file)
-        sample = Sample(entry.name, path, order, entry.row, label, entry.patient, entry.split, entry.columns)
-        if samples.setdefault((entry.file, repr(label), entry.patient, entry.split), sample) is not sample:
+        example = Example(
+            images=(ImageFile(entry.name, listing.path(entry)),),
+            label=label,
+            patient=entry.patient,
+            covariates=entry.columns,
+            split=entry.split,
+            row=entry.row,
+            order=without_suffix(entry.file),
+        )
+        if examples.setdefault((entry.file, repr(label), entry.patient, entry.split), example) is not example:
             repeated.append((entry.name, str(Reason(Why.REPEATED, "an earlier row says the same"))))
-    return list(samples.values()), repeated
+    return list(examples.values()), repeated
 
 
 def _files_without_rows(listing: Listing, whole_root: bool) -> list[str]:

@@ -12,7 +12,7 @@ from uwfmil.core.grouping import grouped
 from uwfmil.core.keys import key_of
 from uwfmil.imaging.repeats import members
 
-Fold = dict[str, list[int]]  # train, val and test, as indices of samples
+Fold = dict[str, list[int]]  # train, val and test, as indices of examples
 Group = tuple[str, Sequence[int]]  # a name, and the label of each of its images
 
 
@@ -53,15 +53,15 @@ def deal(groups: Sequence[Group], shares: Sequence[float], seed: object, least_c
 
 
 def make_folds(cohort: Cohort, usable: Sequence[int], roots: Sequence[int]) -> list[Fold]:
-    """`roots` gives each sample's group, which is never cut. All of a cohort's targets share these folds."""
-    spec, given = cohort.spec, grouped((cohort.samples[row].split, row) for row in usable)
+    """`roots` gives each example's group, which is never cut. All of a cohort's targets share these folds."""
+    spec, given = cohort.spec, grouped((cohort.examples[row].split, row) for row in usable)
     if given.keys() & set(PARTS):
         if not {"train", "test"} <= given.keys():
             raise InputError("The given split needs train and test images; add them, or pass --split-column=''")
         folds = [{part: given.get(part, []) for part in PARTS}]
     else:
         if has_given_folds(cohort):
-            names = sorted({sample.split for sample in cohort.samples}, key=lambda name: (len(name), name))
+            names = sorted({example.split for example in cohort.examples}, key=lambda name: (len(name), name))
             tests = [given.get(name, []) for name in names]
         else:
             tests = _cut(cohort, usable, roots, [1 / spec.folds] * spec.folds, "folds", EVERY_STRATUM)
@@ -74,7 +74,7 @@ def make_folds(cohort: Cohort, usable: Sequence[int], roots: Sequence[int]) -> l
 
 
 def has_given_folds(cohort: Cohort) -> bool:
-    return cohort.samples[0].split not in ("", *PARTS)
+    return cohort.examples[0].split not in ("", *PARTS)
 
 
 def _strata(cohort: Cohort, items: Sequence[int]) -> dict[int, list[int]]:
@@ -92,7 +92,7 @@ def _cut(
 ) -> list[list[int]]:
     groups = [[items[i] for i in group] for group in members([roots[item] for item in items])]
     strata = _strata(cohort, items)
-    named = [(min(cohort.samples[i].order for i in group), [s for i in group for s in strata[i]]) for group in groups]
+    named = [(min(cohort.examples[i].order for i in group), [s for i in group for s in strata[i]]) for group in groups]
     parts: list[list[int]] = [[] for _ in shares]
     for group, part in zip(groups, deal(named, shares, (cohort.spec.split_seed, salt), least_classes), strict=True):
         parts[part] += group
@@ -110,7 +110,7 @@ def check_folds(cohort: Cohort, folds: list[Fold]) -> list[str]:
         for (number, fold), part in itertools.product(enumerate(folds), PARTS):
             labels = each.labels(fold[part])
             # A given test set is what it is, as long as there is one.
-            is_fixed = part == "test" and cohort.samples[0].split and labels
+            is_fixed = part == "test" and cohort.examples[0].split and labels
             if not is_fixed and (fault := each.target.split_fault(part, labels, whole)):
                 raise InputError(f"{about}The {part} part of fold {number} {fault}; {_remedy(each, part)}.")
             tally = each.target.tally(labels)
@@ -123,15 +123,15 @@ def check_folds(cohort: Cohort, folds: list[Fold]) -> list[str]:
 
 
 def _remedy(cohort: Cohort, part: str) -> str:
-    fewer = "use fewer --folds, " if part == "test" and not cohort.samples[0].split else ""
+    fewer = "use fewer --folds, " if part == "test" and not cohort.examples[0].split else ""
     measured = ", or if the labels are measurements, pass --task regression" if len(cohort.classes) > 12 else ""
     return f"{fewer}add images, merge classes with --map, or --drop one{measured}"
 
 
 def describe_split(cohort: Cohort) -> str:
-    spec, splits = cohort.spec, {sample.split for sample in cohort.samples}
+    spec, splits = cohort.spec, {example.split for example in cohort.examples}
     kept = "repeat images of one eye" if spec.group_repeats else "exact copies"
-    if any(sample.patient for sample in cohort.samples):
+    if any(example.patient for example in cohort.examples):
         kept = f"each patient's images and {kept}"
     by = " and ".join(dict.fromkeys(each.target.stratified_by() for each in cohort.by_target.values()))
     together, held = f"keeping {kept} together", f"{spec.validation:.0%} of the training images held out for validation"

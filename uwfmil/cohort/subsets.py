@@ -25,7 +25,7 @@ def _share(cohort: Cohort, rows: Sequence[int], roots: Sequence[int], fraction: 
     strata = dict(zip(rows, cohort.target.strata(cohort.labels(rows)), strict=True))
     sizes = Counter(stratum for each in strata.values() for stratum in each)
     patients = [[rows[place] for place in group] for group in members([roots[row] for row in rows])]
-    patients.sort(key=lambda own: key_of(salt, min(cohort.samples[row].order for row in own)))
+    patients.sort(key=lambda own: key_of(salt, min(cohort.examples[row].order for row in own)))
     queues: dict[int, list[list[int]]] = {}
     for own in patients:
         rarest = min((stratum for row in own for stratum in strata[row]), key=lambda each: (sizes[each], each))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from uwfmil.core.errors import InputError
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.workflows.sweep.cache_users import users_of
 
 KINDS = {"prepared": "images", "features": "features"}
@@ -38,15 +38,15 @@ def holdings(cache: Path) -> list[Holding]:
     users: dict[Path, dict[str, None]] = {}
     contents: dict[Path, str] = {}
     for user in users_of(cache):
-        for folder, what in user.shelves(cache):
+        for folder, what in user.stores(cache):
             users.setdefault(folder, {})[f"{user.folder} ({user.owner})" if user.owner else str(user.folder)] = None
             contents[folder] = what
     found = []
     for kind, plain in KINDS.items():
         for folder in sorted(path for path in (cache / kind).glob("*") if re.fullmatch("[0-9a-f]{24}", path.name)):
-            shelf, sizes = Shelf(folder), [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
-            counts = shelf.count(), len(sizes), sum(sizes)
-            is_old = any(shelf.single_files())
+            store, sizes = ArrayStore(folder), [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
+            counts = store.count(), len(sizes), sum(sizes)
+            is_old = any(store.single_files())
             found.append(Holding(folder, contents.get(folder, plain), *counts, list(users.get(folder, ())), is_old))
     return found
 

@@ -33,15 +33,15 @@ def _inspect(paths: list[str], images: Images) -> Manifest:
 def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | None) -> Json:
     # Rows without files are listed with everything else, and do not end the check.
     cohort = read_cohort(spec, strict=False, name=name)
-    samples = cohort.samples
-    facts, signatures = _inspect([sample.path for sample in samples], images)
+    examples = cohort.examples
+    facts, signatures = _inspect([example.image.path for example in examples], images)
     audit = audit_pixels(cohort, facts, signatures)
     missing = sum(Reason.read(reason).why == Why.MISSING for _, reason in cohort.left_out)
     if missing and "missing" not in spec.allow:
         audit.problems.insert(0, f"{counted(missing, 'row')} with no file; mend them, or pass --allow missing.")
-    hashes, patients = [fact["sha256"] for fact in facts], [sample.patient for sample in samples]
+    hashes, patients = [fact["sha256"] for fact in facts], [example.patient for example in examples]
     seen = (row for folder in shards for row in in_shards(folder, hashes, patients, signatures).nonzero()[0])
-    if overlap := {samples[row].name for row in seen}:
+    if overlap := {examples[row].name for row in seen}:
         audit.notes.append(overlap_note("The pretraining set", len(overlap)))
     targets = {key: _of_target(each, audit.of(each), flagger(name, key)) for key, each in cohort.by_target.items()}
     if sheet:
@@ -54,8 +54,8 @@ def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path],
         "split": describe_split(cohort),
         "rejected": [{"image": image, "reason": reason} for image, reason in [*cohort.left_out, *audit.rejected]],
         "unlisted": cohort.unlisted,
-        "duplicates": [[samples[row].name for row in group] for group in audit.duplicates],
-        "conflicts": [[samples[row].name for row in group] for group in audit.conflicts],
+        "duplicates": [[examples[row].name for row in group] for group in audit.duplicates],
+        "conflicts": [[examples[row].name for row in group] for group in audit.conflicts],
         "in_pretraining": sorted(overlap),
         "notes": [*cohort.notes, *audit.notes],
         "problems": audit.problems,

@@ -47,15 +47,15 @@ def _export_arm(folder: SweepFolder, head: HeadStep, out: Path, kind: str, devic
     if not folder.path("splits", head.split, "json").exists():
         raise WorkError(f"The images of {head.dataset} are not prepared yet; see `uwfmil status`.")
     cohort, (audit, facts) = folder.cohort(head.cohort), folder.split(head.split)
-    samples, hashes = [cohort.samples[row] for row in audit.usable], [facts[row]["sha256"] for row in audit.usable]
-    sources = {sha256: sample.path for sha256, sample in zip(hashes, samples, strict=True)}
+    examples, hashes = [cohort.examples[row] for row in audit.usable], [facts[row]["sha256"] for row in audit.usable]
+    sources = {sha256: example.image.path for sha256, example in zip(hashes, examples, strict=True)}
     here.encode(unsound(here.features, sources), Stop())
     rows, targets = [], {name or "label": each for name, each in cohort.by_target.items()}
-    with progress("Exporting", len(samples)) as show:
-        for row, sha256, name in zip(audit.usable, hashes, _file_names([s.order for s in samples]), strict=True):
+    with progress("Exporting", len(examples)) as show:
+        for row, sha256, name in zip(audit.usable, hashes, _file_names([s.order for s in examples]), strict=True):
             _write(out / f"{name}.{kind}", *_bag(here, sha256))
             labels = {key: each.target.cell(label) for key, each in targets.items() for label in each.labels([row])}
-            rows.append({**labels, "file": f"{name}.{kind}", "image": cohort.samples[row].name})
+            rows.append({**labels, "file": f"{name}.{kind}", "image": cohort.examples[row].name})
             show(len(rows), "")
     write_csv(out / "bags.csv", ("file", "image", *targets), rows)
     return len(rows)

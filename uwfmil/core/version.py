@@ -8,7 +8,7 @@ from pathlib import Path
 __version__ = "0.1.0"
 
 # Raise a format's number when its layout changes, and go on reading the older ones.
-FORMATS = {"study": 1, "profile": 1, "shards": 2, "checkpoint": 2, "encoder": 2, "model": 2, "state": 1}
+FORMATS = {"study": 1, "profile": 1, "shards": 2, "checkpoint": 2, "encoder": 2, "model": 3, "state": 2}
 
 # Raise a stage's number when a fix changes its results: it is part of that stage's keys.
 REVISIONS = {"prepare": 1, "split": 1, "encode": 1, "head": 1, "shard": 1}

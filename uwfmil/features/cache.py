@@ -7,7 +7,7 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.sources.registry import identity_of
 from uwfmil.encoders.weights import Weights
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
 
@@ -21,8 +21,8 @@ def named_cache(given: Path | None) -> Path | None:
     return Path(named) if named else None
 
 
-def prepared_shelf(cache: Path, images: Images) -> Shelf:
-    return Shelf(cache / "prepared" / key_of(REVISIONS["prepare"], images))
+def prepared_store(cache: Path, images: Images) -> ArrayStore:
+    return ArrayStore(cache / "prepared" / key_of(REVISIONS["prepare"], images))
 
 
 def feature_recipe(method: Method) -> tuple[object, ...]:
@@ -32,5 +32,5 @@ def feature_recipe(method: Method) -> tuple[object, ...]:
     return revisions, method.images, method.tiles, method.encode.normalise, method.finetune.blocks, *depths
 
 
-def feature_shelf(cache: Path, method: Method, weights: Weights, precision: str) -> Shelf:
-    return Shelf(cache / "features" / key_of(feature_recipe(method), identity_of(weights), precision))
+def feature_store(cache: Path, method: Method, weights: Weights, precision: str) -> ArrayStore:
+    return ArrayStore(cache / "features" / key_of(feature_recipe(method), identity_of(weights), precision))

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
+from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.core.errors import WorkError
-from uwfmil.core.halving import Halving
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder
@@ -19,7 +19,7 @@ from uwfmil.encoders.settings import Encoding
 from uwfmil.encoders.sources.base import no_cls
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.prepare import read_pixels
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import Layout, cut
 
@@ -34,7 +34,7 @@ class _Batcher:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.size = encoder, BATCH[encoder.device.type]
-        self.halving = Halving(encoder.name, self.size)
+        self.backoff = MemoryBackoff(encoder.name, self.size)
         self.queue: list[tuple[Features, Array]] = []
         self.running: tuple[list[Features], Features] = [], {}
         self.flat: dict[int, Features] = {}
@@ -58,7 +58,7 @@ class _Batcher:
         batch = torch.zeros((self.size, *tiles[0].shape), dtype=torch.uint8, pin_memory=pinned)
         np.stack(tiles, out=batch.numpy()[: len(tiles)])
         self._collect()
-        self.running, self.queue = (list(slots), self.halving.run(partial(self._encoded, batch), self.size)), []
+        self.running, self.queue = (list(slots), self.backoff.run(partial(self._encoded, batch), self.size)), []
 
     def _encoded(self, batch: Tensor, piece: int) -> Features:
         pieces = [self.encoder(tiles) for tiles in batch.split(piece)]
@@ -97,16 +97,16 @@ def encode_bags(encoder: Encoder, bags: Iterable[tuple[list[Array], Layout]]) ->
 
 
 def encode_prepared(
-    encoder: Encoder, prepared: Shelf, hashes: Iterable[str], how: Tiles
+    encoder: Encoder, prepared: ArrayStore, hashes: Iterable[str], how: Tiles
 ) -> Iterator[tuple[Features, Layout]]:
     readers = 1 if encoder.device.type == "cpu" else min(4, cores())
     return encode_bags(encoder, map_ahead(lambda sha256: cut(read_pixels(prepared, sha256), how), hashes, readers))
 
 
-def encode_to_shelf(
-    encoder: Encoder, prepared: Shelf, shelf: Shelf, hashes: Sequence[str], how: Tiles, stop: Stop
+def encode_to_store(
+    encoder: Encoder, prepared: ArrayStore, store: ArrayStore, hashes: Sequence[str], how: Tiles, stop: Stop
 ) -> None:
-    with shelf.writing() as keep:
+    with store.writing() as keep:
         for sha256, (features, layout) in zip(hashes, encode_prepared(encoder, prepared, hashes, how), strict=True):
             # NumPy has no bf16, so its bits travel as integers.
             arrays = {
@@ -116,20 +116,20 @@ def encode_to_shelf(
             stop.check()
 
 
-def stored_kind(shelf: Shelf, sha256: str, how: Encoding, weights: Weights) -> str:
+def stored_kind(store: ArrayStore, sha256: str, how: Encoding, weights: Weights) -> str:
     """Which of an image's arrays the settings mean."""
-    about = shelf.read(sha256, ())[1]
+    about = store.read(sha256, ())[1]
     if (kind := how.kind(weights.pooling or about["pooling"])) not in about["kinds"]:
         raise no_cls(weights.name)
     return kind
 
 
-def read_bag(shelf: Shelf, sha256: str, kind: str) -> tuple[Tensor, Array]:
+def read_bag(store: ArrayStore, sha256: str, kind: str) -> tuple[Tensor, Array]:
     """Features (or tokens), and each tile's place in the grid."""
-    arrays, _ = shelf.read(sha256, (kind, "places"))
+    arrays, _ = store.read(sha256, (kind, "places"))
     values = torch.from_numpy(arrays[kind])
     return values.view(torch.bfloat16) if values.dtype == torch.int16 else values, arrays["places"]
 
 
-def read_layout(shelf: Shelf, sha256: str) -> Layout:
-    return Layout(**shelf.read(sha256, Layout._fields)[0])
+def read_layout(store: ArrayStore, sha256: str) -> Layout:
+    return Layout(**store.read(sha256, Layout._fields)[0])

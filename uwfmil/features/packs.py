@@ -1,6 +1,6 @@
 """Many images' arrays in one file, which one task appends to. A killed task loses only the record that it was writing.
 
-A record is a prefix, a JSON header and its arrays. Each has a checksum, seeded with the shelf's and the image's key, so
+A record is a prefix, a JSON header and its arrays. Each has a checksum, seeded with the store's and the image's key, so
 that content from anywhere else fails too. A finished pack ends in an index; one without is read from its start.
 """
 

@@ -10,7 +10,7 @@ from uwfmil.core.arrays import Array, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import DamagedFile, Json
 from uwfmil.core.keys import stamp_of
-from uwfmil.features.shelf import Keep, Shelf
+from uwfmil.features.store import ArrayStore, Keep
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.pixels import content_hash, is_dicom, unreadable_source
 from uwfmil.imaging.reasons import Rejected
@@ -47,12 +47,12 @@ def read_facts(paths: Sequence[Path]) -> list[Json]:
     return [fact for path in paths for fact in read_arrays(path, ())[1]["facts"]]
 
 
-def inspect_image(source: str, how: Images, shelf: Shelf | None = None, keep: Keep | None = None) -> Inspected:
-    """The canvas is looked for on the shelf, and a new one is given to `keep`."""
+def inspect_image(source: str, how: Images, store: ArrayStore | None = None, keep: Keep | None = None) -> Inspected:
+    """The canvas is looked for on the store, and a new one is given to `keep`."""
     try:
         stamp = stamp_of(source)
         known = {"path": source, "stamp": stamp, "sha256": content_hash(Path(source))}
-        if shelf and (found := _on_shelf(shelf, known)):
+        if store and (found := _on_store(store, known)):
             return found
         try:
             canvas = load_canvas(Path(source), how)
@@ -68,9 +68,9 @@ def inspect_image(source: str, how: Images, shelf: Shelf | None = None, keep: Ke
     return Inspected({**canvas.facts, **known}, canvas.signature)
 
 
-def _on_shelf(shelf: Shelf, known: Json) -> Inspected | None:
+def _on_store(store: ArrayStore, known: Json) -> Inspected | None:
     try:
-        arrays, about = shelf.read(known["sha256"])
+        arrays, about = store.read(known["sha256"])
     except DamagedFile:
         return None
     # The first release kept DICOM files of other modalities, and did not note burned-in text.
@@ -78,5 +78,5 @@ def _on_shelf(shelf: Shelf, known: Json) -> Inspected | None:
     return Inspected({**about["facts"], **known}, arrays["signature"]) if is_current else None
 
 
-def read_pixels(shelf: Shelf, sha256: str) -> Array:
-    return shelf.read(sha256, ("pixels",))[0]["pixels"]
+def read_pixels(store: ArrayStore, sha256: str) -> Array:
+    return store.read(sha256, ("pixels",))[0]["pixels"]

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from uwfmil.core.arrays import Array
 from uwfmil.features.encode import read_bag
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.heads.head import Head
 
 WINDOW = 64  # bags that are fetched, and on a GPU replayed, together
@@ -38,14 +38,14 @@ def padded(head: Head, bags: Sequence[tuple[Tensor, Array]]) -> Window:
 
 
 class Bags:
-    def __init__(self, shelf: Shelf, hashes: Sequence[str], kind: str, head: Head) -> None:
-        self.shelf, self.hashes, self.kind, self.head = shelf, hashes, kind, head
+    def __init__(self, store: ArrayStore, hashes: Sequence[str], kind: str, head: Head) -> None:
+        self.store, self.hashes, self.kind, self.head = store, hashes, kind, head
         self.held: Tensor | None = None
         self.counts = np.zeros(len(hashes), np.int64)
         self.places = np.zeros(len(hashes), np.int64)
 
     def read(self, rows: Array) -> list[tuple[Tensor, Array]]:
-        return [read_bag(self.shelf, self.hashes[row], self.kind) for row in rows]
+        return [read_bag(self.store, self.hashes[row], self.kind) for row in rows]
 
     def standardise_on(self, rows: Array) -> None:
         """Sets the head's centre and spread from the tiles of these bags."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.halving import Halving
+from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.encoders.encoder import Tail
 from uwfmil.heads.head import Head
 from uwfmil.mil.adam import FlatAdam
@@ -69,13 +69,13 @@ def apply_head(
 
 @torch.no_grad()
 def through_tail(head: Head, tail: Tail, bags: Iterable[tuple[Tensor, Array]]) -> Iterator[Window]:
-    halving = Halving("the tuned encoder", TAIL_BATCH)
+    backoff = MemoryBackoff("the tuned encoder", TAIL_BATCH)
 
     def features(tokens: Tensor, piece: int) -> Tensor:
         return torch.cat([tail(part.to(head.centre.device)) for part in tokens.split(piece)])
 
     for tokens, places in bags:
-        yield padded(head, [(halving.run(partial(features, tokens), len(tokens)), places)])
+        yield padded(head, [(backoff.run(partial(features, tokens), len(tokens)), places)])
 
 
 class FrozenLearner:
@@ -110,7 +110,7 @@ class TuningLearner:
             FlatAdam(tail.blocks.parameters(), learning_rate),
         ]
         self.step = autograd_step(head, objective, *self.optimisers)
-        self.halving = Halving("fine-tuning", sys.maxsize)
+        self.backoff = MemoryBackoff("fine-tuning", sys.maxsize)
 
     def train(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:
         (targets, weights), outputs = self.objective.of(labels), []
@@ -118,7 +118,7 @@ class TuningLearner:
             # Tiles are dropped first: the blocks need not see those that the head will not.
             keep = drop_tiles(np.ones((1, len(tokens)), bool), self.head.how.dropout, rng)[0]
             step = partial(self._step_on, tokens[torch.from_numpy(keep)], places[keep], target, weight)
-            outputs.append(self.halving.run(step, int(keep.sum())))
+            outputs.append(self.backoff.run(step, int(keep.sum())))
         return self.objective.loss(torch.stack(outputs), targets, weights).sum()
 
     def _step_on(self, tokens: Tensor, places: Array, target: Tensor, weight: Tensor, piece: int) -> Tensor:

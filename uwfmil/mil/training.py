@@ -19,7 +19,7 @@ from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import encode_prepared, read_bag, stored_kind
 from uwfmil.features.node_copy import through_node
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.heads.head import Head
 from uwfmil.method import Method
 from uwfmil.mil.bags import Bags, Window, windows_of
@@ -40,8 +40,8 @@ class Run:
     facts: Sequence[Json]  # of every image of the data set
     weights: Weights
     precision: str
-    prepared: Shelf
-    features: Shelf | None  # None where fine-tuning recomputes the frozen blocks
+    prepared: ArrayStore
+    features: ArrayStore | None  # None where fine-tuning recomputes the frozen blocks
     encoder: Callable[[], Encoder]
     device: torch.device
 
@@ -115,36 +115,36 @@ class Training(ABC):
 class FrozenTraining(Training):
     def __init__(self, run: Run) -> None:
         assert run.features is not None
-        self.shelf, self.hashes = run.features, run.hashes(range(len(run.facts)))
-        self.kind = stored_kind(self.shelf, self.hashes[run.problem.train.rows[0]], run.method.encode, run.weights)
+        self.store, self.hashes = run.features, run.hashes(range(len(run.facts)))
+        self.kind = stored_kind(self.store, self.hashes[run.problem.train.rows[0]], run.method.encode, run.weights)
         super().__init__(run)
-        self.store = Bags(self.shelf, self.hashes, self.kind, self.head)
+        self.held = Bags(self.store, self.hashes, self.kind, self.head)
         if self.head.how.standardise:
-            self.store.standardise_on(run.problem.train.rows)
+            self.held.standardise_on(run.problem.train.rows)
 
     def bags(self, rows: Array) -> Iterator[tuple[Tensor, Array]]:
-        return (read_bag(self.shelf, self.hashes[row], self.kind) for row in rows)
+        return (read_bag(self.store, self.hashes[row], self.kind) for row in rows)
 
     def learner(self) -> Learner:
-        self.store.hold(self.run.seen)
-        return FrozenLearner(self.head, self.store, self.objective)
+        self.held.hold(self.run.seen)
+        return FrozenLearner(self.head, self.held, self.objective)
 
     def windows(self, rows: Array) -> Iterable[Window]:
-        return self.store.windows(windows_of(rows))
+        return self.held.windows(windows_of(rows))
 
     def fit(self, saving: Checkpointing) -> Fitted:
         if not self.head.how.is_ridge:
             return super().fit(saving)
         with denormals_flushed():
-            return solve_ridge(self.head, self.store, self.run.problem, self.run.groups)
+            return solve_ridge(self.head, self.held, self.run.problem, self.run.groups)
 
 
 class TunedTraining(Training):
     def __init__(self, run: Run) -> None:
         self.encoder = run.encoder()
         tail = self.encoder.tail(run.method.encode.pooling)
-        shelf = run.features
-        self.read = through_node(partial(read_bag, shelf, kind="tokens"), shelf.folder) if shelf else None
+        store = run.features
+        self.read = through_node(partial(read_bag, store, kind="tokens"), store.folder) if store else None
         super().__init__(run)
         self.tuning = TuningLearner(self.head, tail, self.bags, self.objective, run.method.finetune.learning_rate)
 

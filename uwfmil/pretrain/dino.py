@@ -62,7 +62,7 @@ class Prototypes(nn.Module):
 class Distillation(Pretext):
     pooling, loss_ranks_epochs, loss_title = "cls", False, "loss against the teacher"
     group = 16  # KoLeo spreads a fixed group of crops, so that it depends on neither the ranks nor micro_batch
-    most_gradient = 3.0
+    clip_norm = 3.0
 
     image_centre: Tensor
     patch_centre: Tensor

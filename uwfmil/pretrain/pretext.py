@@ -48,7 +48,7 @@ class Pretext(nn.Module, ABC):
     loss_title: ClassVar[str]
     group: ClassVar[int] = 1  # so many neighbouring crops must be in one pass
     betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
-    most_gradient: ClassVar[float | None] = None  # the norm that gradients are clipped to
+    clip_norm: ClassVar[float | None] = None  # the norm that gradients are clipped to
 
     scale: Tensor
     shift: Tensor

@@ -67,8 +67,8 @@ class Stepper:
                 # DDP averages over ranks; this makes it the mean over crops.
                 accelerator.backward(sums["loss"] * (self.ranks.count / max(crops, 1)))
             total = added_up(total, sums)
-        if self.pretext.most_gradient:
-            accelerator.clip_grad_norm_(self.trained, self.pretext.most_gradient)
+        if self.pretext.clip_norm:
+            accelerator.clip_grad_norm_(self.trained, self.pretext.clip_norm)
         self.optimiser.step()
         self.optimiser.zero_grad()
         total = {name: summed_on_device(value) for name, value in total.items()}

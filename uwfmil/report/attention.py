@@ -36,7 +36,7 @@ def write_weights(data: Data, arm: ArmResults, path: Path) -> None:
     def rows() -> Iterator[Json]:
         for run in arm.runs:
             for bag in attended(run, arm.shows):
-                known = {"seed": run.seed, "fold": run.fold, "image": data.cohort.samples[bag.row].name}
+                known = {"seed": run.seed, "fold": run.fold, "image": data.cohort.examples[bag.row].name}
                 known |= {"size": arm.method.tiles.size, "canvas_width": bag.canvas[0], "canvas_height": bag.canvas[1]}
                 for (x, y), weight in zip(bag.coords.tolist(), bag.weights.tolist(), strict=True):
                     yield {**known, "x": x, "y": y, "weight": weight}

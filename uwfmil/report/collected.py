@@ -124,7 +124,7 @@ class Data:
     @property
     def left_out(self) -> list[tuple[str, str]]:
         """Each image once, though it can both lack a label and be unreadable."""
-        unlabelled = {sample.name for sample in self.cohort.samples if sample.label is None}
+        unlabelled = {example.name for example in self.cohort.examples if example.label is None}
         return [*self.cohort.left_out, *(pair for pair in self.audit.rejected if pair[0] not in unlabelled)]
 
     def labels(self, rows: Iterable[int]) -> Array:
@@ -134,7 +134,7 @@ class Data:
     def groups(self) -> tuple[list[str], Array]:
         """The names of the target's groups, and each image's; -1 where it has no label."""
         names, found = self.cohort.target.groups(self.cohort.labels(self.audit.usable))
-        groups = np.full(len(self.cohort.samples), -1)
+        groups = np.full(len(self.cohort.examples), -1)
         groups[self.audit.usable] = found
         return names, groups
 
@@ -154,12 +154,12 @@ class Data:
     @cached_property
     def has_patients(self) -> bool:
         """Among the tested: where one cohort trains and another tests, either can lack them."""
-        return any(self.cohort.samples[row].patient for fold in self.audit.folds for row in fold["test"])
+        return any(self.cohort.examples[row].patient for fold in self.audit.folds for row in fold["test"])
 
     @property
     def leaving_out(self) -> str:
         """How ridge regression is validated."""
-        is_known = any(self.cohort.samples[row].patient for row in self.audit.folds[0]["train"])
+        is_known = any(self.cohort.examples[row].patient for row in self.audit.folds[0]["train"])
         return f"leaving out one {'patient' if is_known else 'image'} at a time"
 
     @property

@@ -21,10 +21,10 @@ def draw_contact_sheet(cohort: Cohort, usable: list[int], how: Images, path: Pat
     names, groups = cohort.target.groups(cohort.labels(rows)) if rows else (["no image can be shown"], np.zeros(0))
     sheet = Image.new("RGB", (CELL * COLUMNS, (CELL + CAPTION) * len(names)), "white")
     for number, name in enumerate(names):
-        samples, top = [cohort.samples[rows[i]] for i in np.flatnonzero(groups == number)], number * (CELL + CAPTION)
-        ImageDraw.Draw(sheet).text((2, top + 4), f"{name} ({len(samples):,})", "black", font_size=15)
-        for column, index in enumerate(np.linspace(0, len(samples) - 1, min(COLUMNS, len(samples))).astype(int)):
-            pixels = load_canvas(Path(samples[index].path), small).pixels
+        examples, top = [cohort.examples[rows[i]] for i in np.flatnonzero(groups == number)], number * (CELL + CAPTION)
+        ImageDraw.Draw(sheet).text((2, top + 4), f"{name} ({len(examples):,})", "black", font_size=15)
+        for column, index in enumerate(np.linspace(0, len(examples) - 1, min(COLUMNS, len(examples))).astype(int)):
+            pixels = load_canvas(Path(examples[index].image.path), small).pixels
             sheet.paste(Image.fromarray(pixels.transpose(1, 2, 0)), (column * CELL + 2, top + CAPTION))
     with publishing(path) as draft:
         sheet.save(draft, "PNG")

@@ -103,7 +103,7 @@ def heatmap_grid(data: Data, arms: list[ArmResults], view: View) -> Figure:
         bags = attended(run, arm.shows)
         for axes, index in zip(axes_row, examples, strict=True):
             bag, said = bags[index], data.cohort.target.cell(run.tested.scored.predicted[index])
-            if content_hash(Path(path := data.cohort.samples[bag.row].path)) != data.facts[bag.row]["sha256"]:
+            if content_hash(Path(path := data.cohort.examples[bag.row].image.path)) != data.facts[bag.row]["sha256"]:
                 raise InputError("An image has been replaced since it was tested; run the sweep again.")
             grey = backdrop(path, arm.method.images)
             axes.imshow(overlay(grey, bag.weights, bag.coords, arm.method.tiles.size, bag.canvas, view))

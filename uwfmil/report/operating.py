@@ -25,12 +25,12 @@ class Screened(NamedTuple):
 @lru_cache(maxsize=4)
 def levels(data: Data) -> dict[str, Array]:
     """For each level that the table allows, a number for each image's unit."""
-    samples = data.cohort.samples
-    patients = [sample.patient.casefold() or row for row, sample in enumerate(samples)]
-    sides = [side_of(sample.columns.get("eye", "")) for sample in samples]
+    examples = data.cohort.examples
+    patients = [example.patient.casefold() or row for row, example in enumerate(examples)]
+    sides = [side_of(example.covariates.get("eye", "")) for example in examples]
     # An image with no side given is not taken to be of the same eye as any other.
     eyes = [(patient, side or row) for row, (patient, side) in enumerate(zip(patients, sides, strict=True))]
-    found = {"image": np.arange(len(samples))}
+    found = {"image": np.arange(len(examples))}
     if data.has_patients and any(sides):
         found["eye"] = _numbered(eyes)
     return found | ({"patient": _numbered(patients)} if data.has_patients else {})

@@ -17,12 +17,12 @@ def participant_tables(data: Data) -> Iterator[Grid]:
 
 
 def _knows_patients(data: Data, rows: Iterable[int]) -> bool:
-    return all(data.cohort.samples[row].patient for row in rows)
+    return all(data.cohort.examples[row].patient for row in rows)
 
 
 def flow_table(data: Data) -> Grid:
     cohort, used = data.cohort, data.cohort.patients(data.audit.usable)
-    patient_of = cohort.left_out_patients | {sample.name: sample.patient for sample in cohort.samples}
+    patient_of = cohort.left_out_patients | {example.name: example.patient for example in cohort.examples}
     reasons: dict[str, list[str]] = {}
     for image, reason in data.left_out:
         reasons.setdefault(Reason.read(reason).summary, []).append(patient_of.get(image, "").casefold())
@@ -71,9 +71,11 @@ def _cohort_table(data: Data) -> Grid:
 
 
 def _missing_table(data: Data) -> Grid:
-    samples = [data.cohort.samples[row] for row in data.audit.usable]
-    gaps = {"patient": sum(not sample.patient for sample in samples)}
-    gaps |= {name: sum(not sample.columns.get(name, "").strip() for sample in samples) for name in columns_of(data)}
-    rows = [[name, f"{count:,} ({count / len(samples):.0%})"] for name, count in gaps.items()]
+    examples = [data.cohort.examples[row] for row in data.audit.usable]
+    gaps = {"patient": sum(not example.patient for example in examples)}
+    gaps |= {
+        name: sum(not example.covariates.get(name, "").strip() for example in examples) for name in columns_of(data)
+    }
+    rows = [[name, f"{count:,} ({count / len(examples):.0%})"] for name, count in gaps.items()]
     caption = "Among the images used. Those with no label or no usable file are in the flow above. Nothing was imputed."
     return Grid("missing", "Missing values", ["Column", "Images with none"], rows, caption)

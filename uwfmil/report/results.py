@@ -95,7 +95,7 @@ def _predictions(data: Data, arm: ArmResults, part: Callable[[RunResult], Tested
         if tested := part(run):
             keys, parts = _keys(data, arm, run), (each.tolist() for each in tested.scored)
             for row, truth, predicted, shares in zip(tested.rows, *parts, strict=True):
-                named = {"image": data.cohort.samples[row].name, "label": cell(truth), "predicted": cell(predicted)}
+                named = {"image": data.cohort.examples[row].name, "label": cell(truth), "predicted": cell(predicted)}
                 yield {**keys, **named, **dict(zip(columns, shares, strict=True))}
 
 
@@ -105,7 +105,7 @@ def _subsets(data: Data) -> Iterator[Json]:
     for seed, fold, fraction in itertools.product(seeds, range(len(data.audit.folds)), smaller):
         keys = {**data.keys, "seed": seed, "fold": fold, "label_fraction": fraction}
         for split, rows in zip(PARTS, data.fitted_rows(seed, fold, fraction), strict=False):
-            yield from ({**keys, "image": data.cohort.samples[row].name, "split": split} for row in rows)
+            yield from ({**keys, "image": data.cohort.examples[row].name, "split": split} for row in rows)
 
 
 def summarise(data: Data, arm: ArmResults, metric: str) -> Json:
@@ -123,8 +123,8 @@ def _summary(data: Data, arm: ArmResults) -> Iterator[Json]:
 def _splits(data: Data) -> Iterator[Json]:
     for (number, fold), part in itertools.product(enumerate(data.shared_audit.folds), PARTS):
         known = {"dataset": data.dataset, "fold": number, "split": part}
-        for sample in (data.cohort.samples[row] for row in fold[part]):
-            yield {**known, "image": sample.name, "patient": sample.patient}
+        for example in (data.cohort.examples[row] for row in fold[part]):
+            yield {**known, "image": example.name, "patient": example.patient}
 
 
 def _rejected(data: Data) -> Iterator[Json]:

@@ -79,7 +79,7 @@ def colour_score(data: Data) -> Estimate:
     """From the files themselves, since the cache holds grey."""
     rows = sorted(data.audit.usable, key=lambda row: data.facts[row]["sha256"])[:MOST_COLOURED]
     how, histograms = data.arms[0].method.images, np.full((len(data.facts), HISTOGRAM), np.nan)
-    files = [(data.cohort.samples[row].path, data.facts[row]["sha256"]) for row in rows]
+    files = [(data.cohort.examples[row].image.path, data.facts[row]["sha256"]) for row in rows]
     with progress("Reading colours", len(rows)) as show:
         for done, histogram in enumerate(map_ahead(lambda file: _histogram(*file, how), files, cores())):
             histograms[rows[done]] = histogram

@@ -28,7 +28,7 @@ class Subgroup(NamedTuple):
 
 
 def columns_of(data: Data) -> list[str]:
-    return list(dict.fromkeys(name for sample in data.cohort.samples for name in sample.columns))
+    return list(dict.fromkeys(name for example in data.cohort.examples for name in example.covariates))
 
 
 @lru_cache(maxsize=4)
@@ -36,7 +36,7 @@ def subgroups(data: Data) -> list[Subgroup]:
     """A value that only a few patients share could identify them, and says nothing about the model."""
     found, rows = [], data.audit.usable
     for column in columns_of(data):
-        cells = [spelling(data.cohort.samples[row].columns.get(column, "")) for row in rows]
+        cells = [spelling(data.cohort.examples[row].covariates.get(column, "")) for row in rows]
         name_of = _binning(cells, data.clinical.bins.get(column)) or _merging(cells, column)
         members = grouped(zip(map(name_of, cells), rows, strict=True))
         found += [Subgroup(column, name or EMPTY, own) for (_, name), own in sorted(members.items())]

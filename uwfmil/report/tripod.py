@@ -10,7 +10,7 @@ ITEMS = [
     ("7", "Data preparation", "Methods", "Any selection or quality control before the table was made"),
     ("8", "Outcome", "The split", "How labels were defined, who graded them, and what the graders could see"),
     ("9", "Predictors", "Methods", "The device, and how the images were taken"),
-    ("10", "Sample size", "The split", "Why this many are enough"),
+    ("10", "Example size", "The split", "Why this many are enough"),
     ("11", "Missing data", "Missing values", "Why values are missing"),
     ("12", "Analysis", "Methods", "Any settings that were tried outside this study"),
     ("13", "Class imbalance", "Methods, Calibration", ""),

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from uwfmil.cohort.cohort import Cohort, Sample, read_any_listing, read_cohort
+from uwfmil.cohort.cohort import Cohort, read_any_listing, read_cohort
+from uwfmil.cohort.example import Example
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.splits import deal
 from uwfmil.core.ahead import map_ahead
@@ -25,24 +26,26 @@ FEWEST_GROUPS = 2  # of a class: with one, leaving it out leaves nothing of that
 def choose_probe(spec: Dataset, most: int, canvas: Images) -> tuple[ProbeSet, Probed]:
     """A test image's file need not even be there."""
     cohort = _first_target(read_cohort(_resolved(spec), strict=False))
-    samples = _at_most(_outside_the_test_split(cohort), most)
-    manifest = Manifest.of(map_ahead(lambda sample: inspect_image(sample.path, canvas), samples, min(8, cores())))
+    examples = _at_most(_outside_the_test_split(cohort), most)
+    manifest = Manifest.of(
+        map_ahead(lambda example: inspect_image(example.image.path, canvas), examples, min(8, cores()))
+    )
     reasons = [facts["rejected"] for facts in manifest.facts if "rejected" in facts]
-    if fault := too_many_rejected(reasons, len(samples), cohort.spec.max_rejected):
+    if fault := too_many_rejected(reasons, len(examples), cohort.spec.max_rejected):
         raise InputError(f"The probe: {fault}")
     usable = [row for row, facts in enumerate(manifest.facts) if "rejected" not in facts]
-    samples, signatures = [samples[row] for row in usable], manifest.signatures[usable]
-    hashes, patients = [manifest.facts[row]["sha256"] for row in usable], [s.patient.casefold() for s in samples]
+    examples, signatures = [examples[row] for row in usable], manifest.signatures[usable]
+    hashes, patients = [manifest.facts[row]["sha256"] for row in usable], [s.patient.casefold() for s in examples]
     probe = ProbeSet(
         task=cohort.task,
         classes=cohort.classes,
-        paths=[sample.path for sample in samples],
+        paths=[example.image.path for example in examples],
         hashes=hashes,
-        labels=[sample.label for sample in samples],
-        groups=components(len(samples), [*equal_pairs(patients), *similar_pairs(signatures)]) if samples else [],
+        labels=[example.label for example in examples],
+        groups=components(len(examples), [*equal_pairs(patients), *similar_pairs(signatures)]) if examples else [],
     )
     _require_scorable(probe)
-    say(f"The probe: {counted(len(samples), 'image')}, {probe.target.describe(probe.labels)}.")
+    say(f"The probe: {counted(len(examples), 'image')}, {probe.target.describe(probe.labels)}.")
     if left_out := by_reason([*(reason for _, reason in cohort.left_out), *reasons]):
         say(f"  Left out: {left_out}.")
     return probe, Probed(hashes, patients, signatures)
@@ -64,28 +67,28 @@ def _first_target(whole: Cohort) -> Cohort:
         if cohort.task in TASKS:
             if name:
                 say(f"The probe's target is {name}.")
-            return replace(cohort, samples=[cohort.samples[row] for row in cohort.labelled()])
+            return replace(cohort, examples=[cohort.examples[row] for row in cohort.labelled()])
     raise InputError(f"The probe scores classes or grades, and this is a {cohort.task} task; give it other labels.")
 
 
-def _outside_the_test_split(cohort: Cohort) -> list[Sample]:
+def _outside_the_test_split(cohort: Cohort) -> list[Example]:
     # From the listing, which still has the rows whose files are missing or whose labels were dropped.
     listing = read_any_listing(cohort.spec, labelled=True)
     tested = [entry for entry in listing.entries if entry.split == "test"]
     paths, patients = {listing.path(e) for e in tested if e.file}, {e.patient.casefold() for e in tested} - {""}
     if tested:
         say(f"The probe leaves out the {counted(len(tested), 'image')} of the test split, and their patients.")
-    return [s for s in cohort.samples if s.path not in paths and s.patient.casefold() not in patients]
+    return [s for s in cohort.examples if s.image.path not in paths and s.patient.casefold() not in patients]
 
 
-def _at_most(samples: list[Sample], most: int) -> list[Sample]:
+def _at_most(examples: list[Example], most: int) -> list[Example]:
     """About so many, as whole patients and with the classes in proportion."""
-    if len(samples) <= most:
-        return samples
-    groups = members(components(len(samples), equal_pairs([sample.patient.casefold() for sample in samples])))
-    named = [(samples[group[0]].order, [samples[row].label for row in group]) for group in groups]
-    parts = deal(named, [most / len(samples), 1 - most / len(samples)], "probe", least_classes=2)
-    return [samples[row] for group, part in zip(groups, parts, strict=True) if part == 0 for row in group]
+    if len(examples) <= most:
+        return examples
+    groups = members(components(len(examples), equal_pairs([example.patient.casefold() for example in examples])))
+    named = [(examples[group[0]].order, [examples[row].label for row in group]) for group in groups]
+    parts = deal(named, [most / len(examples), 1 - most / len(examples)], "probe", least_classes=2)
+    return [examples[row] for group, part in zip(groups, parts, strict=True) if part == 0 for row in group]
 
 
 def _require_scorable(probe: ProbeSet) -> None:

@@ -18,7 +18,7 @@ from uwfmil.shards.index import read_index
 
 class PretrainStep(Step):
     stage = "pretrain"
-    usual = Needs("ranks", minutes=240, cpus=8, memory_gb=16)
+    default_needs = Needs("ranks", minutes=240, cpus=8, memory_gb=16)
 
     id: str  # the same for every resume
     how: Pretraining
@@ -34,7 +34,7 @@ class PretrainStep(Step):
         return self.id
 
     def needs(self) -> Needs:
-        return self.usual._replace(gpu=self.device == "cuda", ranks=self.ranks, nodes=self.nodes)
+        return self.default_needs._replace(gpu=self.device == "cuda", ranks=self.ranks, nodes=self.nodes)
 
     def run(self, context: Context) -> Outcome:
         from uwfmil.pretrain.ranks import Ranks

@@ -64,7 +64,7 @@ class ScanStep(ShardStep):
     """Hashes some of the sources, or decodes some of the images that are to be kept out."""
 
     stage = "scan"
-    usual = Needs(cpus=4, memory_gb=4)
+    default_needs = Needs(cpus=4, memory_gb=4)
 
     kind: Literal["sources", "excluded_files"]
     start: int
@@ -99,7 +99,7 @@ class ScanStep(ShardStep):
 
 class SelectStep(ShardStep):
     stage = "select"
-    usual = Needs(memory_gb=4)
+    default_needs = Needs(memory_gb=4)
 
     def key(self) -> str:
         return key_of(self.set_key(), "select")
@@ -121,7 +121,7 @@ class SelectStep(ShardStep):
 
 class PackStep(ShardStep):
     stage = "pack"
-    usual = Needs("process", cpus=4, memory_gb=4)
+    default_needs = Needs("process", cpus=4, memory_gb=4)
 
     tar: str
     first_format: bool = False  # it mends a set that was made in that format
@@ -148,7 +148,7 @@ class PackStep(ShardStep):
 
 class IndexStep(ShardStep):
     stage = "index"
-    usual = Needs(memory_gb=4)
+    default_needs = Needs(memory_gb=4)
 
     def key(self) -> str:
         return key_of(self.set_key(), "index", self.how.max_rejected)

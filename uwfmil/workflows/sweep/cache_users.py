@@ -12,7 +12,7 @@ from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.files import DamagedFile, read_json_if_there, write_shared_json
 from uwfmil.core.keys import key_of
 from uwfmil.encoders.pinning import verified
-from uwfmil.features.cache import PRECISIONS, feature_shelf, prepared_shelf
+from uwfmil.features.cache import PRECISIONS, feature_store, prepared_store
 from uwfmil.workflows.sweep.feature_set import FeatureSet
 from uwfmil.workflows.sweep.steps.head import HeadStep
 
@@ -22,17 +22,17 @@ class CacheUser(NamedTuple):
     owner: str
     features: list[FeatureSet]
 
-    def shelves(self, cache: Path) -> Iterator[tuple[Path, str]]:
+    def stores(self, cache: Path) -> Iterator[tuple[Path, str]]:
         """Each folder that it may read, and what is in it."""
         for each in self.features:
             images, weights = each.method.images, each.weights
-            yield prepared_shelf(cache, images).folder, f"images, {images.colour} at size {images.size}"
+            yield prepared_store(cache, images).folder, f"images, {images.colour} at size {images.size}"
             with suppress(InputError, WorkError, OSError):
                 weights = weights if weights.sha256 else verified(weights)  # it was planned while they were training
             for precision in PRECISIONS:
                 kind = "tokens" if each.method.finetune.blocks else "features"
                 yield (
-                    feature_shelf(cache, each.method, weights, precision).folder,
+                    feature_store(cache, each.method, weights, precision).folder,
                     f"{kind}, {weights.name}, {precision}",
                 )
 

@@ -22,7 +22,7 @@ class SweepCost:
     def __call__(self, task: Task) -> GpuSeconds:
         step = task.step
         if isinstance(step, EncodeStep):
-            images = len(self.cohorts[step.dataset].samples) / len(self.plan.groups[task.group])
+            images = len(self.cohorts[step.dataset].examples) / len(self.plan.groups[task.group])
             return GpuSeconds(seconds := images * self._bag_seconds(step.features), seconds)
         return self._head(step if isinstance(step, HeadStep) else self.plan.steps(HeadStep)[0][1])  # or a final fit
 
@@ -34,5 +34,5 @@ class SweepCost:
         if method.finetune.blocks:
             passes = 3 * method.finetune.blocks / USUAL_DEPTH + (0 if head.cached else 1)
             step = 1 / TUNING_STEPS_A_SECOND + passes * self._bag_seconds(head.features)
-        bags = TRAINING_SHARE * head.fraction * len(self.cohorts[head.dataset].samples)
+        bags = TRAINING_SHARE * head.fraction * len(self.cohorts[head.dataset].examples)
         return GpuSeconds.of_epochs(bags * step, method.head.epochs, method.head.patience)

@@ -44,7 +44,12 @@ def _is_kept(old: Cohort, new: Cohort, stamps: Stamps) -> bool:
         every = cohort.by_target.values()
         return {(*(each.columns or [each.spec.label_column or "label"]), each.task, *each.classes) for each in every}
 
-    sizes, unknown = {sample.order: size_in(stamps.known[sample.path].stamp) for sample in new.samples}, Known("", "")
-    earlier = ((sample.order, size_in(stamps.before.get(sample.path, unknown).stamp)) for sample in old.samples)
+    sizes, unknown = (
+        {example.order: size_in(stamps.known[example.image.path].stamp) for example in new.examples},
+        Known("", ""),
+    )
+    earlier = (
+        (example.order, size_in(stamps.before.get(example.image.path, unknown).stamp)) for example in old.examples
+    )
     same = sum(order in sizes and size in ("", sizes[order]) for order, size in earlier)
-    return targets(old) <= targets(new) and 2 * same >= len(old.samples)
+    return targets(old) <= targets(new) and 2 * same >= len(old.examples)

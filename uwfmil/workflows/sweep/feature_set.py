@@ -13,9 +13,9 @@ from uwfmil.core.stop import Stop
 from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.weights import Weights
-from uwfmil.features.cache import feature_recipe, feature_shelf, prepared_shelf
+from uwfmil.features.cache import feature_recipe, feature_store, prepared_store
 from uwfmil.features.prepare import inspect_image
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.method import Method
 from uwfmil.workflows.sweep.folder import SweepFolder
 
@@ -44,8 +44,8 @@ class FeatureSet(Settings):
         asked = self.method.encode.precision
         precision = folder.precision(self.token, lambda: resolve_precision(asked, device)) if asked == "auto" else asked
         cache = folder.out / self.cache
-        shelves = prepared_shelf(cache, self.method.images), feature_shelf(cache, self.method, weights, precision)
-        return Resolved(self.method, weights, device, precision, *shelves)
+        stores = prepared_store(cache, self.method.images), feature_store(cache, self.method, weights, precision)
+        return Resolved(self.method, weights, device, precision, *stores)
 
 
 class Resolved(NamedTuple):
@@ -55,8 +55,8 @@ class Resolved(NamedTuple):
     weights: Weights
     device: "torch.device"
     precision: str
-    prepared: Shelf
-    features: Shelf
+    prepared: ArrayStore
+    features: ArrayStore
 
     def encoder(self) -> "Encoder":
         how, blocks = self.method.encode, self.method.finetune.blocks
@@ -64,15 +64,15 @@ class Resolved(NamedTuple):
 
     def encode(self, sources: Mapping[str, str], stop: Stop) -> None:
         """`sources` gives each image's file by its hash, for where its pixels have to be prepared again."""
-        from uwfmil.features.encode import encode_to_shelf
+        from uwfmil.features.encode import encode_to_store
 
         if not sources:
             return
         try:
-            encode_to_shelf(self.encoder(), self.prepared, self.features, list(sources), self.method.tiles, stop)
+            encode_to_store(self.encoder(), self.prepared, self.features, list(sources), self.method.tiles, stop)
         except DamagedFile:
             self.prepare(left := unsound(self.features, sources), stop)
-            encode_to_shelf(self.encoder(), self.prepared, self.features, list(left), self.method.tiles, stop)
+            encode_to_store(self.encoder(), self.prepared, self.features, list(left), self.method.tiles, stop)
 
     def prepare(self, sources: Mapping[str, str], stop: Stop) -> None:
         self.prepared.mark_changed(lacking := unsound(self.prepared, sources))
@@ -88,8 +88,8 @@ def _key(method: Method, token: str) -> str:
     return key_of(feature_recipe(method), token, method.encode.precision)
 
 
-def unsound(shelf: Shelf, sources: Mapping[str, str]) -> dict[str, str]:
-    return {sha256: path for sha256, path in sources.items() if not shelf.sound_file(sha256)}
+def unsound(store: ArrayStore, sources: Mapping[str, str]) -> dict[str, str]:
+    return {sha256: path for sha256, path in sources.items() if not store.sound_file(sha256)}
 
 
 @lru_cache(maxsize=1)  # a worker's next task usually wants the same one

@@ -49,7 +49,7 @@ class SweepPlanner:
             name: pin_encoder(each, definition.uses(name), cache) for name, each in definition.encoders.items()
         }
         self.cache_name = str(cache.relative_to(out) if cache.is_relative_to(out) else cache)
-        self.tokens = {name: [stamps.token(s.path) for s in cohort.samples] for name, cohort in cohorts.items()}
+        self.tokens = {name: [stamps.token(s.image.path) for s in cohort.examples] for name, cohort in cohorts.items()}
         self.cohort_keys = {name: key_of(cohort.to_json()) for name, cohort in cohorts.items()}
         self.unmoved = {name: stamps.unmoved(name, cohort) for name, cohort in cohorts.items()}
         self.groups: dict[str, list[Step]] = {}
@@ -92,7 +92,7 @@ class SweepPlanner:
         return list(dict.fromkeys(name or dataset for name in (spec.train_on, spec.test_on)))
 
     def _prepare(self, dataset: str, images: Images) -> str:
-        paths, tokens = [sample.path for sample in self.unmoved[dataset].samples], self.tokens[dataset]
+        paths, tokens = [example.image.path for example in self.unmoved[dataset].examples], self.tokens[dataset]
         size = self._chunk_size(dataset)
         step = partial(PrepareStep, dataset=dataset, cohort=self.cohort_keys[dataset], cache=self.cache_name, size=size)
         steps = [
@@ -106,7 +106,7 @@ class SweepPlanner:
             cohort, images = self.unmoved[dataset], self.definition.base_method().images
             after = tuple(self._prepare(part, images) for part in self._parts(dataset))
             how = cohort.spec.model_dump(include={"folds", "validation", "split_seed", "group_repeats"})
-            samples = [(s.path, s.order, s.label, s.patient, s.split) for s in cohort.samples]
+            examples = [(s.image.path, s.order, s.label, s.patient, s.split) for s in cohort.examples]
             used = dict.fromkeys(arm.encoder for arm in self.definition.arms if arm.dataset == dataset)
             tokens = self.tokens[dataset]
             classes = cohort.several or cohort.classes
@@ -115,7 +115,7 @@ class SweepPlanner:
                 dataset=dataset,
                 cohort=self.cohort_keys[dataset],
                 unmoved=key_of(cohort.to_json()),
-                identity=key_of(REVISIONS["split"], samples, tokens, classes, cohort.task, how, images),
+                identity=key_of(REVISIONS["split"], examples, tokens, classes, cohort.task, how, images),
                 manifests=[step.key() for group in after for step in self.groups[group]],
                 shards={name: found for name in used if (found := shards_behind(self.pins[name].weights))},
                 probes={name: seen for name in used if (seen := probe_of(self.pins[name].weights))},

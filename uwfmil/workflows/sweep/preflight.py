@@ -56,7 +56,7 @@ def check_cohorts(definition: Definition, cohorts: dict[str, Cohort]) -> dict[st
         cohort = cohorts[name]
         audit = audit_table(cohort)
         audit.require_sound(name)
-        try_decoders([sample.path for sample in cohort.samples], definition.study.images)
+        try_decoders([example.image.path for example in cohort.examples], definition.study.images)
         for target, each in cohort.by_target.items():
             advice = each.target.advice(flagger(name, target)) if cohort.spec.source else ""
             say(f"{', '.join(filter(None, (name, target)))}: {each.describe()}. {advice}".rstrip())
@@ -122,6 +122,6 @@ def check_clinical(clinical: Clinical, cohorts: Iterable[Cohort]) -> None:
     if clinical.aim and not any(target.screens(grade) for target in targets):
         remedy = "name a grade with --referable, or merge the classes into two with --map"
         raise InputError(f"A target {clinical.aim[0]} needs a yes-or-no question; {remedy}.")
-    columns = {name for each in every for sample in each.samples for name in sample.columns}
+    columns = {name for each in every for example in each.examples for name in example.covariates}
     if unknown := sorted(clinical.bins.keys() - columns):
         raise InputError(f"clinical.bins names {unknown[0]}, which is not a subgroup; add it with --by.")

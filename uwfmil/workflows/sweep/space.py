@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from uwfmil.encoders.weights import Weights
-from uwfmil.features.cache import PRECISIONS, feature_shelf, prepared_shelf
+from uwfmil.features.cache import PRECISIONS, feature_store, prepared_store
 from uwfmil.imaging.settings import Images
 from uwfmil.imaging.tiles import offsets
 from uwfmil.method import Method
@@ -27,11 +27,11 @@ def _width(weights: Weights) -> float:
 
 
 def prepared_bytes(cache: Path, how: Images, images: int) -> float:
-    return max(0, images - prepared_shelf(cache, how).count()) * how.channels * _side(how) ** 2
+    return max(0, images - prepared_store(cache, how).count()) * how.channels * _side(how) ** 2
 
 
 def feature_bytes(cache: Path, method: Method, weights: Weights, images: int) -> float:
-    stored = max(feature_shelf(cache, method, weights, precision).count() for precision in PRECISIONS)
+    stored = max(feature_store(cache, method, weights, precision).count() for precision in PRECISIONS)
     number_size = 4 if method.encode.precision == "fp32" else 2
     each = _width(weights) * (TOKENS * number_size if method.finetune.blocks else 2 * 4)
     return max(0, images - stored) * tiles_in_image(method) * each

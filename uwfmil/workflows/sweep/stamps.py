@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from uwfmil.cohort.cohort import Cohort, Sample
+from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.example import Example
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.files import read_json_if_there, write_json
 from uwfmil.core.grouping import grouped
@@ -41,23 +42,24 @@ class Stamps:
 
     def traced(self, cohorts: Mapping[str, Cohort]) -> dict[str, Cohort]:
         """With the first path of each image that has moved."""
-        paths = {sample.path for cohort in cohorts.values() for sample in cohort.samples}
+        paths = {example.image.path for cohort in cohorts.values() for example in cohort.examples}
         taken = set(paths)  # no two images may go by one first path
         for path in sorted(paths):
             known = self._look(path, paths)
             self.known[path] = known._replace(first="") if known.first in taken else known
             taken.add(known.first or path)
 
-        def placed(sample: Sample) -> Sample:
-            return sample._replace(first_path=self.known[sample.path].first)
+        def placed(example: Example) -> Example:
+            images = (image._replace(first_path=self.known[image.path].first) for image in example.images)
+            return example._replace(images=tuple(images))
 
-        return {name: replace(cohort, samples=[*map(placed, cohort.samples)]) for name, cohort in cohorts.items()}
+        return {name: replace(cohort, examples=[*map(placed, cohort.examples)]) for name, cohort in cohorts.items()}
 
     def unmoved(self, name: str, cohort: Cohort) -> Cohort:
         """As it would be where it first lay."""
         places = self.sources.setdefault(name, cohort.spec.model_dump(include={"source", "image_root"}))
-        samples = [s._replace(path=s.first_path, first_path="") if s.first_path else s for s in cohort.samples]
-        return replace(cohort, spec=cohort.spec.model_copy(update=places), samples=samples)
+        examples = [example.at_first_paths() for example in cohort.examples]
+        return replace(cohort, spec=cohort.spec.model_copy(update=places), examples=examples)
 
     def token(self, path: str) -> str:
         """Marked for the formats whose decoding has been corrected, so that they are looked at again."""

@@ -66,15 +66,15 @@ def _whole(cohort: Cohort) -> Cohort:
         raise InputError(f"That data set only pairs two others; train on one, with --dataset {cohort.spec.train_on}")
     if cohort.several:
         raise InputError(f"A model has one target, and this data has {listed(cohort.several)}; choose with --target.")
-    if cohort.samples[0].split not in PARTS:
+    if cohort.examples[0].split not in PARTS:
         return cohort
     say("The data's own split is set aside: the model trains on its test images too, so they are no test of it.")
-    return replace(cohort, samples=[sample._replace(split="") for sample in cohort.samples])
+    return replace(cohort, examples=[example._replace(split="") for example in cohort.examples])
 
 
 def _suited(clinical: Clinical, cohort: Cohort) -> Clinical:
     """A study's clinical settings can be meant for its other targets."""
-    target, columns = cohort.target, cohort.samples[0].columns
+    target, columns = cohort.target, cohort.examples[0].covariates
     has_grades = not target.screens(None) and any(map(target.is_referable, target.classes))
     unused = [] if has_grades or target.is_referable(clinical.referable or "") else ["referable"]
     unused += [] if target.classes else ["sensitivity", "specificity"]

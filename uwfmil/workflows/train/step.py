@@ -33,14 +33,14 @@ if TYPE_CHECKING:
 
 class TrainStep(Step):
     stage = "train"
-    usual = Needs("process", minutes=180, memory_gb=12)
+    default_needs = Needs("process", minutes=180, memory_gb=12)
 
     head: HeadStep  # any fold's: the final head is made as it was
     merge: MergeStep
     model: str  # the file's name. It goes beside the work's folder
 
     def needs(self) -> Needs:
-        return self.usual._replace(gpu=self.head.needs().gpu)
+        return self.default_needs._replace(gpu=self.head.needs().gpu)
 
     def key(self) -> str:
         return key_of(self.stage, REVISIONS["head"], self.merge.runs, self.merge.asked(), self.model)

@@ -22,7 +22,7 @@ from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.registry import parse_encoder
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import encode_bags
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.heads.head import Head
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Tiles
@@ -105,13 +105,13 @@ class Trial:
         return self._timed(lambda: learner.train(rows, rows % 2, np.random.default_rng(0)), bags)
 
     def head(self, fast: bool) -> Form:
-        shelf, hashes = Shelf(self.scratch / f"bags-{fast}"), [f"{number:032}" for number in range(WINDOW)]
+        store, hashes = ArrayStore(self.scratch / f"bags-{fast}"), [f"{number:032}" for number in range(WINDOW)]
         features = np.random.default_rng(0).normal(size=(WINDOW, len(self.tiles), WIDTH)).astype(np.float32)
-        with shelf.writing() as keep:
+        with store.writing() as keep:
             for sha256, bag in zip(hashes, features, strict=True):
                 keep(sha256, {"mean": bag, "places": self.layout.places}, {})
         head, objective = self._head(WIDTH)
-        (bags := Bags(shelf, hashes, "mean", head)).hold(np.arange(WINDOW))
+        (bags := Bags(store, hashes, "mean", head)).hold(np.arange(WINDOW))
         form = self._training(learner := FrozenLearner(head, bags, objective, fast=fast), WINDOW)
         return form._replace(gave_way=bool(fast and learner.replayer and not learner.replayer.trusted))
 

@@ -6,7 +6,7 @@ from uwfmil.cluster.step import Needs, Outcome, Step
 
 class TrialStep(Step):
     stage = "doctor"
-    usual = Needs("main", minutes=10, cpus=4, memory_gb=16)
+    default_needs = Needs("main", minutes=10, cpus=4, memory_gb=16)
 
     id: str
     device: str
@@ -15,7 +15,7 @@ class TrialStep(Step):
         return self.id
 
     def needs(self) -> Needs:
-        return self.usual._replace(gpu=self.device == "cuda")
+        return self.default_needs._replace(gpu=self.device == "cuda")
 
     def run(self, context: Context) -> Outcome:
         from uwfmil.workflows.trial.paths import try_paths

@@ -13,7 +13,7 @@ from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 class EncodeStep(SweepStep):
     stage = "encode"
-    usual = Needs("process", cpus=4, memory_gb=12)
+    default_needs = Needs("process", cpus=4, memory_gb=12)
 
     dataset: str
     features: FeatureSet
@@ -29,7 +29,7 @@ class EncodeStep(SweepStep):
         return f"{self.group()}/{self.chunk}"
 
     def needs(self) -> Needs:
-        return self.usual._replace(gpu=self.features.device != "cpu")
+        return self.default_needs._replace(gpu=self.features.device != "cpu")
 
     def key(self) -> str:
         piece = (self.piece, self.pieces) if self.pieces > 1 else ()

@@ -18,7 +18,7 @@ from uwfmil.core.messages import counted, say
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.weights import Weights
-from uwfmil.features.shelf import Shelf
+from uwfmil.features.store import ArrayStore
 from uwfmil.report.collected import has_held_out
 from uwfmil.workflows.sweep.feature_set import FeatureSet, Resolved, unsound
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
@@ -33,7 +33,7 @@ MOST_MENDED = 512
 
 class HeadStep(SweepStep):
     stage = "head"
-    usual = Needs("process", minutes=120)
+    default_needs = Needs("process", minutes=120)
 
     dataset: str
     cohort: str
@@ -77,7 +77,7 @@ class HeadStep(SweepStep):
         return f"fraction{self.fraction:g}" if self.fraction < 1 else ""
 
     def needs(self) -> Needs:
-        return self.usual._replace(gpu=self.device != "cpu")
+        return self.default_needs._replace(gpu=self.device != "cpu")
 
     def key(self) -> str:
         return key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
@@ -124,12 +124,12 @@ class HeadStep(SweepStep):
         try:
             return work()
         except DamagedFile:
-            samples, (audit, facts) = folder.cohort(self.cohort).samples, folder.split(self.split)
-            shelf = here.features if self.cached else here.prepared
-            lacking = unsound(shelf, {facts[row]["sha256"]: samples[row].path for row in audit.usable})
+            examples, (audit, facts) = folder.cohort(self.cohort).examples, folder.split(self.split)
+            store = here.features if self.cached else here.prepared
+            lacking = unsound(store, {facts[row]["sha256"]: examples[row].image.path for row in audit.usable})
             # Features from a CPU must not be put among a GPU's.
             if len(lacking) > MOST_MENDED or self.features.device != here.device.type:
-                shelf.mark_changed(lacking)
+                store.mark_changed(lacking)
                 raise
         say(f"The cache failed its check for {counted(len(lacking), 'image')}; making that again.")
         (here.encode if self.cached else here.prepare)(lacking, stop)
@@ -158,7 +158,7 @@ class HeadStep(SweepStep):
             device=here.device,
         )
 
-    def _content_key(self, run: "Run", features: Shelf) -> str:
+    def _content_key(self, run: "Run", features: ArrayStore) -> str:
         target, train, val, seed = run.problem
         fitted = [(run.hashes(rows), labels.tolist()) for rows, labels in (train, val)]
         groups = np.unique(run.groups[run.seen], return_inverse=True)[1]

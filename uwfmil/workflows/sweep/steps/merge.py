@@ -33,7 +33,7 @@ REPORT_FOLDERS = ("tables", "figures", "attention")
 
 class MergeStep(Step):
     stage = "merge"
-    usual = Needs("main", memory_gb=12)
+    default_needs = Needs("main", memory_gb=12)
     tolerant = True
 
     runs: str  # a hash of the keys of all that it merges

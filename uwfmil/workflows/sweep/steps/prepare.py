@@ -1,13 +1,13 @@
 """Decodes a chunk of a data set's images into the cache."""
 
 from uwfmil.cluster.step import Needs, Outcome
-from uwfmil.cohort.cohort import Sample
+from uwfmil.cohort.example import Example
 from uwfmil.core.ahead import map_ahead
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
-from uwfmil.features.cache import prepared_shelf
+from uwfmil.features.cache import prepared_store
 from uwfmil.features.prepare import Inspected, Manifest, inspect_image
 from uwfmil.imaging.settings import Images
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
@@ -15,7 +15,7 @@ from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 class PrepareStep(SweepStep):
     stage = "prepare"
-    usual = Needs(cpus=4)
+    default_needs = Needs(cpus=4)
 
     dataset: str
     cohort: str
@@ -35,15 +35,15 @@ class PrepareStep(SweepStep):
         return key_of(REVISIONS["prepare"], self.dataset, self.images, self.cache, self.files)
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
-        shelf, path = prepared_shelf(folder.out / self.cache, self.images), folder.path("prepared", self.key())
-        samples = folder.cohort(self.cohort).samples[self.chunk * self.size : (self.chunk + 1) * self.size]
-        with shelf.writing() as keep:
+        store, path = prepared_store(folder.out / self.cache, self.images), folder.path("prepared", self.key())
+        examples = folder.cohort(self.cohort).examples[self.chunk * self.size : (self.chunk + 1) * self.size]
+        with store.writing() as keep:
 
-            def prepare(sample: Sample) -> Inspected:
+            def prepare(example: Example) -> Inspected:
                 stop.check()
-                image = inspect_image(sample.path, self.images, shelf, keep)
-                return image._replace(facts={**image.facts, "first": sample.first_path or sample.path})
+                image = inspect_image(example.image.path, self.images, store, keep)
+                return image._replace(facts={**image.facts, "first": example.image.first_path or example.image.path})
 
-            manifest = Manifest.of(map_ahead(prepare, samples, min(cores(), 16)))
+            manifest = Manifest.of(map_ahead(prepare, examples, min(cores(), 16)))
         manifest.write(path)
-        return Outcome([path], shelf.files(fact["sha256"] for fact in manifest.facts if "rejected" not in fact))
+        return Outcome([path], store.files(fact["sha256"] for fact in manifest.facts if "rejected" not in fact))

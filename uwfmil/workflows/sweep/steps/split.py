@@ -36,7 +36,7 @@ class SplitStep(SweepStep):
         cohort = folder.cohort(self.cohort)
         manifest = Manifest.read([folder.path("prepared", key) for key in self.manifests])
         places = {fact.get("first", fact["path"]): place for place, fact in enumerate(manifest.facts)}
-        order = [places[sample.first_path or sample.path] for sample in cohort.samples]
+        order = [places[example.image.first_path or example.image.path] for example in cohort.examples]
         facts, signatures = [manifest.facts[place] for place in order], manifest.signatures[order]
         audit = audit_pixels(cohort, facts, signatures)
         audit.require_sound(self.dataset)

@@ -14,7 +14,7 @@ from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 class AwaitStep(SweepStep):
     stage = "weights"
-    usual = Needs(cpus=1, memory_gb=1)
+    default_needs = Needs(cpus=1, memory_gb=1)
 
     weights: Weights
     token: str

@@ -15,7 +15,7 @@ KEY_LENGTH = 32
 NEVER_BLANK = ("pixels", "mean", "cls", "tokens")
 
 
-class Shelf:
+class ArrayStore:
     """Packs, since quotas count files. The first release's file for each image is read too."""
 
     def __init__(self, folder: Path) -> None:

@@ -10,7 +10,7 @@ from uwfmil.core.messages import counted, say
 Done = TypeVar("Done")
 
 
-class Halving:
+class MemoryBackoff:
     def __init__(self, what: str, most: int) -> None:
         self.what, self.most = what, most
 
