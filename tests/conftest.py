@@ -44,7 +44,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def without_umap(monkeypatch):
     """Compiling it takes longer than all the other figures together, so one test draws it."""
-    monkeypatch.setattr("uwfmil.report.plots.FEWEST_UMAP_POINTS", 10**6)
+    monkeypatch.setattr("uwfmil.report.drawing.plots.FEWEST_UMAP_POINTS", 10**6)
 
 
 @pytest.fixture(scope="session")

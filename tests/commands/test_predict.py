@@ -20,7 +20,7 @@ from uwfmil.core.spreadsheet import read_csv
 from uwfmil.core.version import FORMATS
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
-from uwfmil.report.heatmaps import backdrop
+from uwfmil.report.drawing.heatmaps import backdrop
 from uwfmil.shards.index import read_index
 
 pytestmark = pytest.mark.xdist_group("predict")
@@ -165,7 +165,7 @@ def test_an_image_with_burned_in_text_is_used_but_never_shown(cohort, encoder, w
     shown, load = [], load_canvas
     for module in ("heatmaps", "contact"):
         monkeypatch.setattr(
-            f"uwfmil.report.{module}.load_canvas", lambda path, how: shown.append(path) or load(path, how)
+            f"uwfmil.report.drawing.{module}.load_canvas", lambda path, how: shown.append(path) or load(path, how)
         )
     uwfmil("check", "in", "--folds=2")
     uwfmil("shard", "in", "--set=size=224", "--set=max_rejected=1")

@@ -13,7 +13,7 @@ from support import CLASSES, SMALL, stamps, uwfmil, write_cohort
 from uwfmil import load_results
 from uwfmil.cohort.synthetic import GRADES
 from uwfmil.core.spreadsheet import read_csv, write_csv
-from uwfmil.report.shortcuts import colour_score
+from uwfmil.report.sections.shortcuts import colour_score
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
 pytestmark = [pytest.mark.xdist_group("clinical"), pytest.mark.slow]
@@ -56,7 +56,7 @@ def study(tmp_path_factory, encoder):
     (folder / "s.toml").write_text(STUDY)
     flags = folder / "s.toml", "--encoder", encoder, *SMALL, "--allow=missing", "--cache", folder / "cache"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("uwfmil.report.plots.FEWEST_UMAP_POINTS", 10**6)
+        patch.setattr("uwfmil.report.drawing.plots.FEWEST_UMAP_POINTS", 10**6)
         ran = uwfmil("sweep", *flags, "--out", folder / "out")
     return folder, flags, ran
 

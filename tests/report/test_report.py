@@ -18,11 +18,13 @@ from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.imaging.colours import colour_histogram
 from uwfmil.imaging.settings import Images
 from uwfmil.method import RECIPES, Method
-from uwfmil.report import heatmaps, paper, tables
-from uwfmil.report.collected import ArmResults
-from uwfmil.report.comparisons import compare
-from uwfmil.report.grid import Grid
-from uwfmil.report.participants import participant_tables
+from uwfmil.report.drawing import heatmaps
+from uwfmil.report.results.collected import ArmResults
+from uwfmil.report.results.comparisons import compare
+from uwfmil.report.sections import paper
+from uwfmil.report.sections import scores as tables
+from uwfmil.report.sections.participants import participant_tables
+from uwfmil.report.tables.text_table import TextTable
 from uwfmil.workflows.sweep.definition import define
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
@@ -109,7 +111,7 @@ def test_the_settings_past_the_paper_all_run_and_change_the_result(cohort, hub):
 def test_comparisons_are_adjusted_together(monkeypatch):
     arms = [SimpleNamespace(encoder=name, variant="default") for name in "abc"]
     p_values = iter([0.02, 0.01, 0.2])
-    monkeypatch.setattr("uwfmil.report.comparisons._difference", lambda *_: {"p": next(p_values)})
+    monkeypatch.setattr("uwfmil.report.results.comparisons._difference", lambda *_: {"p": next(p_values)})
     rows = compare(SimpleNamespace(contenders=arms))
     assert [row["p_holm"] for row in rows] == pytest.approx([0.04, 0.03, 0.2])
     assert [row["distinguishable"] for row in rows] == ["yes", "yes", "no"]
@@ -188,7 +190,7 @@ def test_the_last_16_pixels_are_in_no_tile_and_uniform_attention_looks_uniform()
 
 
 def test_text_stays_text_in_latex_and_markdown():
-    grid = Grid("g", "G", ["a", "b"], [["[x] 5%_\\input{y}", "1 ± 2"], ["<b>|*", "3"]], bold={(0, 1)})
+    grid = TextTable("g", "G", ["a", "b"], [["[x] 5%_\\input{y}", "1 ± 2"], ["<b>|*", "3"]], bold={(0, 1)})
     assert r"{[}x{]} 5\%\_\textbackslash{}input\{y\} & \textbf{1 $\pm$ 2} \\" in grid.latex()
     assert r"| \<b\>\|\* | 3 |" in grid.markdown()
 

@@ -36,7 +36,7 @@ def test_a_threshold_meets_its_target_on_validation_and_on_average_on_new_cases(
     new = drawn(rng, 20_000)
 
     def share(answers):
-        return (answers.said == answers.positive)[answers.positive == (kind == "sensitivity")].mean()
+        return (answers.predicted == answers.positive)[answers.positive == (kind == "sensitivity")].mean()
 
     for _ in range(400):
         threshold, count = threshold_for(kind, 0.9, seen := drawn(rng, 2 * cases))
@@ -47,8 +47,8 @@ def test_a_threshold_meets_its_target_on_validation_and_on_average_on_new_cases(
 
 def test_tied_scores_still_meet_the_target():
     answers = Answers(np.arange(40) < 20, np.full(40, 0.5), None)
-    assert answers.at(threshold_for("sensitivity", 0.9, answers)[0]).said.all()
-    assert not answers.at(threshold_for("specificity", 0.9, answers)[0]).said.any()
+    assert answers.at(threshold_for("sensitivity", 0.9, answers)[0]).predicted.all()
+    assert not answers.at(threshold_for("specificity", 0.9, answers)[0]).predicted.any()
 
 
 def test_a_patient_is_their_worst_image_and_net_benefit_is_as_worked():
@@ -57,7 +57,7 @@ def test_a_patient_is_their_worst_image_and_net_benefit_is_as_worked():
     )
     places, worst = worst_of_each(answers, np.array([7, 7, 3, 3, 9]))
     assert (places.tolist(), worst.score.tolist()) == ([2, 0, 4], [0.3, 0.9, 0.6])
-    assert worst.positive.tolist() == worst.said.tolist() == [False, True, True]
+    assert worst.positive.tolist() == worst.predicted.tolist() == [False, True, True]
     assert net_benefit(answers, np.array([0.2, 0.5])) == pytest.approx([(2 - 2 * 0.25) / 5, (1 - 1) / 5])
 
 

@@ -147,7 +147,7 @@ def swept(cohort, encoder, tmp_path_factory):
     write_csv(folder / "t.csv", list(rows[0]), rows)
     (folder / "s.toml").write_text(STUDY)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("uwfmil.report.plots.FEWEST_UMAP_POINTS", 10**6)
+        patch.setattr("uwfmil.report.drawing.plots.FEWEST_UMAP_POINTS", 10**6)
         ran = uwfmil("sweep", folder / "s.toml", *SMALL, "--encoder", encoder, "--seeds=1", "--out", folder / "out")
     assert all(f"\nd, {name}\n" in ran.out for name in ("size", "ill", "signs"))
     return api.load_results(folder / "out")

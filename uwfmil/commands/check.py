@@ -16,7 +16,7 @@ from uwfmil.core.messages import counted, progress
 from uwfmil.features.prepare import Manifest, inspect_image
 from uwfmil.imaging.reasons import Reason, Why
 from uwfmil.imaging.settings import Images
-from uwfmil.report.contact import draw_contact_sheet
+from uwfmil.report.drawing.contact import draw_contact_sheet
 from uwfmil.shards.sources import in_shards, overlap_note
 from uwfmil.targets.labels import Flagger
 

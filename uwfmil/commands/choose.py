@@ -10,7 +10,7 @@ from uwfmil.core.spreadsheet import read_csv
 from uwfmil.mil.ensemble import Ensemble
 from uwfmil.mil.places import MODELS, sweeps_holding
 from uwfmil.mil.stored import read_card
-from uwfmil.report.selection import SELECTED
+from uwfmil.report.results.selection import SELECTED
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
 

@@ -146,12 +146,12 @@ def _referral(card: ModelCard, prediction: Prediction) -> Json:
     (answers,) = card.target.questions(Scored(said, said, prediction.probabilities[None]), card.referable).values()
     if card.referral_threshold is not None:
         answers = answers.at(card.referral_threshold)
-    return {"referable": "yes" if answers.said[0] else "no", "referable_probability": float(answers.score[0])}
+    return {"referable": "yes" if answers.predicted[0] else "no", "referable_probability": float(answers.score[0])}
 
 
 def _draw(listing: Listing, entry: Entry, prediction: Prediction, images: Images, method: Method, folder: Path) -> None:
     """Its views side by side, each over its legend."""
-    from uwfmil.report.heatmaps import VIEWS, backdrop, legend_strip, overlay
+    from uwfmil.report.drawing.heatmaps import VIEWS, backdrop, legend_strip, overlay
 
     assert prediction.tiles is not None
     grey, layout, views = backdrop(listing.path(entry), images, 768), prediction.layout, []

@@ -6,12 +6,12 @@ from uwfmil.cohort.splits import describe_split
 from uwfmil.core.messages import interval_text, score_text
 from uwfmil.heads.settings import RIDGE_IGNORES
 from uwfmil.method import dotted
-from uwfmil.report.clinical_views import clinical_tables
-from uwfmil.report.collected import Data
-from uwfmil.report.grid import Grid, markdown_text
-from uwfmil.report.methods import method_text
-from uwfmil.report.participants import participant_tables
-from uwfmil.report.results import summarise
+from uwfmil.report.results.collected import TargetResults
+from uwfmil.report.sections.clinical import clinical_tables
+from uwfmil.report.sections.methods import method_text
+from uwfmil.report.sections.participants import participant_tables
+from uwfmil.report.tables.csv_files import summarise
+from uwfmil.report.tables.text_table import TextTable, markdown_text
 
 LIMITS = [
     "It is research software's output, and not a medical device.",
@@ -23,7 +23,7 @@ LIMITS = [
 ]
 
 
-def describe_model(data: Data, fitting: str, limits: Sequence[str], code: str) -> str:
+def describe_model(data: TargetResults, fitting: str, limits: Sequence[str], code: str) -> str:
     """In Markdown. `fitting` says how the final head was fitted, and `limits` are this model's own."""
     (arm,), target = data.arms, data.cohort.target
     rows = [summarise(data, arm, metric) for metric in data.metrics]
@@ -37,9 +37,9 @@ def describe_model(data: Data, fitting: str, limits: Sequence[str], code: str) -
         *(grid.markdown() for grid in (flow, cohort) if grid.rows),
         f"## Encoder and method\n\n{markdown_text(method_text(data, [arm], fitting))}",
         f"## Expected scores\n\nFrom {describe_split(data.cohort)}. Each fold's head had fewer images than this one.",
-        Grid("", "", ["Score", "Value", "95% interval"], scores).markdown(),
+        TextTable("", "", ["Score", "Value", "95% interval"], scores).markdown(),
         *(f"{grid.markdown()}\n{grid.caption}" for grid in list(clinical_tables(data, [arm]))[:1] if grid.rows),
         "## Limits\n\n" + "\n".join(f"- {line}" for line in (*map(markdown_text, limits), *LIMITS)),
-        "## Settings\n\n" + Grid("", "", ["Setting", "Value"], settings, labels=2).markdown(),
+        "## Settings\n\n" + TextTable("", "", ["Setting", "Value"], settings, labels=2).markdown(),
     ]
     return "\n\n".join(part.strip() for part in parts) + "\n"

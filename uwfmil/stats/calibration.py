@@ -7,14 +7,14 @@ import numpy as np
 
 from uwfmil.core.arrays import Array
 from uwfmil.stats.decision import TEMPERATURES, Decision, log_loss
-from uwfmil.stats.screening import SUREST, Answers
+from uwfmil.stats.screening import MIN_PROBABILITY, Answers
 
 Sums = Callable[[Array], Array]  # [cases, values] to their totals in the sample, and then in each resample
 
 
 def calibration(answers: Answers, sums: Sums) -> dict[str, Array]:
     """The slope of the outcome on the logit, and the intercept with that slope held at 1."""
-    sure = np.clip(answers.score, SUREST, 1 - SUREST)
+    sure = np.clip(answers.score, MIN_PROBABILITY, 1 - MIN_PROBABILITY)
     logit, ones, positive = np.log(sure / (1 - sure)), np.ones(len(sure)), answers.positive
     undefined = sums(ones[:, None])[:, 0] * np.nan
     if positive.all() or not positive.any():

@@ -8,22 +8,22 @@ from uwfmil.core.arrays import Array
 
 # Each proportion, as the cell that it counts and the other cell of its denominator.
 PROPORTIONS = {"sensitivity": ("tp", "fn"), "specificity": ("tn", "fp"), "ppv": ("tp", "fp"), "npv": ("tn", "fn")}
-SUREST = 1e-12  # probabilities are kept this far from 0 and 1, so that their logits are finite
+MIN_PROBABILITY = 1e-12  # probabilities are kept this far from 0 and 1, so that their logits are finite
 
 
 class Answers(NamedTuple):
     positive: Array
     score: Array  # the probability of yes
-    said: Array
+    predicted: Array
 
     def at(self, threshold: float) -> "Answers":
-        return self._replace(said=self.score >= threshold)
+        return self._replace(predicted=self.score >= threshold)
 
     def take(self, kept: Array) -> "Answers":
         return Answers(*(part[kept] for part in self))
 
     def cells(self) -> dict[str, Array]:
-        yes, said = self.positive, self.said
+        yes, said = self.positive, self.predicted
         return {"tp": yes & said, "fp": ~yes & said, "fn": yes & ~said, "tn": ~yes & ~said}
 
 

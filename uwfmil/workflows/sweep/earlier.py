@@ -9,7 +9,7 @@ from uwfmil.cohort.folders import OUTPUT_MARK
 from uwfmil.core.errors import listed
 from uwfmil.core.files import DamagedFile, file_name
 from uwfmil.core.messages import say
-from uwfmil.report.results import TABLE_FILES
+from uwfmil.report.tables.csv_files import TABLE_FILES
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.stamps import Known, Stamps, size_in
 from uwfmil.workflows.sweep.steps.merge import REPORT_FOLDERS

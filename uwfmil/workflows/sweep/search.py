@@ -8,7 +8,7 @@ from typing import Any
 from uwfmil.core.config import nested, validated
 from uwfmil.core.errors import InputError, listed
 from uwfmil.method import Method
-from uwfmil.report.selection import SELECTED
+from uwfmil.report.results.selection import SELECTED
 from uwfmil.workflows.sweep.settings import Study, Variant
 
 MOST_COMBINATIONS = 500

@@ -17,9 +17,9 @@ from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted
 from uwfmil.core.version import REVISIONS
-from uwfmil.report.collected import Data
-from uwfmil.report.operating import aim_of, shortfall
-from uwfmil.report.results import write_results
+from uwfmil.report.results.collected import TargetResults
+from uwfmil.report.results.operating import aim_of, shortfall
+from uwfmil.report.tables.csv_files import write_results
 from uwfmil.stats.screening import threshold_for
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
@@ -79,7 +79,7 @@ class TrainStep(Step):
             published=[model, *write_results(collected, folder.out)], result={"weights": here.weights.sha256}
         )
 
-    def _on_everything(self, run: "Run", data: Data) -> "Run":
+    def _on_everything(self, run: "Run", data: TargetResults) -> "Run":
         from uwfmil.mil.fit import Part, Problem
 
         rows, labels = np.array(data.audit.usable), data.labels(data.audit.usable)
@@ -87,7 +87,7 @@ class TrainStep(Step):
         return replace(run, problem=Problem(target, Part(rows, labels), nothing, self.head.seed), test_rows=rows[:0])
 
 
-def _out_of_fold(data: Data) -> "OutOfFold":
+def _out_of_fold(data: TargetResults) -> "OutOfFold":
     """As many steps as the folds took, so that the final head is about as sure of itself as theirs were."""
     from uwfmil.mil.final import OutOfFold
 
@@ -97,7 +97,7 @@ def _out_of_fold(data: Data) -> "OutOfFold":
     return OutOfFold(np.concatenate(outputs), np.concatenate(labels), math.ceil(steps / len(data.audit.usable)))
 
 
-def _card(run: "Run", final: "Final", data: Data, epochs: int, code: str) -> "ModelCard":
+def _card(run: "Run", final: "Final", data: TargetResults, epochs: int, code: str) -> "ModelCard":
     from uwfmil.report.card import describe_model
 
     target, aim, referable = run.problem.target, aim_of(data), data.clinical.referable
@@ -119,7 +119,7 @@ def _card(run: "Run", final: "Final", data: Data, epochs: int, code: str) -> "Mo
     return card.model_copy(update={**changes, "description": describe_model(data, fitting, limits, code)})
 
 
-def _fitting(run: "Run", data: Data, epochs: int, thresholds: dict[str, float]) -> str:
+def _fitting(run: "Run", data: TargetResults, epochs: int, thresholds: dict[str, float]) -> str:
     if run.method.head.is_ridge:
         text, held_out = "Ridge regression was fitted to all the images.", data.leaving_out
     else:

@@ -19,7 +19,7 @@ from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.store import ArrayStore
-from uwfmil.report.collected import has_held_out
+from uwfmil.migrations.run_outputs import has_held_out
 from uwfmil.workflows.sweep.feature_set import FeatureSet, Resolved, unsound
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 

@@ -18,10 +18,10 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.core.version import code_version
-from uwfmil.report.collected import ArmResults, Collected, Data
-from uwfmil.report.results import write_results
-from uwfmil.report.selection import counted_once, selected_arms
+from uwfmil.report.results.collected import ArmResults, SweepResults, TargetResults
+from uwfmil.report.results.selection import counted_once, selected_arms
 from uwfmil.report.settings import Clinical, Report
+from uwfmil.report.tables.csv_files import write_results
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
@@ -90,12 +90,12 @@ class PlannedSweep:
             for note in self.ledger.result(task.key).get("notes", [])
         ]
 
-    def _data(self) -> Iterator[Data]:
+    def _data(self) -> Iterator[TargetResults]:
         for task, step in self.plan.steps(SplitStep):
             if self.ledger.is_intact(task):
                 whole, (audit, facts) = self.folder.cohort(step.cohort), self.folder.split(task.key)
                 for target, cohort in whole.by_target.items():
-                    yield Data(
+                    yield TargetResults(
                         dataset=step.dataset,
                         target_name=target,
                         cohort=cohort,
@@ -112,7 +112,7 @@ class PlannedSweep:
         families = grouped((head.family(), (task, head)) for task, head in heads)
         return [pair for family in families.values() for pair in family]
 
-    def collect(self) -> Collected:
+    def collect(self) -> SweepResults:
         datasets, missing = {(data.dataset, data.target_name): data for data in self._data()}, []
         arms: dict[tuple[object, ...], ArmResults] = {}
         for task, head in self._heads():
@@ -130,7 +130,7 @@ class PlannedSweep:
             own = (arm for key, arm in arms.items() if key[:2] == names)
             data.every_arm = sorted(own, key=lambda arm: not arm.is_base)
             data.every_arm = [counted_once(arm) for arm in (*data.every_arm, *selected_arms(data))]
-        return Collected(list(datasets.values()), missing, self.last.report, self.plan.code, gpu_hours(self.ledger))
+        return SweepResults(list(datasets.values()), missing, self.last.report, self.plan.code, gpu_hours(self.ledger))
 
     def _empty_arm(self, head: HeadStep) -> ArmResults:
         return ArmResults(
@@ -167,7 +167,7 @@ class PlannedSweep:
         write_json(self._record, {"key": self._key, "missing": collected.missing})
         written.append(self._record)
         if draw and any(data.finished for data in collected.datasets):
-            from uwfmil.report.page import write_report
+            from uwfmil.report.page.write import write_report
 
             written.append(write_report(collected, out))
         if collected.missing:

@@ -1,6 +1,6 @@
 """The items of TRIPOD+AI (Collins et al., BMJ 2024), in our words: where each is, and what we cannot know."""
 
-from uwfmil.report.grid import Grid
+from uwfmil.report.tables.text_table import TextTable
 
 # An item's number, its subject, where the report covers it, and what is left for the authors.
 ITEMS = [
@@ -10,7 +10,7 @@ ITEMS = [
     ("7", "Data preparation", "Methods", "Any selection or quality control before the table was made"),
     ("8", "Outcome", "The split", "How labels were defined, who graded them, and what the graders could see"),
     ("9", "Predictors", "Methods", "The device, and how the images were taken"),
-    ("10", "Example size", "The split", "Why this many are enough"),
+    ("10", "Sample size", "The split", "Why this many are enough"),
     ("11", "Missing data", "Missing values", "Why values are missing"),
     ("12", "Analysis", "Methods", "Any settings that were tried outside this study"),
     ("13", "Class imbalance", "Methods, Calibration", ""),
@@ -29,7 +29,7 @@ ITEMS = [
 ]
 
 
-def checklist() -> Grid:
+def checklist() -> TextTable:
     header = ["Item", "Subject", "In this report", "Only the authors can supply"]
     caption = "Submit the official checklist too: this is a guide to filling it in."
-    return Grid("tripod-ai", "TRIPOD+AI: what is here, and what you must add", header, ITEMS, caption, labels=4)
+    return TextTable("tripod-ai", "TRIPOD+AI: what is here, and what you must add", header, ITEMS, caption, labels=4)

@@ -17,9 +17,9 @@ from uwfmil.core.errors import InputError
 from uwfmil.imaging.canvas import BLACK, load_canvas
 from uwfmil.imaging.pixels import content_hash
 from uwfmil.imaging.settings import Images
-from uwfmil.report.attention import attended
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.style import short, wrapped
+from uwfmil.report.drawing.style import short, wrapped
+from uwfmil.report.results.attention import attended
+from uwfmil.report.results.collected import ArmResults, TargetResults
 
 DOUBLINGS = 3  # the fixed scale runs from an eighth of a uniform share to eight times it
 OPACITY = 0.5
@@ -87,7 +87,7 @@ def overlay(grey: Array, weights: Array, coords: Array, tile: int, canvas: Array
     return (255 * np.where(np.isnan(heat)[..., None], under, mixed)).astype(np.uint8)
 
 
-def heatmap_grid(data: Data, arms: list[ArmResults], view: View) -> Figure:
+def heatmap_grid(data: TargetResults, arms: list[ArmResults], view: View) -> Figure:
     """A row an encoder and a column a class. The examples are the first test images, not chosen ones."""
     fold = arms[0].runs[0].fold
     runs = [(arm, run) for arm in arms if (run := next((run for run in arm.runs if run.fold == fold), None))]

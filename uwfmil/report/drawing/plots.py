@@ -18,16 +18,16 @@ from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.core.messages import metric_title, say
-from uwfmil.report.attention import concentration
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.results import summarise
-from uwfmil.report.style import colour, panels, short, wrapped
+from uwfmil.report.drawing.style import colour, panels, short, wrapped
+from uwfmil.report.results.attention import concentration
+from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.tables.csv_files import summarise
 
 GRID = np.linspace(0, 1, 201)
 FEWEST_UMAP_POINTS = 10
 
 
-def scores(data: Data) -> Figure:
+def scores(data: TargetResults) -> Figure:
     arms = data.finished
     figure, (axes,) = panels(1, size=(9, 0.9 + 0.36 * len(arms)))
     for place, arm in enumerate(arms):
@@ -42,7 +42,7 @@ def scores(data: Data) -> Figure:
     return figure
 
 
-def confusions(data: Data, arms: list[ArmResults]) -> Figure:
+def confusions(data: TargetResults, arms: list[ArmResults]) -> Figure:
     names = [short(name, 14) for name in data.cohort.classes]
     figure, all_axes = panels(len(arms))
     for axes, arm in zip(all_axes, arms, strict=True):
@@ -94,7 +94,7 @@ CURVES = [
 ]
 
 
-def curves(data: Data, arms: list[ArmResults]) -> Figure:
+def curves(data: TargetResults, arms: list[ArmResults]) -> Figure:
     """A row for each class against the rest."""
     asked = [[data.cohort.target.detections(run.tested.scored) for run in arm.runs] for arm in arms]
     labels = [label for label in asked[0][0] if any(run[label][0].any() for run in asked[0])][:8]
@@ -112,7 +112,7 @@ def curves(data: Data, arms: list[ArmResults]) -> Figure:
     return figure
 
 
-def learning(data: Data, arms: list[ArmResults]) -> Figure:
+def learning(data: TargetResults, arms: list[ArmResults]) -> Figure:
     figure, all_axes = panels(2 * len(arms), columns=4, size=(2.5, 2.3))
     for index, arm in enumerate(arms):
         titles = {"train_loss": "training loss", "val_score": f"validation {metric_title(data.primary)}"}
@@ -141,7 +141,7 @@ def spread(arms: list[ArmResults]) -> Figure:
     return figure
 
 
-def bag_space(data: Data, arms: list[ArmResults]) -> Figure:
+def bag_space(data: TargetResults, arms: list[ArmResults]) -> Figure:
     if min(len(arm.runs[0].tested.rows) for arm in arms) < FEWEST_UMAP_POINTS:
         raise InputError(f"UMAP needs at least {FEWEST_UMAP_POINTS} test images in a fold.")
     figure, all_axes = panels(len(arms))
@@ -165,4 +165,42 @@ def bag_space(data: Data, arms: list[ArmResults]) -> Figure:
     figure.legend(
         handles.values(), [short(data.groups[0][label]) for label in handles], loc="outside lower center", ncols=5
     )
+    return figure
+
+
+def _points(arm: ArmResults) -> tuple[Array, Array]:
+    """Each test image's true value, and its mean prediction."""
+    parts = [(run.tested.rows, *run.tested.scored[:2]) for run in arm.runs]
+    rows, truth, predicted = map(np.concatenate, zip(*parts, strict=True))
+    _, first, image = np.unique(rows, return_index=True, return_inverse=True)
+    return truth[first], np.bincount(image, predicted) / np.bincount(image)
+
+
+def _dots(axes: Any, x: Array, y: Array) -> None:
+    axes.scatter(x, y, s=14 if len(x) < 500 else 3, color=colour(0), alpha=0.6, linewidths=0, rasterized=len(x) > 5000)
+
+
+def scatter(arms: list[ArmResults]) -> Figure:
+    figure, all_axes = panels(len(arms))
+    for axes, arm in zip(all_axes, arms, strict=True):
+        truth, predicted = _points(arm)
+        _dots(axes, truth, predicted)
+        ends = truth.min(), truth.max()
+        axes.plot(ends, ends, ":", color="#666666")
+        axes.set(title=wrapped(arm.label), xlabel="true", ylabel="predicted")
+    return figure
+
+
+def bland_altman(arms: list[ArmResults]) -> Figure:
+    figure, all_axes = panels(len(arms))
+    for axes, arm in zip(all_axes, arms, strict=True):
+        truth, predicted = _points(arm)
+        gaps = predicted - truth
+        _dots(axes, (truth + predicted) / 2, gaps)
+        for side in (-1, 0, 1):
+            level = gaps.mean() + 1.96 * side * gaps.std(ddof=1)
+            axes.axhline(level, color="#666666", linestyle="--" if side else "-", linewidth=1)
+            axes.annotate(f"{level:.3g}", (1, level), xycoords=axes.get_yaxis_transform(), ha="right", va="bottom")
+        axes.margins(y=0.12)
+        axes.set(title=wrapped(arm.label), xlabel="mean of the two", ylabel="predicted − true")
     return figure

@@ -6,25 +6,25 @@ from functools import reduce
 import numpy as np
 
 from uwfmil.core.grouping import grouped
-from uwfmil.report.collected import ArmResults, Data, RunResult
+from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
 from uwfmil.stats.metrics import merit
 
 SELECTED = "selected"
 
 
-def selected_arms(data: Data) -> list[ArmResults]:
+def selected_arms(data: TargetResults) -> list[ArmResults]:
     grids = grouped(((arm.encoder, arm.fraction), arm) for arm in data.every_arm if arm.is_candidate)
     return [_selected(data, arms) for arms in grids.values()]
 
 
-def _selected(data: Data, arms: list[ArmResults]) -> ArmResults:
+def _selected(data: TargetResults, arms: list[ArmResults]) -> ArmResults:
     """A seed and fold has no choice until all its candidates have finished."""
     rivals = grouped(((run.seed, run.fold), replace(run, chosen=arm.variant)) for arm in arms for run in arm.runs)
     runs = [_best(data, each) for _, each in sorted(rivals.items()) if len(each) == len(arms)]
     return replace(arms[0], variant=SELECTED, runs=runs, is_candidate=False, is_selected=True)
 
 
-def _best(data: Data, runs: list[RunResult]) -> RunResult:
+def _best(data: TargetResults, runs: list[RunResult]) -> RunResult:
     """On the images that all of them held out, since a ridge head holds out more. Of equals, the first."""
     held_out = [run.held_out for run in runs if run.held_out]
     assert len(held_out) == len(runs)

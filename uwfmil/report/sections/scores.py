@@ -5,21 +5,21 @@ import numpy as np
 from uwfmil.core.files import Json
 from uwfmil.core.messages import interval_text, mean_text, metric_title
 from uwfmil.method import departures
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.comparisons import compare, p_text
-from uwfmil.report.grid import Grid
-from uwfmil.report.paper import reported
-from uwfmil.report.results import summarise, summarise_baseline
-from uwfmil.report.selection import SELECTED
+from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.results.comparisons import compare, p_text
+from uwfmil.report.results.selection import SELECTED
+from uwfmil.report.sections.paper import reported
+from uwfmil.report.tables.csv_files import summarise, summarise_baseline
+from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.metrics import merit
 
 
-def _cell(data: Data, row: Json) -> str:
+def _cell(data: TargetResults, row: Json) -> str:
     incomplete = any(len(arm.runs) < arm.planned for arm in data.arms)
     return mean_text(row["mean"], row["std"], row["n"], row["planned"], count=incomplete)
 
 
-def _scores(data: Data, arms: list[ArmResults], name: str, title: str) -> Grid:
+def _scores(data: TargetResults, arms: list[ArmResults], name: str, title: str) -> TextTable:
     found = [[summarise(data, arm, metric) for metric in data.metrics] for arm in arms]
     header = ["Encoder", *map(data.cohort.target.title, data.metrics)]
     rows = [[arm.label, *(_cell(data, cell) for cell in cells)] for arm, cells in zip(arms, found, strict=True)]
@@ -38,10 +38,10 @@ def _scores(data: Data, arms: list[ArmResults], name: str, title: str) -> Grid:
         caption += " The last column is quoted from Gong et al., and was not measured here."
     if data.baselines:
         rows.append(["Predicting the mean", *(_cell(data, summarise_baseline(data, name)) for name in data.metrics)])
-    return Grid(name, title, header, rows, caption, bold=bold)
+    return TextTable(name, title, header, rows, caption, bold=bold)
 
 
-def detail_table(data: Data) -> Grid:
+def detail_table(data: TargetResults) -> TextTable:
     """Each label's scores, of which the others are means."""
     classes, metrics = data.cohort.classes, data.cohort.target.class_metrics
     rows = [
@@ -50,10 +50,12 @@ def detail_table(data: Data) -> Grid:
         for label in classes
     ]
     header = ["Encoder", "Label", *map(metric_title, metrics)]
-    return Grid("labels", "Each label", header, rows if metrics else [], "Thresholds are in results.csv.", labels=2)
+    return TextTable(
+        "labels", "Each label", header, rows if metrics else [], "Thresholds are in results.csv.", labels=2
+    )
 
 
-def score_tables(data: Data) -> list[Grid]:
+def score_tables(data: TargetResults) -> list[TextTable]:
     grids = [_scores(data, [arm for arm in data.arms if arm.is_base], "encoders", "Encoders")]
     if varied := {arm.encoder for arm in data.arms if not arm.is_base}:
         # With the rows that they vary, or a variant that lost to its own default could be in bold.
@@ -66,7 +68,7 @@ def _is_frozen_twin(arm: ArmResults, tuned: ArmResults) -> bool:
     return is_alike and arm.encoder == tuned.encoder and not (arm.method.finetune.blocks or arm.is_selected)
 
 
-def _tuning_table(data: Data) -> Grid:
+def _tuning_table(data: TargetResults) -> TextTable:
     """Only of arms that differ in nothing else, or the head's gain would be credited to fine-tuning."""
     rows = []
     for tuned in (arm for arm in data.contenders if arm.method.finetune.blocks and not arm.is_selected):
@@ -77,10 +79,10 @@ def _tuning_table(data: Data) -> Grid:
         ["Encoder", "Frozen", "Fine-tuned", "Difference"],
         f"{metric_title(data.primary)} on the test images.",
     )
-    return Grid("fine-tuning", "Partial fine-tuning", header, rows, caption)
+    return TextTable("fine-tuning", "Partial fine-tuning", header, rows, caption)
 
 
-def comparison_table(data: Data) -> Grid:
+def comparison_table(data: TargetResults) -> TextTable:
     rows = []
     for row in compare(data):
         gap = f"{row['difference']:.3f}", interval_text(row["low"], row["high"])
@@ -91,4 +93,4 @@ def comparison_table(data: Data) -> Grid:
         "or more, the noise of training. Each interval stands alone, while p is Holm-adjusted for the whole table, "
         "so the two can disagree."
     )
-    return Grid("comparisons", "Which gaps are real", header, rows, caption, labels=2)
+    return TextTable("comparisons", "Which gaps are real", header, rows, caption, labels=2)

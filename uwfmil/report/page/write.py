@@ -14,19 +14,19 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json, file_name, write_bytes, write_text
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import interval_text, metric_title, say
-from uwfmil.report.attention import write_weights
-from uwfmil.report.collected import Collected, Data
-from uwfmil.report.comparisons import compare, in_words
-from uwfmil.report.grid import Grid
-from uwfmil.report.methods import methods_paragraphs, provenance
-from uwfmil.report.results import summarise, summarise_baseline
-from uwfmil.report.sections import SECTIONS, Illustration, Section
-from uwfmil.report.shortcuts import Flag
-from uwfmil.report.style import STYLE
+from uwfmil.report.drawing.style import STYLE
+from uwfmil.report.results.attention import write_weights
+from uwfmil.report.results.collected import SweepResults, TargetResults
+from uwfmil.report.results.comparisons import compare, in_words
+from uwfmil.report.sections.contents import SECTIONS, Illustration, Section
+from uwfmil.report.sections.methods import methods_paragraphs, provenance
+from uwfmil.report.sections.shortcuts import Flag
+from uwfmil.report.tables.csv_files import summarise, summarise_baseline
+from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.metrics import merit
 
 
-def write_report(collected: Collected, out: Path) -> Path:
+def write_report(collected: SweepResults, out: Path) -> Path:
     for folder in ("tables", "figures", "attention"):
         make_picture_folder(out / folder)
     stems = _distinct([data.name for data in collected.datasets])
@@ -34,7 +34,7 @@ def write_report(collected: Collected, out: Path) -> Path:
         chapters = [_chapter(data, collected, out, stem) for data, stem in zip(collected.datasets, stems, strict=True)]
     for grid in (closing := provenance(collected)):
         grid.write(out / "tables", grid.name)
-    loader = jinja2.PackageLoader("uwfmil.report", "")
+    loader = jinja2.PackageLoader("uwfmil.report.page", "")
     page = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(
         "page.html"
     )
@@ -42,8 +42,8 @@ def write_report(collected: Collected, out: Path) -> Path:
     return out / "report.html"
 
 
-def _chapter(data: Data, collected: Collected, out: Path, stem: str) -> Json:
-    shown: dict[Section, list[Grid | Illustration]] = {}
+def _chapter(data: TargetResults, collected: SweepResults, out: Path, stem: str) -> Json:
+    shown: dict[Section, list[TextTable | Illustration]] = {}
     flags = []
     sections = [section for section in SECTIONS if data.finished or not section.needs_runs]
     for number, section in enumerate(sections, 1):
@@ -74,7 +74,7 @@ def _distinct(names: list[str]) -> list[str]:
     ]
 
 
-def _headline(data: Data) -> list[str]:
+def _headline(data: TargetResults) -> list[str]:
     scored = [(row, arm) for arm in data.contenders if (row := summarise(data, arm, data.primary))["n"]]
     if not scored:
         return ["No run has a score yet."]

@@ -6,17 +6,17 @@ from matplotlib.figure import Figure
 
 from uwfmil.core.files import Json
 from uwfmil.core.messages import interval_text, score_text
-from uwfmil.report.clinical import ALL, CURVE, clinical_rows, decision_curves
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.grid import Grid
-from uwfmil.report.operating import aim_of
-from uwfmil.report.style import colour, panels, short
+from uwfmil.report.drawing.style import colour, panels, short
+from uwfmil.report.results.clinical import ALL, CURVE, clinical_rows, decision_curves
+from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.results.operating import aim_of
+from uwfmil.report.tables.text_table import TextTable
 
 ACCURACY = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
 CALIBRATION = {"brier": "Brier score", "calibration_slope": "Slope", "calibration_intercept": "Intercept"}
 
 
-def clinical_tables(data: Data, arms: Sequence[ArmResults]) -> Iterator[Grid]:
+def clinical_tables(data: TargetResults, arms: Sequence[ArmResults]) -> Iterator[TextTable]:
     found = _by_line(data, arms)
     whole = {key: cells for key, cells in found.items() if key[3] == ALL}
     notes = dict.fromkeys(
@@ -45,7 +45,7 @@ def clinical_tables(data: Data, arms: Sequence[ArmResults]) -> Iterator[Grid]:
 Lines = dict[tuple[str, str, str, str], dict[str, Json]]  # by arm, question, level and group, and then by metric
 
 
-def _by_line(data: Data, arms: Sequence[ArmResults]) -> Lines:
+def _by_line(data: TargetResults, arms: Sequence[ArmResults]) -> Lines:
     labels, lines = {tuple(arm.keys.values()): arm.label for arm in arms}, Lines()
     for row in clinical_rows(data):
         if label := labels.get((row["encoder"], row["variant"], row["label_fraction"])):
@@ -53,12 +53,14 @@ def _by_line(data: Data, arms: Sequence[ArmResults]) -> Lines:
     return lines
 
 
-def _grid(name: str, title: str, lines: Lines, metrics: dict[str, str], caption: str) -> Grid:
+def _grid(name: str, title: str, lines: Lines, metrics: dict[str, str], caption: str) -> TextTable:
     rows = []
     for (label, question, level, group), cells in lines.items():
         counts = f"{cells['ppv']['positives']:,} of {cells['ppv']['cases']:,}"
         rows.append([label, question, level if group == ALL else group, counts, *(_cell(cells[m]) for m in metrics)])
-    return Grid(name, title, ["Encoder", "Positive", "By", "Positives", *metrics.values()], rows, caption, labels=3)
+    return TextTable(
+        name, title, ["Encoder", "Positive", "By", "Positives", *metrics.values()], rows, caption, labels=3
+    )
 
 
 def _cell(row: Json) -> str:
@@ -66,7 +68,7 @@ def _cell(row: Json) -> str:
     return f"{score_text(row['value'])} ({interval})" if interval else score_text(row["value"])
 
 
-def decision_figure(data: Data, arms: list[ArmResults]) -> Figure:
+def decision_figure(data: TargetResults, arms: list[ArmResults]) -> Figure:
     curves = [decision_curves(data, arm) for arm in arms]
     questions = list(curves[0])[:9]
     figure, all_axes = panels(len(questions), size=(6, 3.8) if len(questions) == 1 else (3.3, 3.0))

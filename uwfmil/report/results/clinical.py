@@ -8,9 +8,9 @@ import numpy as np
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.operating import Screened, aim_of, by_question, levels, shortfall
-from uwfmil.report.subgroups import tested_subgroups
+from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.results.operating import Screened, aim_of, by_question, levels, shortfall
+from uwfmil.report.results.subgroups import tested_subgroups
 from uwfmil.stats.bootstrap import mean_of_runs
 from uwfmil.stats.calibration import calibration
 from uwfmil.stats.screening import PROPORTIONS, Answers, net_benefit, worst_of_each
@@ -25,11 +25,11 @@ class Cases(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def clinical_rows(data: Data) -> list[Json]:
+def clinical_rows(data: TargetResults) -> list[Json]:
     return [row for arm in data.every_arm for level in levels(data) for row in _rows(data, arm, level)]
 
 
-def _rows(data: Data, arm: ArmResults, level: str) -> Iterator[Json]:
+def _rows(data: TargetResults, arm: ArmResults, level: str) -> Iterator[Json]:
     groups: dict[str, list[int] | None] = {ALL: None}
     if arm.fraction == data.fractions[-1] and not arm.is_candidate:
         shown = (each for each in tested_subgroups(data) if (each.column, level) != ("eye", "patient"))
@@ -56,7 +56,7 @@ def _pools(runs: list[Screened], units: Array, among: list[int] | None) -> list[
     return [Cases(rows, Answers(*parts)) for rows, *parts in joined]
 
 
-def _figures(data: Data, pools: list[Cases]) -> Iterator[Json]:
+def _figures(data: TargetResults, pools: list[Cases]) -> Iterator[Json]:
     each = [_resampled(data, pool) for pool in pools]
     for metric in each[0]:
         value, low, high, _ = data.resampler.interval(mean_of_runs([values[metric] for values in each]))
@@ -67,13 +67,13 @@ def _figures(data: Data, pools: list[Cases]) -> Iterator[Json]:
         yield {"metric": metric, "value": value, "low": low, "high": high}
 
 
-def _patients_behind(data: Data, pools: list[Cases], metric: str) -> int:
+def _patients_behind(data: TargetResults, pools: list[Cases], metric: str) -> int:
     counted = (np.any([answers.cells()[cell] for cell in PROPORTIONS[metric]], axis=0) for _, answers in pools)
     drawn = (data.resampler.place[pool.rows[kept]] for pool, kept in zip(pools, counted, strict=True))
     return min(len(np.unique(patients)) for patients in drawn if len(patients))
 
 
-def _resampled(data: Data, pool: Cases) -> dict[str, Array]:
+def _resampled(data: TargetResults, pool: Cases) -> dict[str, Array]:
     sums, answers = partial(data.resampler.sums, pool.rows), pool.answers
     parts = {**answers.cells(), "error": (answers.score - answers.positive) ** 2, "all": np.ones(len(pool.rows))}
     totals = dict(zip(parts, sums(np.column_stack(list(parts.values()))).T, strict=True))
@@ -82,7 +82,7 @@ def _resampled(data: Data, pool: Cases) -> dict[str, Array]:
         return {**found, "brier": totals["error"] / totals["all"], **calibration(answers, sums)}
 
 
-def decision_curves(data: Data, arm: ArmResults) -> dict[str, tuple[Array, Array]]:
+def decision_curves(data: TargetResults, arm: ArmResults) -> dict[str, tuple[Array, Array]]:
     """By question, at each of CURVE: the net benefit by image of the model, and of acting on everyone."""
     curves = {}
     for question, runs in by_question(data, arm.runs, "image").items():
@@ -93,7 +93,7 @@ def decision_curves(data: Data, arm: ArmResults) -> dict[str, tuple[Array, Array
     return curves
 
 
-def decision_rows(data: Data, arm: ArmResults) -> Iterator[Json]:
+def decision_rows(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
     for question, curves in decision_curves(data, arm).items():
         for probability, model, everyone in np.c_[CURVE, *curves].tolist():
             values = {"probability": probability, "net_benefit": model, "net_benefit_all": everyone}

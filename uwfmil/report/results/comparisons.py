@@ -6,14 +6,14 @@ import numpy as np
 
 from uwfmil.core.files import Json
 from uwfmil.core.messages import metric_title
-from uwfmil.report.collected import ArmResults, Data, RunResult
+from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
 from uwfmil.stats.bootstrap import holm, mean_of_runs
 from uwfmil.stats.metrics import merit
 
 LEVEL = 0.05
 
 
-def compare(data: Data) -> list[Json]:
+def compare(data: TargetResults) -> list[Json]:
     """One family of tests a data set, on its primary metric. The better of each pair comes first."""
     pairs = [
         (one, other)
@@ -29,7 +29,7 @@ def compare(data: Data) -> list[Json]:
     return rows
 
 
-def _difference(data: Data, one: ArmResults, other: ArmResults) -> Json | None:
+def _difference(data: TargetResults, one: ArmResults, other: ArmResults) -> Json | None:
     # With runs missing, only the folds that both have are the same test images.
     folds = {run.fold for run in one.runs} & {run.fold for run in other.runs}
     if not folds:
@@ -50,7 +50,7 @@ def _difference(data: Data, one: ArmResults, other: ArmResults) -> Json | None:
     return {**data.keys, "metric": data.primary, **names, "a": one.label, "b": other.label, **figures}
 
 
-def _seed_variance(data: Data, runs: list[RunResult]) -> float:
+def _seed_variance(data: TargetResults, runs: list[RunResult]) -> float:
     """Of the mean over seeds. One seed cannot show it."""
     seeds = sorted({run.seed for run in runs})
     means = [data.mean_scores([run for run in runs if run.seed == seed], data.primary)[0] for seed in seeds]

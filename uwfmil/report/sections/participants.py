@@ -4,23 +4,23 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.imaging.reasons import Reason
-from uwfmil.report.collected import Data
-from uwfmil.report.grid import Grid
-from uwfmil.report.subgroups import columns_of, subgroups
+from uwfmil.report.results.collected import TargetResults
+from uwfmil.report.results.subgroups import columns_of, subgroups
+from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import MIN_GROUPS
 
 UNKNOWN = "not known"
 
 
-def participant_tables(data: Data) -> Iterator[Grid]:
+def participant_tables(data: TargetResults) -> Iterator[TextTable]:
     yield from (flow_table(data), _split_table(data), _cohort_table(data), _missing_table(data))
 
 
-def _knows_patients(data: Data, rows: Iterable[int]) -> bool:
+def _knows_patients(data: TargetResults, rows: Iterable[int]) -> bool:
     return all(data.cohort.examples[row].patient for row in rows)
 
 
-def flow_table(data: Data) -> Grid:
+def flow_table(data: TargetResults) -> TextTable:
     cohort, used = data.cohort, data.cohort.patients(data.audit.usable)
     patient_of = cohort.left_out_patients | {example.name: example.patient for example in cohort.examples}
     reasons: dict[str, list[str]] = {}
@@ -35,18 +35,18 @@ def flow_table(data: Data) -> Grid:
     is_known = _knows_patients(data, data.audit.usable)
     rows = [[step, f"{images:,}", f"{people:,}" if is_known else UNKNOWN] for step, images, people in steps]
     caption = "A patient is left out where none of their images is used, and counts under the first reason."
-    return Grid("counts", "From input to result", ["Step", "Images", "Patients"], rows, caption if reasons else "")
+    return TextTable("counts", "From input to result", ["Step", "Images", "Patients"], rows, caption if reasons else "")
 
 
 def _range(values: Sequence[int]) -> str:
     return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,}–{max(values):,}"
 
 
-def _over_folds(data: Data) -> str:
+def _over_folds(data: TargetResults) -> str:
     return "Least to most, over the folds." if len(data.audit.folds) > 1 else ""
 
 
-def _split_table(data: Data) -> Grid:
+def _split_table(data: TargetResults) -> TextTable:
     cohort, rows = data.cohort, []
     for part in PARTS:
         folds = [fold[part] for fold in data.audit.folds]
@@ -54,10 +54,10 @@ def _split_table(data: Data) -> Grid:
         patients = _range([len(cohort.patients(own)) for own in folds]) if _knows_patients(data, folds[0]) else UNKNOWN
         rows.append([part, _range([len(own) for own in folds]), patients, *map(_range, classes)])
     header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
-    return Grid("splits", "The split", header, rows, _over_folds(data))
+    return TextTable("splits", "The split", header, rows, _over_folds(data))
 
 
-def _cohort_table(data: Data) -> Grid:
+def _cohort_table(data: TargetResults) -> TextTable:
     rows = []
     for column, value, members in subgroups(data):
         own = set(members)
@@ -67,10 +67,12 @@ def _cohort_table(data: Data) -> Grid:
     caption = (
         f"Images in each split. Values shared by fewer than {MIN_GROUPS} patients are left out. {_over_folds(data)}"
     )
-    return Grid("cohort", "The cohort by split", ["Column", "Value", "Patients", "Images", *PARTS], rows, caption, 2)
+    return TextTable(
+        "cohort", "The cohort by split", ["Column", "Value", "Patients", "Images", *PARTS], rows, caption, 2
+    )
 
 
-def _missing_table(data: Data) -> Grid:
+def _missing_table(data: TargetResults) -> TextTable:
     examples = [data.cohort.examples[row] for row in data.audit.usable]
     gaps = {"patient": sum(not example.patient for example in examples)}
     gaps |= {
@@ -78,4 +80,4 @@ def _missing_table(data: Data) -> Grid:
     }
     rows = [[name, f"{count:,} ({count / len(examples):.0%})"] for name, count in gaps.items()]
     caption = "Among the images used. Those with no label or no usable file are in the flow above. Nothing was imputed."
-    return Grid("missing", "Missing values", ["Column", "Images with none"], rows, caption)
+    return TextTable("missing", "Missing values", ["Column", "Images with none"], rows, caption)

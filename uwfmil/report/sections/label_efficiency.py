@@ -3,22 +3,22 @@
 from matplotlib.figure import Figure
 
 from uwfmil.core.messages import mean_text, metric_title, share_text
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.grid import Grid
-from uwfmil.report.results import summarise
-from uwfmil.report.style import colour, panels, short
+from uwfmil.report.drawing.style import colour, panels, short
+from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.tables.csv_files import summarise
+from uwfmil.report.tables.text_table import TextTable
 
 
-def _curve(data: Data, arm: ArmResults) -> list[ArmResults]:
+def _curve(data: TargetResults, arm: ArmResults) -> list[ArmResults]:
     same = [each for each in data.every_arm if (each.encoder, each.variant) == (arm.encoder, arm.variant)]
     return sorted(same, key=lambda each: each.fraction)
 
 
-def _shares(data: Data) -> list[str]:
+def _shares(data: TargetResults) -> list[str]:
     return [share_text(fraction) for fraction in data.fractions]
 
 
-def fraction_table(data: Data) -> Grid:
+def fraction_table(data: TargetResults) -> TextTable:
     rows = []
     for arm in data.contenders:
         found = (summarise(data, each, data.primary) for each in _curve(data, arm))
@@ -26,10 +26,10 @@ def fraction_table(data: Data) -> Grid:
     sizes = (sum(map(len, data.fitted_rows(data.finished[0].runs[0].seed, 0, each))) for each in data.fractions)
     rows.append(["Labelled images in the first run", *(f"{size:,}" for size in sizes)])
     caption = f"{metric_title(data.primary)} on the same test images."
-    return Grid("label-fractions", "With fewer labels", ["Encoder", *_shares(data)], rows, caption)
+    return TextTable("label-fractions", "With fewer labels", ["Encoder", *_shares(data)], rows, caption)
 
 
-def fraction_figure(data: Data, arms: list[ArmResults]) -> Figure:
+def fraction_figure(data: TargetResults, arms: list[ArmResults]) -> Figure:
     figure, (axes,) = panels(1, size=(7.5, 4.2))
     lines = []
     for index, arm in enumerate(arms):

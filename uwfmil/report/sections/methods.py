@@ -12,10 +12,10 @@ from uwfmil.core.messages import counted, hours_text, metric_title, share_text
 from uwfmil.encoders.sources.registry import describe
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.method import Method, departures, dotted
-from uwfmil.report.collected import ArmResults, Collected, Data
-from uwfmil.report.grid import Grid
-from uwfmil.report.operating import aim_of, levels
-from uwfmil.report.tripod import checklist
+from uwfmil.report.results.collected import ArmResults, SweepResults, TargetResults
+from uwfmil.report.results.operating import aim_of, levels
+from uwfmil.report.sections.tripod import checklist
+from uwfmil.report.tables.text_table import TextTable
 
 LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scipy", "scikit-learn", "umap-learn")
 COLOURS = {
@@ -26,7 +26,7 @@ COLOURS = {
 }
 
 
-def methods_paragraphs(data: Data, code: str) -> list[str]:
+def methods_paragraphs(data: TargetResults, code: str) -> list[str]:
     unit = data.unit if data.has_patients else f"{data.unit}, as there were no patient ids"
     classes = f" in {len(data.cohort.classes)} classes" if data.cohort.classes else ""
     cohort = (
@@ -42,7 +42,7 @@ def methods_paragraphs(data: Data, code: str) -> list[str]:
     return [cohort, *_variants(data), " ".join(analysis)]
 
 
-def _variants(data: Data) -> Iterator[str]:
+def _variants(data: TargetResults) -> Iterator[str]:
     """Each in full, so that any one can be quoted alone."""
     variants = grouped((arm.variant, arm) for arm in data.arms if arm.runs and not arm.is_candidate)
     for name, arms in variants.items():
@@ -51,14 +51,14 @@ def _variants(data: Data) -> Iterator[str]:
         yield f"{lead}{text} {_repetition(data, arms)}"
 
 
-def method_text(data: Data, arms: list[ArmResults], fitting: str = "") -> str:
+def method_text(data: TargetResults, arms: list[ArmResults], fitting: str = "") -> str:
     """Of arms that differ in their encoders alone. `fitting` stands in for how a fold's head is fitted."""
     method, encoders = arms[0].method, listed(dict.fromkeys(map(_weights, arms)), 50)
     parts = _bags(method), _encoding(arms[0], encoders), _pooling(method.head), fitting or _fitting(data, method.head)
     return " ".join(parts)
 
 
-def _selection(data: Data) -> str:
+def _selection(data: TargetResults) -> str:
     candidates = grouped((arm.variant, arm) for arm in data.arms if arm.is_candidate)
     chosen = Counter(run.chosen for arm in data.arms for run in arm.runs if run.chosen)
     commonest = chosen.most_common(1)[0][0]
@@ -70,14 +70,14 @@ def _selection(data: Data) -> str:
     )
 
 
-def _repetition(data: Data, arms: list[ArmResults]) -> str:
+def _repetition(data: TargetResults, arms: list[ArmResults]) -> str:
     seeds = " or ".join(str(count) for count in sorted({len(arm.by_seed) for arm in arms}))
     text = f"Results are means over {seeds} {'seed' if seeds == '1' else 'seeds'} and "
     same = ", as seeds that gave identical runs count once" if any(arm.repeats for arm in arms) else ""
     return f"{text}{counted(len(data.audit.folds), 'split')}{same}."
 
 
-def _fractions(data: Data) -> Iterator[str]:
+def _fractions(data: TargetResults) -> Iterator[str]:
     if data.fractions != [1]:
         shares = listed([share_text(fraction) for fraction in data.fractions], 20)
         yield (
@@ -86,7 +86,7 @@ def _fractions(data: Data) -> Iterator[str]:
         )
 
 
-def _clinical(data: Data) -> Iterator[str]:
+def _clinical(data: TargetResults) -> Iterator[str]:
     if not data.cohort.classes:
         return
     if aim := aim_of(data):
@@ -99,34 +99,36 @@ def _clinical(data: Data) -> Iterator[str]:
     yield "Clinical and calibration figures pool each seed's test folds, and are averaged over seeds."
 
 
-def provenance(collected: Collected) -> list[Grid]:
+def provenance(collected: SweepResults) -> list[TextTable]:
     arms = [arm for data in collected.datasets for arm in data.every_arm if not arm.is_selected]
     named = [((arm.encoder, _checksum(arm)), describe(arm.weights), run.about) for arm in arms for run in arm.runs]
     weights = sorted({(*names, about["precision"], about["device"], origin) for names, origin, about in named})
     variants = {arm.variant: _settings_text(departures(arm.method)) or "none" for arm in arms}
     every = [[name, str(value).lower()] for name, value in dotted(Method()).items()]
     return [
-        Grid("weights", "Weights", ["Encoder", "Hash", "Precision", "Heads trained on", "Source"], weights, labels=5),
-        Grid("settings", "Settings", ["Variant", "Departures from the defaults"], [*variants.items()], labels=2),
+        TextTable(
+            "weights", "Weights", ["Encoder", "Hash", "Precision", "Heads trained on", "Source"], weights, labels=5
+        ),
+        TextTable("settings", "Settings", ["Variant", "Departures from the defaults"], [*variants.items()], labels=2),
         _versions(collected.code, [about.get("versions", {}) for *_, about in named]),
         *_compute(collected.gpu_hours),
         checklist(),
-        Grid("defaults", "The defaults, which are the paper's protocol", ["Setting", "Value"], every, labels=2),
+        TextTable("defaults", "The defaults, which are the paper's protocol", ["Setting", "Value"], every, labels=2),
     ]
 
 
-def _compute(hours: dict[str, float]) -> Iterator[Grid]:
+def _compute(hours: dict[str, float]) -> Iterator[TextTable]:
     if hours:
         rows = [[stage, hours_text(spent)] for stage, spent in (*hours.items(), ("all", sum(hours.values())))]
         caption = "Of every attempt made in this folder, under earlier settings too. Pretraining is counted in its own."
-        yield Grid("compute", "Compute", ["Stage", "GPU hours"], rows, caption)
+        yield TextTable("compute", "Compute", ["Stage", "GPU hours"], rows, caption)
 
 
-def _versions(code: str, runs: list[dict[str, str]]) -> Grid:
+def _versions(code: str, runs: list[dict[str, str]]) -> TextTable:
     here = {"uwfmil": code, "Python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
     rows = [[name, own, ", ".join(sorted({run[name] for run in runs if name in run}))] for name, own in here.items()]
     caption = "The second column is what was installed where this report was drawn."
-    return Grid("versions", "Versions", ["Package", "Version", "Heads trained with"], rows, caption, labels=3)
+    return TextTable("versions", "Versions", ["Package", "Version", "Heads trained with"], rows, caption, labels=3)
 
 
 def _bags(method: Method) -> str:
@@ -172,7 +174,7 @@ def _pooling(head: HeadSettings) -> str:
     return f"The features were {', then '.join([*steps, head.pool.phrase])}."
 
 
-def _fitting(data: Data, head: HeadSettings) -> str:
+def _fitting(data: TargetResults, head: HeadSettings) -> str:
     target = data.cohort.target
     held_out = "those left-out predictions" if head.is_ridge else "the validation set"
     if head.is_ridge:

@@ -9,7 +9,7 @@ import numpy as np
 from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.files import Json
 from uwfmil.core.spreadsheet import write_csv
-from uwfmil.report.collected import ArmResults, Data, RunResult
+from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
 
 
 class Attended(NamedTuple):
@@ -32,7 +32,7 @@ def concentration(arm: ArmResults) -> tuple[Array, Array]:
     return np.array([np.sort(weights)[-3:].sum() for weights in bags]), np.array([weights.std() for weights in bags])
 
 
-def write_weights(data: Data, arm: ArmResults, path: Path) -> None:
+def write_weights(data: TargetResults, arm: ArmResults, path: Path) -> None:
     def rows() -> Iterator[Json]:
         for run in arm.runs:
             for bag in attended(run, arm.shows):

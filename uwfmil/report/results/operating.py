@@ -9,7 +9,7 @@ import numpy as np
 from uwfmil.cohort.eyes import side_of
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
-from uwfmil.report.collected import ArmResults, Data, RunResult
+from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
 from uwfmil.stats.screening import Answers, cases_needed, threshold_for, worst_of_each
 
 
@@ -23,7 +23,7 @@ class Screened(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def levels(data: Data) -> dict[str, Array]:
+def levels(data: TargetResults) -> dict[str, Array]:
     """For each level that the table allows, a number for each image's unit."""
     examples = data.cohort.examples
     patients = [example.patient.casefold() or row for row, example in enumerate(examples)]
@@ -41,11 +41,11 @@ def _numbered(names: Sequence[object]) -> Array:
     return np.array([numbers.setdefault(name, len(numbers)) for name in names])
 
 
-def aim_of(data: Data) -> tuple[str, float] | None:
+def aim_of(data: TargetResults) -> tuple[str, float] | None:
     return data.clinical.aim if data.cohort.target.screens(data.clinical.referable) else None
 
 
-def screened(data: Data, run: RunResult, level: str) -> dict[str, Screened]:
+def screened(data: TargetResults, run: RunResult, level: str) -> dict[str, Screened]:
     """By question."""
     target, referable = data.cohort.target, data.clinical.referable
     asked = target.questions(run.tested.scored, referable)
@@ -59,7 +59,7 @@ def screened(data: Data, run: RunResult, level: str) -> dict[str, Screened]:
     return found
 
 
-def by_question(data: Data, runs: list[RunResult], level: str) -> dict[str, list[Screened]]:
+def by_question(data: TargetResults, runs: list[RunResult], level: str) -> dict[str, list[Screened]]:
     each = [screened(data, run, level) for run in runs]
     return {question: [one[question] for one in each] for question in each[0]} if each else {}
 
@@ -77,7 +77,7 @@ def shortfall(aim: tuple[str, float] | None, cases: int) -> str:
     )
 
 
-def threshold_rows(data: Data, arm: ArmResults) -> Iterator[Json]:
+def threshold_rows(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
     for level in levels(data) if aim_of(data) else ():
         for question, each in by_question(data, arm.every_run, level).items():
             for run, _, threshold, cases in each:

@@ -16,9 +16,9 @@ from uwfmil.imaging.colours import HISTOGRAM, colour_histogram
 from uwfmil.imaging.pixels import content_hash
 from uwfmil.imaging.reasons import Rejected
 from uwfmil.imaging.settings import Images
-from uwfmil.report.attention import attended
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.grid import Grid
+from uwfmil.report.results.attention import attended
+from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import UNDEFINED, Estimate, Tested, mean_of_runs
 from uwfmil.stats.metrics import Scored
 from uwfmil.targets.multiclass import Multiclass
@@ -37,7 +37,7 @@ class Flag(NamedTuple):
     text: str
 
 
-def audit_shortcuts(data: Data) -> Iterator[Grid | Flag]:
+def audit_shortcuts(data: TargetResults) -> Iterator[TextTable | Flag]:
     rows = []
     for name, (value, low, high, _), limit, warning in (
         ("Image size and black area", geometry_score(data), GEOMETRY_AUROC, NO_RETINA),
@@ -52,11 +52,11 @@ def audit_shortcuts(data: Data) -> Iterator[Grid | Flag]:
         "Random forests on the same splits: on each image's width, height and share of black, and on its red, green "
         f"and blue histograms (of up to {MOST_COLOURED:,} images, which must still be readable). Chance is 0.5."
     )
-    yield Grid("shortcut-geometry", "From size or colour alone", header, rows, caption)
+    yield TextTable("shortcut-geometry", "From size or colour alone", header, rows, caption)
     yield from _attention_audit(data)
 
 
-def _attention_audit(data: Data) -> Iterator[Grid | Flag]:
+def _attention_audit(data: TargetResults) -> Iterator[TextTable | Flag]:
     rows = []
     for arm in (arm for arm in data.arms if arm.has_attention):
         share, (excess, low, high, _) = non_retinal_attention(data, arm)
@@ -67,15 +67,15 @@ def _attention_audit(data: Data) -> Iterator[Grid | Flag]:
         rows.append([arm.label, *shares, interval_text(low, high), "yes" if flagged else "no"])
     header = ["Encoder", "Share of attention", "Share of the bag", "95% interval of the excess", "Flagged"]
     caption = f"A non-retinal tile is at least {NON_RETINAL:.0%} black. Eyelids, lashes and the rim are not counted."
-    yield Grid("shortcut-attention", "Attention outside the retina", header, rows, caption)
+    yield TextTable("shortcut-attention", "Attention outside the retina", header, rows, caption)
 
 
-def geometry_score(data: Data) -> Estimate:
+def geometry_score(data: TargetResults) -> Estimate:
     facts = np.array([[fact.get(name, 1) for name in ("width", "height", "black")] for fact in data.facts])
     return _forest_score(data, np.column_stack([facts, facts[:, 0] / facts[:, 1]]), data.audit.usable)
 
 
-def colour_score(data: Data) -> Estimate:
+def colour_score(data: TargetResults) -> Estimate:
     """From the files themselves, since the cache holds grey."""
     rows = sorted(data.audit.usable, key=lambda row: data.facts[row]["sha256"])[:MOST_COLOURED]
     how, histograms = data.arms[0].method.images, np.full((len(data.facts), HISTOGRAM), np.nan)
@@ -97,7 +97,7 @@ def _histogram(path: str, sha256: str, how: Images) -> Array:
     return np.full(HISTOGRAM, np.nan)
 
 
-def _forest_score(data: Data, x: Array, rows: list[int]) -> Estimate:
+def _forest_score(data: TargetResults, x: Array, rows: list[int]) -> Estimate:
     from sklearn.ensemble import RandomForestClassifier
 
     (names, groups), scores = data.groups, []
@@ -113,7 +113,7 @@ def _forest_score(data: Data, x: Array, rows: list[int]) -> Estimate:
     return data.resampler.of_runs(scores)
 
 
-def non_retinal_attention(data: Data, arm: ArmResults) -> tuple[float, Estimate]:
+def non_retinal_attention(data: TargetResults, arm: ArmResults) -> tuple[float, Estimate]:
     """Such tiles' share of the bag, and how much more than that share of the attention they get."""
     shares, excesses = [], []
     for run in arm.runs:

@@ -11,8 +11,8 @@ import numpy as np
 from uwfmil.cohort.eyes import side_of
 from uwfmil.core.grouping import grouped
 from uwfmil.core.messages import interval_text, metric_title, score_text
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.grid import Grid
+from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import MIN_GROUPS, Estimate
 from uwfmil.targets.labels import identity, spelling
 from uwfmil.targets.regression import number_in
@@ -27,12 +27,12 @@ class Subgroup(NamedTuple):
     rows: list[int]
 
 
-def columns_of(data: Data) -> list[str]:
+def columns_of(data: TargetResults) -> list[str]:
     return list(dict.fromkeys(name for example in data.cohort.examples for name in example.covariates))
 
 
 @lru_cache(maxsize=4)
-def subgroups(data: Data) -> list[Subgroup]:
+def subgroups(data: TargetResults) -> list[Subgroup]:
     """A value that only a few patients share could identify them, and says nothing about the model."""
     found, rows = [], data.audit.usable
     for column in columns_of(data):
@@ -44,13 +44,13 @@ def subgroups(data: Data) -> list[Subgroup]:
 
 
 @lru_cache(maxsize=4)
-def tested_subgroups(data: Data) -> list[Subgroup]:
+def tested_subgroups(data: TargetResults) -> list[Subgroup]:
     tested = {row for fold in data.audit.folds for row in fold["test"]}
     found = [each._replace(rows=sorted(tested.intersection(each.rows))) for each in subgroups(data)]
     return [each for each in found if _patients(data, each.rows) >= MIN_GROUPS]
 
 
-def _patients(data: Data, rows: Sequence[int]) -> int:
+def _patients(data: TargetResults, rows: Sequence[int]) -> int:
     return len({data.audit.groups[row] for row in rows})
 
 
@@ -83,7 +83,7 @@ def _binning(cells: list[str], given: list[float] | None) -> Naming | None:
     return name_of
 
 
-def subgroup_table(data: Data) -> Grid:
+def subgroup_table(data: TargetResults) -> TextTable:
     rows = []
     for arm in data.contenders:
         for column, value, own in tested_subgroups(data):
@@ -95,9 +95,9 @@ def subgroup_table(data: Data) -> Grid:
         "of a small subgroup, and a kappa then reads low: compare subgroups of like size, or see clinical.csv. "
         f"Values shared by fewer than {MIN_GROUPS} patients are left out."
     )
-    return Grid("subgroups", "Scores by subgroup", header, rows, caption, labels=3)
+    return TextTable("subgroups", "Scores by subgroup", header, rows, caption, labels=3)
 
 
-def subgroup_score(data: Data, arm: ArmResults, rows: list[int]) -> Estimate:
+def subgroup_score(data: TargetResults, arm: ArmResults, rows: list[int]) -> Estimate:
     scores = [data.resampled(part)[data.primary] for run in arm.runs if len((part := run.tested.among(rows)).rows)]
     return data.resampler.of_runs(scores)

@@ -21,7 +21,7 @@ def markdown_text(text: str) -> str:
 
 
 @dataclass
-class Grid:
+class TextTable:
     name: str
     title: str
     header: list[str]

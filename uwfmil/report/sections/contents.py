@@ -8,16 +8,17 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from uwfmil.core.messages import metric_title
-from uwfmil.report import agreement, plots, tables
-from uwfmil.report.clinical_views import clinical_tables, decision_figure
-from uwfmil.report.collected import ArmResults, Data
-from uwfmil.report.grid import Grid
-from uwfmil.report.heatmaps import FIXED, MIN_MAX, SIGNED, heatmap_grid
-from uwfmil.report.label_efficiency import fraction_figure, fraction_table
-from uwfmil.report.participants import participant_tables
+from uwfmil.report.drawing import plots
+from uwfmil.report.drawing.heatmaps import FIXED, MIN_MAX, SIGNED, heatmap_grid
+from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.results.subgroups import subgroup_table
+from uwfmil.report.sections import scores as tables
+from uwfmil.report.sections.clinical import clinical_tables, decision_figure
+from uwfmil.report.sections.label_efficiency import fraction_figure, fraction_table
+from uwfmil.report.sections.participants import participant_tables
+from uwfmil.report.sections.shortcuts import Flag, audit_shortcuts
 from uwfmil.report.settings import Report
-from uwfmil.report.shortcuts import Flag, audit_shortcuts
-from uwfmil.report.subgroups import subgroup_table
+from uwfmil.report.tables.text_table import TextTable
 
 MOST_PANELS = 8
 
@@ -33,12 +34,12 @@ class Illustration:
     fault: str = ""
 
 
-Item = Grid | Illustration | Flag
+Item = TextTable | Illustration | Flag
 
 
 class Section(NamedTuple):
     title: str
-    items: Callable[[Data, Report], Iterator[Item]]
+    items: Callable[[TargetResults, Report], Iterator[Item]]
     lead: str = ""
     needs_runs: bool = True
 
@@ -48,7 +49,7 @@ def _featured(arms: list[ArmResults]) -> tuple[list[ArmResults], str]:
     return chosen, f" The first {MOST_PANELS} of {len(arms)} are shown." if len(arms) > MOST_PANELS else ""
 
 
-def _scores(data: Data, _: Report) -> Iterator[Item]:
+def _scores(data: TargetResults, _: Report) -> Iterator[Item]:
     yield from tables.score_tables(data)
     if data.finished:
         caption = f"The dot is the mean, the bar its 95% interval over test {data.unit}, and each grey tick one run."
@@ -59,7 +60,7 @@ def _scores(data: Data, _: Report) -> Iterator[Item]:
         yield tables.comparison_table(data)
 
 
-def _fewer_labels(data: Data, _: Report) -> Iterator[Item]:
+def _fewer_labels(data: TargetResults, _: Report) -> Iterator[Item]:
     if len(data.fractions) > 1:
         arms, more = _featured(data.contenders)
         caption = f"Nested subsets of the patients, and the same test images. The bands are 95% intervals.{more}"
@@ -67,7 +68,7 @@ def _fewer_labels(data: Data, _: Report) -> Iterator[Item]:
         yield fraction_table(data)
 
 
-def _clinical(data: Data, _: Report) -> Iterator[Item]:
+def _clinical(data: TargetResults, _: Report) -> Iterator[Item]:
     yield from clinical_tables(data, data.contenders)
     yield subgroup_table(data)
     if data.cohort.classes and data.contenders:
@@ -76,7 +77,7 @@ def _clinical(data: Data, _: Report) -> Iterator[Item]:
         yield Illustration("decision-curve", "Decision curve", caption, lambda: decision_figure(data, arms))
 
 
-def _diagnostics(data: Data, _: Report) -> Iterator[Item]:
+def _diagnostics(data: TargetResults, _: Report) -> Iterator[Item]:
     arms, more = _featured(data.finished)
     scored = arms[0].runs[0].tested.scored
     if data.cohort.target.detections(scored):
@@ -87,9 +88,9 @@ def _diagnostics(data: Data, _: Report) -> Iterator[Item]:
         yield Illustration("curves", "ROC, precision-recall and calibration", caption, lambda: plots.curves(data, arms))
     else:
         caption = f"A point is a test image, at its mean over seeds.{more}"
-        yield Illustration("scatter", "Predicted against true", caption, lambda: agreement.scatter(arms))
+        yield Illustration("scatter", "Predicted against true", caption, lambda: plots.scatter(arms))
         limits = f"The lines are the mean difference, and 1.96 standard deviations either side of it.{more}"
-        yield Illustration("bland-altman", "Bland-Altman plots", limits, lambda: agreement.bland_altman(arms))
+        yield Illustration("bland-altman", "Bland-Altman plots", limits, lambda: plots.bland_altman(arms))
     caption = f"The test images of one run each, since heads do not share a space. A large set is thinned evenly.{more}"
     yield Illustration("umap", "Bag vectors (UMAP)", caption, lambda: plots.bag_space(data, arms))
     trained, more = _featured([arm for arm in data.finished if all(run.about["history"] for run in arm.runs)])
@@ -98,7 +99,7 @@ def _diagnostics(data: Data, _: Report) -> Iterator[Item]:
         yield Illustration("learning", "Learning curves by epoch", caption, lambda: plots.learning(data, trained))
 
 
-def _attention(data: Data, settings: Report) -> Iterator[Item]:
+def _attention(data: TargetResults, settings: Report) -> Iterator[Item]:
     arms, more = _featured([arm for arm in data.arms if arm.has_attention])
     if arms and settings.images:
         draw = partial(heatmap_grid, data, arms)
@@ -113,7 +114,7 @@ def _attention(data: Data, settings: Report) -> Iterator[Item]:
         yield Illustration("attention-spread", "How concentrated attention is", caption, lambda: plots.spread(arms))
 
 
-def _evidence(data: Data, settings: Report) -> Iterator[Item]:
+def _evidence(data: TargetResults, settings: Report) -> Iterator[Item]:
     arms, more = _featured([arm for arm in data.arms if arm.shows == "evidence"])
     if arms and settings.images:
         caption = (

@@ -13,10 +13,10 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.errors import listed
 from uwfmil.core.files import Json
 from uwfmil.core.spreadsheet import write_csv
-from uwfmil.report.clinical import clinical_rows, decision_rows
-from uwfmil.report.collected import ArmResults, Collected, Data, RunResult
-from uwfmil.report.comparisons import compare
-from uwfmil.report.operating import threshold_rows
+from uwfmil.report.results.clinical import clinical_rows, decision_rows
+from uwfmil.report.results.collected import ArmResults, RunResult, SweepResults, TargetResults
+from uwfmil.report.results.comparisons import compare
+from uwfmil.report.results.operating import threshold_rows
 from uwfmil.stats.bootstrap import Tested
 
 KEYS = ("dataset", "encoder", "variant", "seed", "fold")
@@ -41,7 +41,7 @@ TABLE_FILES = [
 UNDEFINED = "undefined: the test images hold one class only"
 
 
-def write_results(collected: Collected, out: Path) -> list[Path]:
+def write_results(collected: SweepResults, out: Path) -> list[Path]:
     datasets = collected.datasets
     classes = dict.fromkeys(f"p_{name}" for data in datasets for name in data.cohort.classes)
     target = ["target"] if any(data.target_name for data in datasets) else []
@@ -50,7 +50,7 @@ def write_results(collected: Collected, out: Path) -> list[Path]:
     newer = dict.fromkeys(name for row in results for name in row if name not in (*RESULTS, "target", "label_fraction"))
     write_csv(out / "results.csv", [*RESULTS, *more, *newer], results)
     predictions = (*KEYS, "image", "label", "predicted", *classes, *more)
-    tables: dict[str, tuple[Sequence[str], Callable[[Data], Iterable[Json]]]] = {
+    tables: dict[str, tuple[Sequence[str], Callable[[TargetResults], Iterable[Json]]]] = {
         "predictions": (predictions, _of_each_arm(partial(_predictions, part=lambda run: run.tested))),
         "validation": (predictions, _of_each_arm(partial(_predictions, part=lambda run: run.held_out))),
         "rejected": (("dataset", "image", "reason", *target), _rejected),
@@ -68,15 +68,17 @@ def write_results(collected: Collected, out: Path) -> list[Path]:
     return [out / name for name in TABLE_FILES]
 
 
-def _of_each_arm(rows_of: Callable[[Data, ArmResults], Iterable[Json]]) -> Callable[[Data], Iterable[Json]]:
+def _of_each_arm(
+    rows_of: Callable[[TargetResults, ArmResults], Iterable[Json]],
+) -> Callable[[TargetResults], Iterable[Json]]:
     return lambda data: (row for arm in data.every_arm for row in rows_of(data, arm))
 
 
-def _keys(data: Data, arm: ArmResults, run: RunResult) -> Json:
+def _keys(data: TargetResults, arm: ArmResults, run: RunResult) -> Json:
     return {**data.keys, **arm.keys, "seed": run.seed, "fold": run.fold}
 
 
-def _results(data: Data, arm: ArmResults) -> Iterator[Json]:
+def _results(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
     target = data.cohort.target
     for run in arm.every_run:
         values = {metric: float(data.scores(run, metric)[0]) for metric in (*data.metrics, *target.details())}
@@ -89,7 +91,7 @@ def _results(data: Data, arm: ArmResults) -> Iterator[Json]:
         yield {**_keys(data, arm, run), **values, **told, **target.thresholds(run.about["decision"])}
 
 
-def _predictions(data: Data, arm: ArmResults, part: Callable[[RunResult], Tested | None]) -> Iterator[Json]:
+def _predictions(data: TargetResults, arm: ArmResults, part: Callable[[RunResult], Tested | None]) -> Iterator[Json]:
     cell, columns = data.cohort.target.cell, [f"p_{name}" for name in data.cohort.classes]
     for run in arm.every_run:
         if tested := part(run):
@@ -99,7 +101,7 @@ def _predictions(data: Data, arm: ArmResults, part: Callable[[RunResult], Tested
                 yield {**keys, **named, **dict(zip(columns, shares, strict=True))}
 
 
-def _subsets(data: Data) -> Iterator[Json]:
+def _subsets(data: TargetResults) -> Iterator[Json]:
     seeds = sorted({run.seed for arm in data.every_arm for run in arm.every_run})
     smaller = [fraction for fraction in data.fractions if fraction < 1]
     for seed, fold, fraction in itertools.product(seeds, range(len(data.audit.folds)), smaller):
@@ -108,31 +110,31 @@ def _subsets(data: Data) -> Iterator[Json]:
             yield from ({**keys, "image": data.cohort.examples[row].name, "split": split} for row in rows)
 
 
-def summarise(data: Data, arm: ArmResults, metric: str) -> Json:
+def summarise(data: TargetResults, arm: ArmResults, metric: str) -> Json:
     found = figures(data, [data.scores(run, metric) for run in arm.runs], arm.planned)
     return {**data.keys, **arm.keys, "metric": metric, **found}
 
 
-def _summary(data: Data, arm: ArmResults) -> Iterator[Json]:
+def _summary(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
     rows = [summarise(data, arm, metric) for metric in (*data.metrics, *data.cohort.target.details())]
     yield from rows
     if data.baselines:
         yield rows[0] | {"metric": f"baseline_{data.primary}"} | summarise_baseline(data, data.primary)
 
 
-def _splits(data: Data) -> Iterator[Json]:
+def _splits(data: TargetResults) -> Iterator[Json]:
     for (number, fold), part in itertools.product(enumerate(data.shared_audit.folds), PARTS):
         known = {"dataset": data.dataset, "fold": number, "split": part}
         for example in (data.cohort.examples[row] for row in fold[part]):
             yield {**known, "image": example.name, "patient": example.patient}
 
 
-def _rejected(data: Data) -> Iterator[Json]:
+def _rejected(data: TargetResults) -> Iterator[Json]:
     for image, reason in data.left_out:
         yield {**data.keys, "image": image, "reason": reason}
 
 
-def figures(data: Data, runs: Sequence[Array], planned: int) -> Json:
+def figures(data: TargetResults, runs: Sequence[Array], planned: int) -> Json:
     """From each run's score on its test set and then on the resamples."""
     values = [value for run in runs if np.isfinite(value := float(run[0]))]
     mean, low, high, _ = data.resampler.of_runs(runs if values else [])
@@ -140,5 +142,5 @@ def figures(data: Data, runs: Sequence[Array], planned: int) -> Json:
     return {"mean": mean, "std": std, "low": low, "high": high, "n": len(values), "planned": planned}
 
 
-def summarise_baseline(data: Data, metric: str) -> Json:
+def summarise_baseline(data: TargetResults, metric: str) -> Json:
     return figures(data, [data.resampled(tested)[metric] for tested in data.baselines], len(data.baselines))

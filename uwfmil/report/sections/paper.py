@@ -5,7 +5,7 @@ from typing import Any
 from uwfmil.cohort.presets import has_papers_labels
 from uwfmil.encoders.sources.pretrained import is_mae_from_scratch
 from uwfmil.method import Method, departures
-from uwfmil.report.collected import ArmResults, Data
+from uwfmil.report.results.collected import ArmResults, TargetResults
 
 OWN_MAE = "mae"  # the paper's was pretrained on AlzEye
 
@@ -47,7 +47,7 @@ REPRESENTATION = {"global": 0.7999, "mean": 0.8358, "max": 0.7895, "attention": 
 TOKENS = {"cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633}, "mean": {"vit-b-mae": 0.5233, "vit-b-dinov3": 0.8729}}
 
 
-def reported(data: Data, arm: ArmResults) -> str:
+def reported(data: TargetResults, arm: ArmResults) -> str:
     """The paper's figure where it ran these very labels and settings, and otherwise nothing."""
     preset, changes = data.cohort.spec.preset or "", _changes(arm.method)
     encoder = OWN_MAE if is_mae_from_scratch(arm.weights) else arm.encoder

@@ -13,9 +13,9 @@ from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.files import Json
 from uwfmil.core.messages import share_text
-from uwfmil.encoders.checkpoints.sniff import tensor_names
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
+from uwfmil.migrations.run_outputs import has_array, has_held_out
 from uwfmil.report.settings import Clinical, Report
 from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs
 from uwfmil.stats.metrics import Scored
@@ -74,19 +74,15 @@ class ArmResults:
     def shows(self) -> str:
         """What its heatmaps are of, if it has any."""
         kind = "" if self.is_selected else self.method.head.pool.shows
-        return kind if self.runs and all(kind in tensor_names(run.outputs) for run in self.runs) else ""
+        return kind if self.runs and all(has_array(run.outputs, kind) for run in self.runs) else ""
 
     @property
     def has_attention(self) -> bool:
         return self.shows == "attention"
 
 
-def has_held_out(outputs: Path) -> bool:
-    return "held_places" in tensor_names(outputs)
-
-
 @dataclass(eq=False)
-class Data:
+class TargetResults:
     """One target of one data set."""
 
     dataset: str
@@ -222,8 +218,8 @@ class Data:
 
 
 @dataclass
-class Collected:
-    datasets: list[Data]
+class SweepResults:
+    datasets: list[TargetResults]
     missing: list[str]
     settings: Report
     code: str

@@ -1,0 +1,1 @@
+"""A sweep's results as data, and the statistics that are computed from them."""
