@@ -32,7 +32,7 @@ def test_exclude_takes_several_values_and_ends_at_the_next_flag():
 def test_a_single_valued_flag_given_twice_warns(capsys):
     assert parsed("sweep", "--encoder=a", "--encoder=b", "--slurm", "--slurm")["encoder"] == ["a", "b"]
     assert not capsys.readouterr().err
-    assert parsed("sweep", "--label-column", "a", "--label-column=b", "--workers=1", "--processes=2")["workers"] == 2
+    assert parsed("sweep", "--label-column", "a", "--label-column=b", "--workers=1", "--workers=2")["workers"] == 2
     assert re.findall(r"Warning: (\S+) takes one", capsys.readouterr().err) == ["--label-column", "--workers"]
 
 

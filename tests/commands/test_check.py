@@ -71,7 +71,7 @@ def test_a_sweep_runs_the_same_checks_before_it_encodes(own_cohort, encoder):
 
 def test_the_tumour_sets_repeats_are_found_and_can_be_kept_together(real_data):
     loose, grouped = (
-        json.loads(uwfmil("check", real_data / "tumour", "--json", *flag).out) for flag in ((), ("--group-repeats",))
+        json.loads(uwfmil("check", real_data / "tumour", "--json", *flag).out) for flag in (("--no-group-repeats",), ())
     )
     groups = [{int(name[-8:-4]) for name in group} for group in loose["duplicates"]]
     assert all(any(set(pair) <= group for group in groups) for pair in PAIRS)

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from uwfmil.workflows.launch import Launch
 
 
-def count_option(text: str, *names: str, most: int = 1_000_000) -> Any:
+def count_option(text: str, *names: str, limit: int = 1_000_000) -> Any:
     def count(typed: str | int) -> int:
         if not str(typed).isdecimal() or not str(typed).strip("0"):
             raise typer.BadParameter(f"{typed} is not a whole number of 1 or more")
-        if len(str(typed)) > 20 or int(typed) > most:
-            raise typer.BadParameter(f"{typed} is over the limit of {most:,}")
+        if len(str(typed)) > 20 or int(typed) > limit:
+            raise typer.BadParameter(f"{typed} is over the limit of {limit:,}")
         return int(typed)
 
     return Option(*names, metavar="N", parser=count, help=text)
@@ -48,9 +48,7 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="The folder that --out nam
 ProfileFile = Annotated[Path | None, Option(metavar="FILE", help="The cluster profile.", show_default="cluster.toml")]
 StudyFile = Annotated[Path | None, Argument(metavar="STUDY", help="A study file (default: uwfmil.toml).")]
 DataFlag = Annotated[str | None, Option("--data", metavar="DATA", help="A table, or class folders.")]
-Workers = Annotated[
-    int | None, count_option("Local workers (default: one a GPU or core).", "--workers", "--processes", most=1024)
-]
+Workers = Annotated[int | None, count_option("Local workers (default: one a GPU or core).", limit=1024)]
 
 
 @dataclass
@@ -137,6 +135,9 @@ class CohortFlags(LabelFlags):
     )
     preset: Annotated[Literal["mmrdr", "deepdrid", "tumour"] | None, Option(help="A public data set's layout.")] = None
     folds: Annotated[int | None, count_option("Where the data has no split of its own (default: 5).")] = None
-    group_repeats: Annotated[bool | None, Option("--group-repeats", help="Keep an eye's repeats in one fold.")] = None
+    group_repeats: Annotated[
+        bool | None,
+        Option("--group-repeats/--no-group-repeats", help="Keep an eye's repeats in one fold (the default)."),
+    ] = None
     allow: Annotated[list[str] | None, Option(metavar="FAULT", help="missing, overlap or conflicts: go on.")] = None
     by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Also score by this column. Repeatable.")] = None

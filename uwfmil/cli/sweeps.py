@@ -29,7 +29,7 @@ def sweep(
     where: LaunchFlags,
     study: StudyFile = None,
     data: DataFlag = None,
-    seeds: Annotated[int | None, count_option("Seeds 0 to N - 1 (default: 3).", most=1000)] = None,
+    seeds: Annotated[int | None, count_option("Seeds 0 to N - 1 (default: 3).", limit=1000)] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="For images and features (default: OUT/cache).")] = None,
     no_report: Annotated[bool, Option("--no-report", help="Write the tables alone.")] = False,
     device: Device = "auto",

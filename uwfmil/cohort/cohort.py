@@ -10,7 +10,7 @@ from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.cohort.eyes import EYE
 from uwfmil.cohort.folders import list_images, without_suffix
 from uwfmil.cohort.listing import read_listing
-from uwfmil.cohort.outcomes import Labelled, flagger, read_labels, targets_of
+from uwfmil.cohort.outcomes import Labelled, flag_writer, read_labels, targets_of
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
@@ -29,7 +29,7 @@ class Cohort:
     left_out: list[tuple[str, str]] = field(default_factory=list)  # image and reason
     notes: list[str] = field(default_factory=list)
     unlisted: list[str] = field(default_factory=list)
-    several: dict[str, Json] = field(default_factory=dict)  # each target's task, classes and columns
+    several_targets: dict[str, Json] = field(default_factory=dict)  # each target's task, classes and columns
     columns: list[str] = field(default_factory=list)  # that hold its labels, where they were named as targets
     left_out_patients: dict[str, str] = field(default_factory=dict)  # by image
 
@@ -40,13 +40,13 @@ class Cohort:
     @cached_property
     def by_target(self) -> dict[str, "Cohort"]:
         """Each has all the examples, so that row numbers mean the same in all. A lone target's name is empty."""
-        return {name: self._of(name) for name in self.several} or {"": self}
+        return {name: self._of(name) for name in self.several_targets} or {"": self}
 
     def _of(self, name: str) -> "Cohort":
         examples = [example._replace(label=example.label[name]) for example in self.examples]
         reason = str(Reason(Why.DROPPED, f"no label for {name}"))
         left_out = [*self.left_out, *((example.name, reason) for example in examples if example.label is None)]
-        return replace(self, examples=examples, left_out=left_out, several={}, **self.several[name])
+        return replace(self, examples=examples, left_out=left_out, several_targets={}, **self.several_targets[name])
 
     def labelled(self, rows: Iterable[int] | None = None) -> list[int]:
         every = range(len(self.examples)) if rows is None else rows
@@ -66,6 +66,7 @@ class Cohort:
     def to_json(self) -> Json:
         content = {name: getattr(self, name) for name in self.__dataclass_fields__}
         # Neither files that are not in the table, nor fields that it has no use for, may make a study look changed.
+        content["several"] = content.pop("several_targets")
         optional = ("several", "columns", "left_out_patients")
         content = {name: value for name, value in content.items() if value or name not in optional}
         content["samples"] = [example.to_json() for example in content.pop("examples")]
@@ -75,7 +76,8 @@ class Cohort:
     def from_json(cls, content: Json) -> "Cohort":
         fields = {**content, "spec": Dataset(**content["spec"])}
         examples = [Example.from_json(values) for values in fields.pop("samples")]
-        return cls(**fields, examples=examples)
+        several_targets = fields.pop("several", {})
+        return cls(**fields, examples=examples, several_targets=several_targets)
 
 
 def read_any_listing(spec: Dataset, *, labelled: bool) -> Listing:
@@ -88,7 +90,9 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
     listing = read_any_listing(spec, labelled=True)
     targets, found = targets_of(listing, spec), {}
     for key, how in targets.items():
-        source, flag = (f"{spec.source}, {key}", flagger(name, key)) if len(targets) > 1 else (spec.source, plain_flag)
+        source, flag = (
+            (f"{spec.source}, {key}", flag_writer(name, key)) if len(targets) > 1 else (spec.source, plain_flag)
+        )
         gaps = bool(how.columns) or EYE in (spec.image_column or "")
         found[key] = read_labels(listing, how, source or "", flag, gaps=gaps)
     pairs, left_out = _with_labels(listing, found)
@@ -112,7 +116,7 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
         key: {"task": each.target.task, "classes": each.target.classes, "columns": targets[key].columns}
         for key, each in found.items()
     }
-    return cohort([], "", several=kinds) if len(kinds) > 1 else cohort(**next(iter(kinds.values())))
+    return cohort([], "", several_targets=kinds) if len(kinds) > 1 else cohort(**next(iter(kinds.values())))
 
 
 def _with_labels(

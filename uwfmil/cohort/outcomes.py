@@ -9,7 +9,7 @@ from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.core.errors import InputError
 from uwfmil.targets.base import Label, Target
-from uwfmil.targets.labels import Cells, Flagger, identity, plain_flag
+from uwfmil.targets.labels import Cells, FlagWriter, identity, plain_flag
 from uwfmil.targets.multilabel import NO_FINDING, Multilabel
 from uwfmil.targets.registry import target_of
 
@@ -22,7 +22,7 @@ class Labelled(NamedTuple):
     texts: list[str]  # as they were written
 
 
-def flagger(dataset: str, target: str) -> Flagger:
+def flag_writer(dataset: str, target: str) -> FlagWriter:
     """For one of several targets, which the plain flags cannot tell apart."""
 
     def flag(setting: str, value: Any) -> str:
@@ -42,7 +42,7 @@ def targets_of(listing: Listing, spec: Dataset) -> dict[str, TargetSettings]:
     return spec.named_targets() or {"labels": TargetSettings(columns=found).over(spec)}
 
 
-def read_labels(listing: Listing, how: TargetSettings, source: str, flag: Flagger, *, gaps: bool) -> Labelled:
+def read_labels(listing: Listing, how: TargetSettings, source: str, flag: FlagWriter, *, gaps: bool) -> Labelled:
     """With `gaps`, an empty cell is an image with no label, and not a fault."""
     texts, final = written_labels(listing, how)
     if "" in final and not gaps:

@@ -65,7 +65,7 @@ class Dataset(Labelling):
     folds: Annotated[int, Field(ge=2, le=1000)] = 5
     validation: Annotated[float, Field(gt=0, lt=1)] = 0.2
     split_seed: SignedSeed = 0
-    group_repeats: bool = False
+    group_repeats: bool = True
     allow: list[Literal["missing", "overlap", "conflicts"]] = []
     max_rejected: Share = 0.1
     by: list[str] = []

@@ -68,7 +68,7 @@ def make_folds(cohort: Cohort, usable: Sequence[int], roots: Sequence[int]) -> l
         folds = [{"train": sorted(set(usable) - set(test)), "val": [], "test": test} for test in tests]
     for number, fold in enumerate(folds):
         if not fold["val"]:
-            shares, least = [1 - spec.validation, spec.validation], EVERY_STRATUM if cohort.several else 2
+            shares, least = [1 - spec.validation, spec.validation], EVERY_STRATUM if cohort.several_targets else 2
             fold["train"], fold["val"] = _cut(cohort, fold["train"], roots, shares, number, least)
     return folds
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from uwfmil.cohort.audit import Audit, audit_pixels
 from uwfmil.cohort.cohort import Cohort, read_cohort
 from uwfmil.cohort.given_splits import PARTS
-from uwfmil.cohort.outcomes import flagger
+from uwfmil.cohort.outcomes import flag_writer
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.ahead import map_ahead
@@ -18,7 +18,7 @@ from uwfmil.imaging.reasons import Reason, Why
 from uwfmil.imaging.settings import Images
 from uwfmil.report.drawing.contact import draw_contact_sheet
 from uwfmil.shards.sources import in_shards, overlap_note
-from uwfmil.targets.labels import Flagger
+from uwfmil.targets.labels import FlagWriter
 
 
 def _inspect(paths: list[str], images: Images) -> Manifest:
@@ -43,7 +43,7 @@ def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path],
     seen = (row for folder in shards for row in in_shards(folder, hashes, patients, signatures).nonzero()[0])
     if overlap := {examples[row].name for row in seen}:
         audit.notes.append(overlap_note("The pretraining set", len(overlap)))
-    targets = {key: _of_target(each, audit.of(each), flagger(name, key)) for key, each in cohort.by_target.items()}
+    targets = {key: _of_target(each, audit.of(each), flag_writer(name, key)) for key, each in cohort.by_target.items()}
     if sheet:
         shareable = [row for row in audit.usable if not facts[row].get("burned_in")]
         draw_contact_sheet(next(iter(cohort.by_target.values())), shareable, images, sheet)
@@ -59,11 +59,11 @@ def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path],
         "in_pretraining": sorted(overlap),
         "notes": [*cohort.notes, *audit.notes],
         "problems": audit.problems,
-        "targets": targets if cohort.several else {},
+        "targets": targets if cohort.several_targets else {},
     }
 
 
-def _of_target(cohort: Cohort, audit: Audit, flag: Flagger) -> Json:
+def _of_target(cohort: Cohort, audit: Audit, flag: FlagWriter) -> Json:
     def tally(rows: list[int]) -> Json:
         return {"patients": len(cohort.patients(rows)), "classes": cohort.target.tally(cohort.labels(rows))}
 

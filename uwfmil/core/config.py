@@ -28,8 +28,8 @@ Rate = Annotated[float, Field(gt=0, le=10**12)]
 Seconds = Annotated[float, Field(ge=0, le=10**9)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 SignedSeed = Annotated[int, Field(gt=-(2**63), lt=2**63)]
-MOST_SEEDS = 1000
-Seeds = Annotated[list[Seed], Field(max_length=MOST_SEEDS)]
+MAX_SEEDS = 1000
+Seeds = Annotated[list[Seed], Field(max_length=MAX_SEEDS)]
 
 
 def added(default: Any) -> Any:

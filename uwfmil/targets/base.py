@@ -14,7 +14,7 @@ from uwfmil.core.messages import metric_title
 from uwfmil.stats.decision import Decider
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.screening import Answers
-from uwfmil.targets.labels import Cells, Flagger
+from uwfmil.targets.labels import Cells, FlagWriter
 
 Label = Any  # an image's, in its target's own form, which JSON can hold
 
@@ -72,7 +72,7 @@ class Target(ABC):
     @abstractmethod
     def describe(self, labels: Sequence[Label]) -> str: ...
 
-    def advice(self, flag: Flagger) -> str:
+    def advice(self, flag: FlagWriter) -> str:
         """A choice that was made for the user, and how to change it."""
         return ""
 

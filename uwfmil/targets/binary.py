@@ -9,7 +9,7 @@ from uwfmil.stats.decision import Decision
 from uwfmil.stats.metrics import Scored, detection_scores
 from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Goal
-from uwfmil.targets.labels import Cells, Flagger, class_names
+from uwfmil.targets.labels import Cells, FlagWriter, class_names
 from uwfmil.targets.one_class import OneClass, wrong_count
 from uwfmil.targets.wording import negative_then_positive
 
@@ -28,7 +28,7 @@ class Binary(OneClass):
     def describe(self, labels: Sequence[int]) -> str:
         return f"{super().describe(labels)}; {self.classes[1]} is the positive class"
 
-    def advice(self, flag: Flagger) -> str:
+    def advice(self, flag: FlagWriter) -> str:
         return f"To make {self.classes[0]} the positive one, pass {flag('classes', self.classes[::-1])}"
 
     def goal(self, objective: str) -> Goal:

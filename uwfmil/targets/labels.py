@@ -28,7 +28,7 @@ def are_numbers(names: Sequence[str]) -> bool:
     return all(_WHOLE.fullmatch(name) for name in names)
 
 
-Flagger = Callable[[str, Any], str]  # a setting of a target and a value, as the flag that gives it
+FlagWriter = Callable[[str, Any], str]  # a setting of a target and a value, as the flag that gives it
 
 
 def plain_flag(setting: str, value: Any) -> str:
@@ -41,7 +41,7 @@ class Cells(NamedTuple):
     texts: Sequence[str]
     declared: Sequence[str]  # the classes that the user listed, in order
     source: str
-    flag: Flagger = plain_flag
+    flag: FlagWriter = plain_flag
 
 
 def class_names(cells: Cells, *, on_a_scale: bool) -> list[str]:

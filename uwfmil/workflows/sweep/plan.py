@@ -109,7 +109,7 @@ class SweepPlanner:
             examples = [(s.image.path, s.order, s.label, s.patient, s.split) for s in cohort.examples]
             used = dict.fromkeys(arm.encoder for arm in self.definition.arms if arm.dataset == dataset)
             tokens = self.tokens[dataset]
-            classes = cohort.several or cohort.classes
+            classes = cohort.several_targets or cohort.classes
             self.splits[dataset] = SplitStep(
                 after=after,
                 dataset=dataset,

@@ -9,7 +9,7 @@ from uwfmil.cluster.status import is_active
 from uwfmil.cohort.audit import audit_table
 from uwfmil.cohort.cohort import Cohort, read_cohort
 from uwfmil.cohort.crossing import crossed
-from uwfmil.cohort.outcomes import flagger
+from uwfmil.cohort.outcomes import flag_writer
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import InputError, choices
 from uwfmil.core.files import read_json_if_there
@@ -58,7 +58,7 @@ def check_cohorts(definition: Definition, cohorts: dict[str, Cohort]) -> dict[st
         audit.require_sound(name)
         try_decoders([example.image.path for example in cohort.examples], definition.study.images)
         for target, each in cohort.by_target.items():
-            advice = each.target.advice(flagger(name, target)) if cohort.spec.source else ""
+            advice = each.target.advice(flag_writer(name, target)) if cohort.spec.source else ""
             say(f"{', '.join(filter(None, (name, target)))}: {each.describe()}. {advice}".rstrip())
         say(f"  Split: {describe_split(cohort)}.")
         for note in [*cohort.notes, *audit.notes]:

@@ -64,8 +64,10 @@ def _narrowed(definition: Definition, dataset: str | None, variant: str | None) 
 def _whole(cohort: Cohort) -> Cohort:
     if cohort.spec.train_on:
         raise InputError(f"That data set only pairs two others; train on one, with --dataset {cohort.spec.train_on}")
-    if cohort.several:
-        raise InputError(f"A model has one target, and this data has {listed(cohort.several)}; choose with --target.")
+    if cohort.several_targets:
+        raise InputError(
+            f"A model has one target, and this data has {listed(cohort.several_targets)}; choose with --target."
+        )
     if cohort.examples[0].split not in PARTS:
         return cohort
     say("The data's own split is set aside: the model trains on its test images too, so they are no test of it.")
