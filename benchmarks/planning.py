@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import Row, Setup, seconds
-from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.graph import Plan
 from uwfmil.cluster.ledger import Job, Ledger
 from uwfmil.cluster.local import Pool, run_locally
-from uwfmil.cluster.step import Outcome, Step
+from uwfmil.cluster.step import Context, Outcome, Step
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.keys import key_of
 from uwfmil.core.spreadsheet import write_csv
@@ -36,7 +35,7 @@ def _uwfmil(*arguments: object) -> float:
 
 def _half_finish(ledger: Ledger, plan: Plan) -> None:
     """Half done and half failed, since a failure is the record that status must open."""
-    ledger.adopt(plan, plan.tasks)
+    ledger.make_current(plan, plan.tasks)
     ledger.add_job(Job("local-benchmark", "local", plan.code, [[task.key for task in plan.tasks]]))
     for task in plan.tasks[::2]:
         ledger.finish(task, [], [], {})

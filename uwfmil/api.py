@@ -69,7 +69,7 @@ def run_study(
     task: str | None = None,
 ) -> Results:
     """Does what `uwfmil sweep --wait` does. `settings` takes dotted keys, as --set does."""
-    from uwfmil.workflows.launch import Launch, conclude
+    from uwfmil.workflows.launch import Launch, raise_if_failed
     from uwfmil.workflows.sweep.definition import define
     from uwfmil.workflows.sweep.start import run_sweep
 
@@ -80,7 +80,7 @@ def run_study(
     definition = define(Path(study) if study else None, flags, settings or {})
     launch = Launch(slurm=slurm, wait=True, profile=Path(profile) if profile else None, device=device)
     run_sweep(definition, Path(out), Path(cache) if cache else None, launch, report)
-    conclude(Path(out))
+    raise_if_failed(Path(out))
     return load_results(out)
 
 

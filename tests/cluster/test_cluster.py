@@ -41,7 +41,7 @@ from uwfmil.workflows.sweep.folder import SweepFolder
 def test_a_job_that_slurm_has_forgotten_is_explained_by_its_log(monkeypatch, line, cause):
     monkeypatch.setattr(reading.scheduler, "_run", lambda *_: "")
     ledger, task = Ledger(Path("state")), Task("t", "head", "k", "g")
-    ledger.adopt(Plan([task]), [task])
+    ledger.make_current(Plan([task]), [task])
     ledger.add_job(Job("name", "slurm", "", [["k"]], "7"))
     ledger.logs.mkdir()
     ledger.slurm_log("7").write_text(line)
@@ -55,7 +55,7 @@ def submitted(monkeypatch, state):
     )
     tasks = [Task("a", "encode", "a", "e"), Task("b", "encode", "b", "e"), Task("h", "head", "h", "h", ("e",))]
     ledger, plan = Ledger(Path("state")), Plan(tasks)
-    ledger.adopt(plan, tasks)
+    ledger.make_current(plan, tasks)
     ledger.add_job(Job("name", "slurm", plan.code, [["a", "b"]], "7"))
     ledger.write("failed", "a", {"job": "name", "cause": "exception", "message": "", "log": ""})
     return ledger, [

@@ -194,7 +194,7 @@ def test_a_stop_during_validation_is_saved_and_changes_nothing(shards):
 
     stopped = trainer("out", stop := Stop())
     stopped._train_epoch()
-    stop.ask()
+    stop.request()
     with pytest.raises(Interrupted):
         stopped._end_epoch()
     assert progress() == (0, stopped.schedule.steps)

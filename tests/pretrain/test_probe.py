@@ -176,7 +176,7 @@ def test_a_stop_during_the_probe_is_saved_and_changes_nothing(shards, probe, mon
     stopped = trainer_for(shards, how, stop=(stop := Stop()), probe=probe)
     stopped._read_the_start(), stopped._train_epoch()
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Prober, "read", lambda *arguments: stop.ask() or read(*arguments))
+        patch.setattr(Prober, "read", lambda *arguments: stop.request() or read(*arguments))
         stopped._end_epoch()
     assert progress() == (0, 1)
     assert trainer_for(shards, how, probe=probe).run() == trainer_for(shards, how, "whole", probe=probe).run()

@@ -12,7 +12,7 @@ from typer import Option
 from uwfmil.cli import caches, data, encoders, models, project, runs, sweeps
 from uwfmil.cli.command import add_command
 from uwfmil.core.errors import InputError, WorkError
-from uwfmil.core.files import NO_ROOM, no_room
+from uwfmil.core.files import DISK_FULL, disk_full_message
 from uwfmil.core.messages import say
 from uwfmil.core.version import __version__
 
@@ -73,8 +73,8 @@ def main() -> int:
     except OSError as error:
         if error.errno is None:
             raise
-        if error.errno in NO_ROOM:
-            say(f"uwfmil: {no_room(error)}")
+        if error.errno in DISK_FULL:
+            say(f"uwfmil: {disk_full_message(error)}")
             return 1
         place = f" at {error.filename}" if error.filename else ""
         say(f"uwfmil: {error.strerror}{place}; mend that, and run the command again.")

@@ -47,13 +47,13 @@ def train(
 
     uwfmil train --data labels.csv --encoder vit-b-dinov3 --sensitivity 0.9 --out model.safetensors
     """
-    from uwfmil.workflows.launch import conclude
+    from uwfmil.workflows.launch import raise_if_failed
     from uwfmil.workflows.sweep.definition import define
     from uwfmil.workflows.train.plan import run_training, work_folder
 
     definition = define(study, flags.settings(data), how.overrides())
     if run_training(definition, dataset, variant, out, cache, where.launch(device, workers)):
-        conclude(folder := work_folder(out))
+        raise_if_failed(folder := work_folder(out))
         print(summary_tables(folder / "summary.csv"))
         say(f"Those scores are from cross-validation. Wrote {out}; see `uwfmil card {shlex.quote(str(out))}`.")
 

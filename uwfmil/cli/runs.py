@@ -11,7 +11,7 @@ from typer import Argument, Option
 from uwfmil.cli.options import Folder
 from uwfmil.cli.printing import text_table
 from uwfmil.core.errors import InputError
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import counted, hours_text, say
 
 if TYPE_CHECKING:

@@ -3,26 +3,16 @@
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from uwfmil.cluster.graph import Plan, Task
-from uwfmil.cluster.ledger import Ledger
+from uwfmil.cluster.graph import Task
 from uwfmil.cluster.meter import metered
+from uwfmil.cluster.step import Context
 from uwfmil.core.errors import InputError, Interrupted, WorkError, first_line
-from uwfmil.core.files import NO_ROOM, no_room
+from uwfmil.core.files import DISK_FULL, disk_full_message
 from uwfmil.core.messages import say
-from uwfmil.core.stop import Stop
 from uwfmil.core.version import code_version
 
 BAD_INPUT = "bad input"
-
-
-class Context(NamedTuple):
-    ledger: Ledger
-    plan: Plan
-    stop: Stop
-    job: str  # the name of the submission
-    rank: int = 0
 
 
 def attempt(task: Task, context: Context, log: Path) -> bool:
@@ -52,8 +42,8 @@ def attempt(task: Task, context: Context, log: Path) -> bool:
 def _report(task: Task, context: Context, error: Exception, log: Path) -> None:
     expected = isinstance(error, InputError | WorkError)
     message = str(error) if expected else f"{type(error).__name__}: {first_line(error)[:300]}"
-    if isinstance(error, OSError) and error.errno in NO_ROOM:
-        expected, message = True, no_room(error)
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        expected, message = True, disk_full_message(error)
         say(message)  # there may be no room to record it
     # On a full disk nothing can be written; `status` then says that no result was recorded.
     with suppress(OSError):
@@ -78,6 +68,6 @@ def _cause(error: Exception) -> str:
     # torch has a class for a GPU's memory, which is known here by name so as not to import it.
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return "out of memory"
-    if isinstance(error, OSError) and error.errno in NO_ROOM:
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return "disk full"
     return "exception"

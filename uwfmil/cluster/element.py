@@ -7,9 +7,10 @@ from pathlib import Path
 
 import submitit
 
-from uwfmil.cluster.attempt import Context, attempt, record_failure
+from uwfmil.cluster.attempt import attempt, record_failure
 from uwfmil.cluster.graph import Task
 from uwfmil.cluster.ledger import Ledger
+from uwfmil.cluster.step import Context
 from uwfmil.core.errors import Interrupted
 from uwfmil.core.machine import reuse_freed_memory
 from uwfmil.core.messages import say
@@ -27,7 +28,7 @@ def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_reque
     context = Context(ledger, ledger.plan(plan_key), stop, job, here.global_rank)
     log, succeeded = ledger.slurm_log(here.job_id, context.rank), True
     tasks = [context.plan.by_key[key] for key in keys]
-    if tasks[0].needs.place == "ranks":
+    if tasks[0].needs.runs_in == "ranks":
         submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
     for index, task in enumerate(tasks):
         try:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from uwfmil.cluster.step import Needs, Step
 from uwfmil.core.files import Json
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 from uwfmil.core.keys import key_of
 from uwfmil.core.version import code_version
 
@@ -25,8 +25,8 @@ class Task:
     key: str
     group: str
     after: Sequence[str] = ()
-    gate: str = ""
-    tolerant: bool = False
+    awaited_folder: str = ""
+    runs_after_failure: bool = False
     needs: Needs = field(default_factory=Needs)
     maker: str = ""  # module:name of what makes its step from `inputs`
     inputs: Json = field(default_factory=dict)
@@ -39,8 +39,8 @@ class Task:
             key=step.key(),
             group=step.group(),
             after=step.after,
-            gate=step.gate(),
-            tolerant=step.tolerant,
+            awaited_folder=step.awaited_folder(),
+            runs_after_failure=step.runs_after_failure,
             needs=step.needs(),
             maker=f"{type(step).__module__}:{type(step).__name__}",
             inputs=step.model_dump(mode="json"),
@@ -48,8 +48,8 @@ class Task:
         vars(task)["step"] = step  # to save making it again from its inputs
         return task
 
-    def stands(self, ledger: "Ledger") -> bool:
-        return not self.maker or self.step.stands(ledger)
+    def is_still_valid(self, ledger: "Ledger") -> bool:
+        return not self.maker or self.step.is_still_valid(ledger)
 
     @cached_property
     def step(self) -> Step:

@@ -88,16 +88,16 @@ class Ledger:
         wanted, missing = {plan.tasks[-1].group}, []
         for task in reversed(plan.tasks):
             if task.group in wanted:
-                absent = task.key not in done or not self.is_intact(task) or not task.stands(self)
+                absent = task.key not in done or not self.is_intact(task) or not task.is_still_valid(self)
                 if absent:
                     missing.append(task)
-                if absent or task.tolerant:
+                if absent or task.runs_after_failure:
                     wanted.update(task.after)
         if missing and missing[0] is not plan.tasks[-1]:
             missing.insert(0, plan.tasks[-1])
         return missing[::-1]
 
-    def adopt(self, plan: Plan, to_do: Iterable[Task]) -> None:
+    def make_current(self, plan: Plan, to_do: Iterable[Task]) -> None:
         """Makes it the plan that `status` describes, and the only one whose results are published."""
         if not self.read("plans", plan.key):
             self.write("plans", plan.key, plan.to_json())

@@ -8,12 +8,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
-from uwfmil.cluster.attempt import Context, attempt
+from uwfmil.cluster.attempt import attempt
 from uwfmil.cluster.claim import claimed
 from uwfmil.cluster.graph import Plan, Task, by_group
 from uwfmil.cluster.ledger import Job, Ledger
 from uwfmil.cluster.processes import Worker, end, run_ranks
 from uwfmil.cluster.status import is_active, settled_placements
+from uwfmil.cluster.step import Context
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import progress
@@ -40,7 +41,7 @@ def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[T
                 "Slurm jobs are still working on this; follow them with --slurm --wait, or `uwfmil cancel` them."
             )
         before(to_do)
-        ledger.adopt(plan, to_do)
+        ledger.make_current(plan, to_do)
         if to_do:
             ledger.forget(to_do)
             ledger.logs.mkdir(exist_ok=True)
@@ -52,16 +53,16 @@ def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[T
 class _Runner:
     def __init__(self, context: Context, to_do: list[Task], pool: Pool) -> None:
         self.context = context
-        first = [task for task in to_do if task.needs.place in ("thread", "process")]
+        first = [task for task in to_do if task.needs.runs_in in ("thread", "process")]
         # A group's tasks wait for the same things, so only the first of each is ever looked at.
         self.waiting = {group: deque(tasks) for group, tasks in by_group(first).items()}
-        self.last = [task for task in to_do if task.needs.place in ("main", "ranks")]
+        self.last = [task for task in to_do if task.needs.runs_in in ("main", "ranks")]
         self.left = Counter(task.group for task in first)
         self.ended = 0
         self.broken: set[str] = set()
         self.running: dict[Future[bool], tuple[Task, Worker | None]] = {}
         self.gates: dict[str, float] = {}
-        count = min(pool.workers, sum(task.needs.place == "process" for task in to_do))
+        count = min(pool.workers, sum(task.needs.runs_in == "process" for task in to_do))
         gpus: Sequence[str | None] = pool.gpus or [None]
         self.workers = [Worker(context, cores() // count, gpus[i % len(gpus)], pool.preload) for i in range(count)]
         self.idle = list(self.workers)
@@ -71,14 +72,14 @@ class _Runner:
             try:
                 self._drain(threads)
             finally:
-                self.context.stop.ask()
+                self.context.stop.request()
                 end([worker.process for worker in self.workers if worker not in self.idle], 15)
                 end([worker.process for worker in self.idle], 0)
         for task in self.last:
             context = self.context._replace(stop=Stop())
-            if task.needs.place == "ranks":
+            if task.needs.runs_in == "ranks":
                 run_ranks(task, context)
-            elif task.tolerant or not self.broken:
+            elif task.runs_after_failure or not self.broken:
                 attempt(task, context, context.ledger.local_log(task))
 
     def _drain(self, threads: ThreadPoolExecutor) -> None:
@@ -114,9 +115,11 @@ class _Runner:
         if self.broken.intersection(task.after):
             self._ended(task, False)
             return True
-        if any(self.left[group] for group in task.after) or (task.gate and self._is_shut(task.gate)):
+        if any(self.left[group] for group in task.after) or (
+            task.awaited_folder and self._is_shut(task.awaited_folder)
+        ):
             return False
-        if task.needs.place == "process":
+        if task.needs.runs_in == "process":
             if not self.idle:
                 return False
             worker = self.idle.pop()

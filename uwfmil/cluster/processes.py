@@ -9,8 +9,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from uwfmil.cluster.attempt import Context, record_failure
+from uwfmil.cluster.attempt import record_failure
 from uwfmil.cluster.graph import Task
+from uwfmil.cluster.step import Context
 from uwfmil.cluster.worker import INTERRUPTED
 from uwfmil.core.machine import cores
 
@@ -68,7 +69,7 @@ class Worker:
         with suppress(BrokenPipeError):
             print(task.key, file=self.process.stdin, flush=True)
             reply = self.process.stdout.readline()
-        if not reply and not self.context.stop.asked:
+        if not reply and not self.context.stop.requested:
             _record_death(task, self.context, self.process.wait())
         if reply.strip() == "0" and self.has_gpu:
             end([self.process], 0)  # a CUDA error can outlive its task, and would fail every later one

@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from uwfmil.core.files import publishing
+from uwfmil.core.files import atomic_write
 from uwfmil.core.version import PACKAGE, VERSION_FILE
 
 
@@ -16,7 +16,7 @@ def take_snapshot(state: Path, code: str) -> None:
     if zipfile.is_zipfile(path := snapshot_path(state, code)):
         return
     with (
-        publishing(path) as draft,
+        atomic_write(path) as draft,
         zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
     ):
         for file in sorted(PACKAGE.rglob("*")):

@@ -61,7 +61,7 @@ class Placement(NamedTuple):
         return self.queued is not None and self.queued.state == "PENDING"
 
 
-class Standing(NamedTuple):
+class TaskStatus(NamedTuple):
     task: Task
     state: str
     cause: str = ""
@@ -76,7 +76,7 @@ class Standing(NamedTuple):
 
 class Status(NamedTuple):
     plan: Plan
-    tasks: list[Standing]
+    tasks: list[TaskStatus]
 
     def counts(self, stage: str | None = None) -> dict[str, int]:
         found = Counter(standing.state for standing in self.tasks if stage in (None, standing.task.stage))
@@ -87,7 +87,7 @@ class Status(NamedTuple):
         return any(standing.state in ("running", "pending", "unknown") for standing in self.tasks)
 
     @property
-    def failures(self) -> list[Standing]:
+    def failures(self) -> list[TaskStatus]:
         """Causes before their consequences."""
         failed = [standing for standing in self.tasks if standing.state == "failed"]
         return sorted(failed, key=lambda standing: standing.cause == BLOCKED)
@@ -164,12 +164,12 @@ def read_status(ledger: Ledger) -> Status:
     for task in plan.tasks:
         place = (placed or {}).get(task.key)
         if task.key in done or task.key not in to_do:
-            standing = Standing(task, "done")
+            standing = TaskStatus(task, "done")
         elif task.key in failed and (record := failure_of(ledger, task.key, place)):
             job = place.id if place else ""
-            standing = Standing(task, "failed", record["cause"], record["message"], job, record["log"])
+            standing = TaskStatus(task, "failed", record["cause"], record["message"], job, record["log"])
         elif placed is None:
-            standing = Standing(task, "unknown", message="squeue gave no answer")
+            standing = TaskStatus(task, "unknown", message="squeue gave no answer")
         else:
             standing = _unfinished(ledger, task, place, task.key in started, submitting)
         standings.append(standing)
@@ -188,20 +188,20 @@ def latest_logs(ledger: Ledger, plan: Plan) -> dict[str, Path]:
     }
 
 
-def _unfinished(ledger: Ledger, task: Task, place: Placement | None, started: bool, submitting: bool) -> Standing:
+def _unfinished(ledger: Ledger, task: Task, place: Placement | None, started: bool, submitting: bool) -> TaskStatus:
     if place and place.queued and place.alive:
         running = started and not place.pending
         reason = place.queued.reason if place.pending else ""
         log = str(log_of(ledger, task, place.job, place.id))
-        return Standing(task, "running" if running else "pending", message=reason, job=place.id, log=log)
+        return TaskStatus(task, "running" if running else "pending", message=reason, job=place.id, log=log)
     if submitting:
-        return Standing(task, "pending", message="being submitted")
+        return TaskStatus(task, "pending", message="being submitted")
     if place is None or (place.job.backend == "slurm" and not place.id):
-        return Standing(task, "failed", "not submitted")
-    return Standing(task, "failed", job=place.id, log=str(log_of(ledger, task, place.job, place.id)))
+        return TaskStatus(task, "failed", "not submitted")
+    return TaskStatus(task, "failed", job=place.id, log=str(log_of(ledger, task, place.job, place.id)))
 
 
-def _explained(standings: list[Standing], placed: dict[str, Placement], started: set[str]) -> list[Standing]:
+def _explained(standings: list[TaskStatus], placed: dict[str, Placement], started: set[str]) -> list[TaskStatus]:
     """Gives a cause to the tasks that ended without recording one."""
     silent = [s for s in standings if s.state == "failed" and not s.cause]
     cluster = next((placed[s.task.key].job.cluster for s in silent if s.job), "")
@@ -213,7 +213,7 @@ def _explained(standings: list[Standing], placed: dict[str, Placement], started:
             continue
         culprit = next((broken[group] for group in task.after if group in broken), None)
         if not standing.cause:
-            if culprit and task.key not in started and not task.tolerant:
+            if culprit and task.key not in started and not task.runs_after_failure:
                 standings[index] = standing._replace(cause=BLOCKED, message=f"{culprit} did not finish", log="")
             else:
                 standings[index] = _diagnosed(standing, placed[task.key], accounts.get(standing.job, ""))
@@ -221,7 +221,7 @@ def _explained(standings: list[Standing], placed: dict[str, Placement], started:
     return standings
 
 
-def _diagnosed(standing: Standing, place: Placement, account: str) -> Standing:
+def _diagnosed(standing: TaskStatus, place: Placement, account: str) -> TaskStatus:
     log = Path(standing.log)
     if not log.exists():
         standing = standing._replace(log="")

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from uwfmil.core.config import Settings
 from uwfmil.core.files import Json
+from uwfmil.core.stop import Stop
 
 if TYPE_CHECKING:
-    from uwfmil.cluster.attempt import Context
+    from uwfmil.cluster.graph import Plan
     from uwfmil.cluster.ledger import Ledger
 
 
 class Needs(NamedTuple):
-    place: Literal["thread", "process", "main", "ranks"] = "thread"  # where a local run puts it
+    runs_in: Literal["thread", "process", "main", "ranks"] = "thread"  # where a local run puts it
     minutes: int = 60  # this, cpus and memory_gb are what it gets where the profile is silent
     cpus: int = 2  # a rank
     memory_gb: float = 8  # a rank
@@ -27,6 +28,14 @@ class Needs(NamedTuple):
         return self.ranks * self.nodes if self.gpu else 0
 
 
+class Context(NamedTuple):
+    ledger: "Ledger"
+    plan: "Plan"
+    stop: Stop
+    job: str  # the name of the submission
+    rank: int = 0
+
+
 class Outcome(NamedTuple):
     cached: Sequence[Path] = ()
     published: Sequence[Path] = ()
@@ -36,7 +45,7 @@ class Outcome(NamedTuple):
 class Step(Settings, ABC):
     stage: ClassVar[str]
     default_needs: ClassVar[Needs] = Needs()
-    tolerant: ClassVar[bool] = False  # runs even when some of what it waits for has failed
+    runs_after_failure: ClassVar[bool] = False  # runs even when some of what it waits for has failed
 
     after: tuple[str, ...] = ()  # groups
 
@@ -50,11 +59,11 @@ class Step(Settings, ABC):
     def needs(self) -> Needs:
         return self.default_needs
 
-    def stands(self, ledger: "Ledger") -> bool:
+    def is_still_valid(self, ledger: "Ledger") -> bool:
         """Whether its finished work still serves, by what its key cannot show. It is asked before each start."""
         return True
 
-    def gate(self) -> str:
+    def awaited_folder(self) -> str:
         """The state folder of another plan, which must end first."""
         return ""
 

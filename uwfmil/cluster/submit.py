@@ -95,12 +95,14 @@ class Submission:
 
     def _dependency(self, task: Task) -> str:
         ids = [job_id for group in task.after for job_id in self.ids.get(group, [])]
-        if task.tolerant:
+        if task.runs_after_failure:
             # An earlier one that is still running must not publish over this one.
             ids += [p.id for p in self.alive.values() if f"-{task.stage}-" in p.job.name and not p.pending]
-        if task.gate:
-            ids += [place.id for place in placements(Ledger(Path(task.gate))).values() if place.alive and place.id]
-        lenient = set(ids) if task.gate or task.tolerant else self.doomed
+        if task.awaited_folder:
+            ids += [
+                place.id for place in placements(Ledger(Path(task.awaited_folder))).values() if place.alive and place.id
+            ]
+        lenient = set(ids) if task.awaited_folder or task.runs_after_failure else self.doomed
         kinds = {"afterok": [i for i in ids if i not in lenient], "afterany": [i for i in ids if i in lenient]}
         return ",".join(":".join([kind, *dict.fromkeys(found)]) for kind, found in kinds.items() if found)
 
@@ -139,7 +141,7 @@ def submit(ledger: Ledger, plan: Plan, profile: Profile, before: Callable[[list[
         if submission.fresh:
             take_snapshot(ledger.folder, plan.code)
             _tell_of_variables(profile, submission.fresh)
-        ledger.adopt(plan, submission.to_do)
+        ledger.make_current(plan, submission.to_do)
         ledger.forget(submission.fresh)
         job_ids = []
         try:

@@ -7,8 +7,9 @@ import sys
 import threading
 from pathlib import Path
 
-from uwfmil.cluster.attempt import Context, attempt
+from uwfmil.cluster.attempt import attempt
 from uwfmil.cluster.ledger import Ledger
+from uwfmil.cluster.step import Context
 from uwfmil.core.errors import Interrupted
 from uwfmil.core.machine import reuse_freed_memory
 from uwfmil.core.stop import Stop
@@ -36,7 +37,7 @@ def serve(context: Context, keys: "queue.SimpleQueue[str]", preload: list[str]) 
     os.dup2(2, 1)
     for module in preload:
         importlib.import_module(module)
-    while not context.stop.asked:
+    while not context.stop.requested:
         task = context.plan.by_key[keys.get()]
         log = context.ledger.local_log(task)
         with log.open("a") as file:

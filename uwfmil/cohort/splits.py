@@ -8,7 +8,7 @@ from itertools import islice
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.core.errors import InputError
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 from uwfmil.core.keys import key_of
 from uwfmil.imaging.repeats import members
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
-from uwfmil.core.ahead import map_ahead
-from uwfmil.core.files import publishing
+from uwfmil.core.files import atomic_write
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.core.spreadsheet import write_csv
 
@@ -86,7 +86,7 @@ def write_cohort(folder: Path, patients: int, seed: int = 0, size: tuple[int, in
         person = f"synthetic-{1000 * seed + patient:03}"  # another seed's patients are other people
         name = f"images/{person}-{'RL'[eye]}.jpg"
         if not (folder / name).exists():
-            with publishing(folder / name) as draft:
+            with atomic_write(folder / name) as draft:
                 draw_eye(seed * 1_000_000 + number, _lesions(rng, grade), size).save(draft, "JPEG", quality=92)
         return {"image": name, "label": GRADES[grade], "patient": person, "eye": "RL"[eye]}
 

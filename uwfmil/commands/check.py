@@ -9,8 +9,8 @@ from uwfmil.cohort.given_splits import PARTS
 from uwfmil.cohort.outcomes import flag_writer
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.splits import describe_split
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.files import Json
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted, progress
 from uwfmil.features.prepare import Manifest, inspect_image

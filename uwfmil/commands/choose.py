@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from uwfmil.core.choice import Choice, narrowed
+from uwfmil.core.choice import Choice, select_rows
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import resolve_device
 from uwfmil.core.spreadsheet import read_csv
@@ -40,12 +40,12 @@ def _current_models(sweep: Path, inside: Path, choice: Choice) -> list[Path]:
     rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(inside)]
     summary = read_csv(sweep / "summary.csv") if inside == sweep else []
     if summary:  # the summary has unfinished arms too, so another never stands in for the one meant
-        arm = narrowed(summary, choice)[0]
+        arm = select_rows(summary, choice)[0]
         rows = [row for row in rows if all(row.get(column) == arm.get(column) for column in choice)]
     # With a learning curve, the models are those that had the most labels.
     most = max((float(row.get("label_fraction", 1)) for row in summary or rows), default=1)
     rows = [row for row in rows if float(row.get("label_fraction", 1)) == most]
-    return [sweep / row["model"] for row in narrowed(rows, choice)] if rows else []
+    return [sweep / row["model"] for row in select_rows(rows, choice)] if rows else []
 
 
 def _loose_models(folder: Path) -> list[Path]:

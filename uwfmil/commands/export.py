@@ -8,9 +8,9 @@ import torch
 
 from uwfmil.cluster.status import read_status
 from uwfmil.core.arrays import Array
-from uwfmil.core.choice import Choice, narrowed
+from uwfmil.core.choice import Choice, select_rows
 from uwfmil.core.errors import InputError, WorkError, require_extra
-from uwfmil.core.files import file_name, publishing
+from uwfmil.core.files import atomic_write, file_name
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import progress
 from uwfmil.core.spreadsheet import write_csv
@@ -28,7 +28,7 @@ def export_features(folder: Path, out: Path, kind: str, choice: Choice, device: 
         require_extra("h5py", "h5", "--format h5")
     sweep = PlannedSweep.open(folder)
     heads = [{**{name: getattr(head, name) for name in choice}, "head": head} for _, head in sweep.plan.steps(HeadStep)]
-    asked = narrowed(heads, {column: name for column, name in choice.items() if name or column == "variant"})
+    asked = select_rows(heads, {column: name for column, name in choice.items() if name or column == "variant"})
     arms = {(row["dataset"], row["encoder"]): row["head"] for row in asked}
     return sum(
         _export_arm(sweep.folder, head, out if len(arms) == 1 else out.joinpath(*map(file_name, names)), kind, device)
@@ -77,7 +77,7 @@ def _bag(here: Resolved, sha256: str) -> tuple[Array, Array]:
 
 
 def _write(path: Path, features: Array, coords: Array) -> None:
-    with publishing(path) as draft, draft.open("w+b") as file:
+    with atomic_write(path) as draft, draft.open("w+b") as file:
         if path.suffix == ".pt":
             torch.save({"features": torch.from_numpy(features), "coords": torch.from_numpy(coords)}, file)
             return

@@ -13,11 +13,11 @@ from uwfmil.cohort.listing import read_listing
 from uwfmil.cohort.outcomes import parsed_labels, written_labels
 from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.cohort.tables import TABLE_SUFFIXES
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
 from uwfmil.core.config import nested, validated
 from uwfmil.core.errors import InputError, listed
-from uwfmil.core.files import Json, file_name, publishing
+from uwfmil.core.files import Json, atomic_write, file_name
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import progress, say
@@ -159,5 +159,5 @@ def _draw(listing: Listing, entry: Entry, prediction: Prediction, images: Images
         picture = overlay(grey, prediction.tiles, layout.coords, method.tiles.size, layout.canvas, view)
         views.append(np.vstack([picture, legend_strip(view, picture.shape[1])]))
     make_picture_folder(folder)
-    with publishing(folder / f"{file_name(without_suffix(entry.name))}-{key_of(entry.name)[:6]}.png") as draft:
+    with atomic_write(folder / f"{file_name(without_suffix(entry.name))}-{key_of(entry.name)[:6]}.png") as draft:
         Image.fromarray(np.hstack(views)).save(draft, "PNG")

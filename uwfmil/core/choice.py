@@ -9,7 +9,7 @@ Row = TypeVar("Row", bound=Mapping[str, Any])
 Choice = Mapping[str, str | None]  # dataset, encoder, variant and target; None where there is no need to say
 
 
-def narrowed(rows: Sequence[Row], choice: Choice, whole: str = "sweep") -> list[Row]:
+def select_rows(rows: Sequence[Row], choice: Choice, whole: str = "sweep") -> list[Row]:
     chosen = list(rows)
     for column, wanted in choice.items():
         found = list(dict.fromkeys(row.get(column, "") for row in chosen))

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,34 +16,33 @@ from typing import Any
 from rich.filesize import decimal
 
 from uwfmil.core.errors import InputError
-from uwfmil.core.sharing import make_shared, share
 from uwfmil.core.version import FORMATS
 
 Json = dict[str, Any]
 
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 EMPTY_SECONDS = 3  # a file that stays empty for this long was not finished by its writer
 
 
 @contextmanager
-def naming_if_full(folder: Path) -> Iterator[None]:
+def naming_full_folder(folder: Path) -> Iterator[None]:
     """A failed write names no file, and the user must know where to make room."""
     try:
         yield
     except OSError as error:
-        if error.errno in NO_ROOM:
+        if error.errno in DISK_FULL:
             error.filename = str(folder)
         raise
 
 
 @contextmanager
-def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, *, durable: bool = False) -> Iterator[Path]:
     """Yields a private path that becomes `path` by rename, so two writers of one file are harmless."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(6)}.part")
     try:
-        with naming_if_full(path.parent):
+        with naming_full_folder(path.parent):
             yield draft
             if durable:
                 with draft.open("rb") as file:
@@ -52,14 +52,14 @@ def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_partial_files(folder: Path) -> None:
     """What killed writers have left. Only for a folder that has one writer."""
     for draft in folder.glob(".*.part"):
         draft.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:
-    with publishing(path, durable=durable) as draft:
+    with atomic_write(path, durable=durable) as draft:
         draft.write_bytes(content)
 
 
@@ -72,7 +72,7 @@ def write_once(path: Path, text: str) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + EMPTY_SECONDS
     while True:
-        with suppress(FileExistsError), naming_if_full(path.parent), path.open("x") as file:
+        with suppress(FileExistsError), naming_full_folder(path.parent), path.open("x") as file:
             file.write(text)
         if found := path.read_text():
             return found
@@ -105,6 +105,23 @@ def write_json(path: Path, content: Json, kind: str = "state") -> None:
 
 class DamagedFile(InputError):
     pass
+
+
+def share(path: Path) -> None:
+    """Gives a new file or folder the group, and the group's rights, of the folder that it is in."""
+    above = path.parent.stat()
+    if above.st_mode & stat.S_IWGRP and not above.st_mode & stat.S_IWOTH:
+        rights = stat.S_IRWXG | stat.S_ISGID if path.is_dir() else stat.S_IRGRP | stat.S_IWGRP
+        with suppress(PermissionError):  # another member made it first, or we are not one
+            os.chown(path, -1, above.st_gid)
+            path.chmod(path.stat().st_mode | rights)
+
+
+def make_shared(folder: Path) -> None:
+    if not folder.is_dir():
+        make_shared(folder.parent)
+        folder.mkdir(exist_ok=True)
+        share(folder)
 
 
 def write_shared_json(path: Path, content: Json) -> None:
@@ -143,7 +160,7 @@ def file_name(text: str) -> str:
     return re.sub(r"[^\w.+-]+", "_", text).strip("._-")[-60:].lstrip("._-") or "_"
 
 
-def no_room(error: OSError) -> str:
+def disk_full_message(error: OSError) -> str:
     quota = "; a quota can count files as well as bytes" if error.errno == errno.EDQUOT else ""
     place = f" in {error.filename}" if error.filename else ""
     return f"{error.strerror}{place}{quota}. Free some (see `uwfmil cache`), and run the command again."

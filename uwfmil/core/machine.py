@@ -42,7 +42,7 @@ def gpu_names() -> list[str]:
     return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
 
 
-def no_gpu() -> InputError:
+def no_gpu_error() -> InputError:
     return InputError("A GPU was asked for, and torch sees none here; pass --device cpu, or see `uwfmil doctor`.")
 
 
@@ -73,7 +73,7 @@ def resolve_device(asked: str) -> "torch.device":
     if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise no_gpu()
+        raise no_gpu_error()
     # cuDNN would otherwise round fp32 convolutions to TF32, and fp32 is the setting that means exact.
     torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from uwfmil.core.files import publishing
+from uwfmil.core.files import atomic_write
 
 # Leading apostrophes count too, so that `unguarded` can undo `guarded` exactly.
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?!\d+(?:\.\d+)?\Z))")
@@ -27,7 +27,7 @@ def _cell(value: object) -> object:
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
-    with publishing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
+    with atomic_write(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(guarded(column) for column in columns)
         writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)

@@ -15,11 +15,11 @@ class Stop:
             signal.signal(number, lambda received, _: self.signals.add(received))
         return self
 
-    def ask(self) -> None:
+    def request(self) -> None:
         self.signals.add(signal.SIGTERM)
 
     @property
-    def asked(self) -> bool:
+    def requested(self) -> bool:
         return bool(self.signals)
 
     @property
@@ -28,5 +28,5 @@ class Stop:
         return self.signals == {signal.SIGUSR2}
 
     def check(self) -> None:
-        if self.asked:
+        if self.requested:
             raise Interrupted

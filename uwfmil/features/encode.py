@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
 from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.core.errors import WorkError
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder

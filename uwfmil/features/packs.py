@@ -18,8 +18,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.files import DamagedFile, Json, naming_if_full
-from uwfmil.core.sharing import make_shared, share
+from uwfmil.core.files import DamagedFile, Json, make_shared, naming_full_folder, share
 
 SUFFIX = ".pack"
 RECORD, INDEX = b"uwr1", b"uwi1"  # the digit is the format's version
@@ -52,7 +51,7 @@ class PackWriter:
             length += len(part)
         header = json.dumps({"about": about, "arrays": table}).encode()
         prefix = PREFIX.pack(RECORD, key.encode(), len(header), zlib.crc32(header, seed), length)
-        with self.lock, naming_if_full(self.path.parent):
+        with self.lock, naming_full_folder(self.path.parent):
             if self.file is None:
                 make_shared(self.path.parent)
                 self.file = self.path.open("xb")
@@ -76,7 +75,7 @@ class PackWriter:
         self.path, self.file, self.offsets = self.path.with_stem(secrets.token_hex(8)), None, {}
 
     def close(self) -> None:
-        with self.lock, naming_if_full(self.path.parent):
+        with self.lock, naming_full_folder(self.path.parent):
             if self.file:
                 with self.file:
                     index = json.dumps(self.offsets).encode()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 
 THUMBNAIL = 128
 SIGNATURE = 32 * 32

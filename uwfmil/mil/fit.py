@@ -98,7 +98,7 @@ class Trainer:
             rng = np.random.default_rng([seed, progress.epoch, 1 + progress.window])
             self.loss += self.learner.train(rows[picks], labels[picks], rng)
             progress.window += 1
-            stopping = self.saving.stop.asked
+            stopping = self.saving.stop.requested
             if stopping or time.monotonic() - self.saved_at >= self.saving.seconds:
                 self._save()
             if stopping:

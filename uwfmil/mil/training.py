@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.tensors import to_arrays
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.weights import Weights

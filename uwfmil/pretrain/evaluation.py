@@ -25,7 +25,7 @@ class Evaluation:
         """Every rank gets as many, so that they can agree to stop after any."""
         spans = cut_up(0, min(crops, self.feed.total), self.pass_size)
         for batch in self.feed.batches(0, spans, loaders(self.pretext.how), self.ranks.device):
-            if self.ranks.total([self.stop.asked])[0]:
+            if self.ranks.total([self.stop.requested])[0]:
                 raise Interrupted
             yield batch
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from uwfmil.core.arrays import write_arrays
-from uwfmil.core.files import Json, publishing, remove_drafts
+from uwfmil.core.files import Json, atomic_write, remove_partial_files
 from uwfmil.core.tensors import to_arrays
 from uwfmil.encoders.sources.pretrained import BEST_FILE, EPOCHS
 from uwfmil.pretrain.adapters import merged_state
@@ -23,9 +23,9 @@ def write_encoder(pretext: Pretext, index: Index, path: Path) -> None:
 def publish_best(write: Callable[[Path], None], folder: Path, epoch: int) -> None:
     """Each best has a file of its own, so that a sweep of one is not disturbed by the next."""
     name = Path(EPOCHS, f"epoch-{epoch:03}.safetensors")
-    remove_drafts(folder / EPOCHS)
+    remove_partial_files(folder / EPOCHS)
     write(folder / name)
-    with suppress(OSError), publishing(folder / BEST_FILE) as draft:  # some file systems have no links
+    with suppress(OSError), atomic_write(folder / BEST_FILE) as draft:  # some file systems have no links
         draft.symlink_to(name)
 
 

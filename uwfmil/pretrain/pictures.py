@@ -8,13 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.files import Json, publishing
+from uwfmil.core.files import Json, atomic_write
 
 HIDDEN = "#30475e"
 
 
 def _save(figure: Figure, path: Path) -> None:
-    with publishing(path) as draft:
+    with atomic_write(path) as draft:
         figure.savefig(draft, format="png", dpi=110)
 
 

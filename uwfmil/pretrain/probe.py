@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import Interrupted, WorkError
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import hash_file
 from uwfmil.core.machine import cores, resolve_precision
 from uwfmil.core.stop import Stop
@@ -94,13 +94,13 @@ class Prober:
         gram = torch.zeros(width, width, dtype=torch.float64)
         bags = encode_bags(encoder, (cut(pixels, Tiles()) for pixels in self.canvases))
         for row, (features, layout) in zip(self.rows, bags, strict=True):
-            if self.stop.asked:
+            if self.stop.requested:
                 break
             tiles = features[encoder.pooling].double()
             vectors[row] = torch.cat([tiles.mean(dim=0), tiles.amax(dim=0)])
             retina = tiles[torch.from_numpy(layout.black < 1)]  # the frame's tiles are all alike under any encoder
             gram += retina.T @ retina
-        if self.ranks.total([self.stop.asked])[0]:
+        if self.ranks.total([self.stop.requested])[0]:
             raise Interrupted
         rank = effective_rank(self.ranks.summed(gram).numpy())
         # Every rank must come to the same verdict, so the first one's arithmetic stands.

@@ -13,7 +13,7 @@ import torch
 
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.errors import Interrupted, WorkError
-from uwfmil.core.files import Json, remove_drafts
+from uwfmil.core.files import Json, remove_partial_files
 from uwfmil.core.stop import Stop
 from uwfmil.core.tensors import to_arrays, to_tensors
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE, would_overwrite
@@ -82,7 +82,7 @@ class Pretrainer:
         if is_finished and not progress.has_ended(self.how.epochs, self.how.patience):
             raise would_overwrite(self.folder)
         if self.ranks.rank == 0:
-            remove_drafts(self.folder)  # half a checkpoint for each kill would fill a disk in time
+            remove_partial_files(self.folder)  # half a checkpoint for each kill would fill a disk in time
         if progress.epoch == progress.step == 0 and not self.state.best:
             self._read_the_start()
         while not progress.has_ended(self.how.epochs, self.how.patience):
@@ -109,7 +109,7 @@ class Pretrainer:
             for passes in timed(self._steps_left()):
                 due = time.monotonic() - self.saved_at >= self.how.checkpoint_seconds
                 counts = sum(batch.usable for batch in passes), sum(batch.unreadable for batch in passes)
-                crops, unreadable, stopping, saving = ranks.total([*counts, self.stop.asked, due])
+                crops, unreadable, stopping, saving = ranks.total([*counts, self.stop.requested, due])
                 with self._within_memory():
                     unread += self.stepper.step(passes, crops, progress.epoch * steps + progress.step)
                 progress.step, progress.crops = progress.step + 1, progress.crops + crops

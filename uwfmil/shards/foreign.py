@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from braceexpand import braceexpand
 
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.errors import InputError, listed
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import key_of, stamp_of
 from uwfmil.imaging.settings import Images
 from uwfmil.shards.index import Index, Shard

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import Json, read_json, write_json
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import hash_file, key_of, stamp_of
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
-from uwfmil.core.files import publishing
+from uwfmil.core.files import atomic_write
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import hash_file, stamp_of
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
@@ -55,7 +55,7 @@ def pack_shard(
     keys, reasons, signatures = [], [], []
     members: list[list[int]] = []
     with (
-        publishing(path, durable=True) as draft,
+        atomic_write(path, durable=True) as draft,
         draft.open("wb") as file,
         # With no time or owner in it, a shard that is packed again has the same bytes.
         TarWriter(file, user="", group="", mode=0o644, encoder=False, mtime=0) as tar,

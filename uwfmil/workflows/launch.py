@@ -13,7 +13,7 @@ from uwfmil.cluster.profile import Profile, load_profile
 from uwfmil.cluster.scheduler import require_slurm
 from uwfmil.cluster.status import poll, read_status
 from uwfmil.core.errors import InputError, WorkError
-from uwfmil.core.machine import gpu_names, no_gpu
+from uwfmil.core.machine import gpu_names, no_gpu_error
 from uwfmil.core.messages import counted, progress, say
 from uwfmil.workflows.estimate import GpuSeconds, describe_estimate
 from uwfmil.workflows.outputs import find_ledger
@@ -48,7 +48,7 @@ class Launch:
         if self.device == "cpu":
             return "cpu"
         if not (has_gpu := bool(gpu_names())) and self.device == "cuda":
-            raise no_gpu()
+            raise no_gpu_error()
         return "cuda" if has_gpu else "cpu"
 
 
@@ -124,7 +124,7 @@ def _wait(ledger: Ledger, plan: Plan, out: Path) -> None:
             show(counts["done"], ", ".join(f"{n:,} {state}" for state, n in counts.items() if n and state != "done"))
 
 
-def conclude(out: Path) -> None:
+def raise_if_failed(out: Path) -> None:
     """Raises the first cause of failure, if there is one."""
     status = read_status(find_ledger(out))
     if not (failures := status.failures):

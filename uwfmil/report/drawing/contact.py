@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from uwfmil.cohort.cohort import Cohort
-from uwfmil.core.files import publishing
+from uwfmil.core.files import atomic_write
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
 
@@ -26,5 +26,5 @@ def draw_contact_sheet(cohort: Cohort, usable: list[int], how: Images, path: Pat
         for column, index in enumerate(np.linspace(0, len(examples) - 1, min(COLUMNS, len(examples))).astype(int)):
             pixels = load_canvas(Path(examples[index].image.path), small).pixels
             sheet.paste(Image.fromarray(pixels.transpose(1, 2, 0)), (column * CELL + 2, top + CAPTION))
-    with publishing(path) as draft:
+    with atomic_write(path) as draft:
         sheet.save(draft, "PNG")

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
 from uwfmil.stats.metrics import merit
 

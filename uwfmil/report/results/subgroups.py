@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uwfmil.cohort.eyes import side_of
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import interval_text, metric_title, score_text
 from uwfmil.report.results.collected import ArmResults, TargetResults
 from uwfmil.report.tables.text_table import TextTable

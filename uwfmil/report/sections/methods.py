@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import listed
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import counted, hours_text, metric_title, share_text
 from uwfmil.encoders.sources.registry import describe
 from uwfmil.heads.settings import HeadSettings

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.arrays import Array
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import interval_text, progress, score_text
 from uwfmil.imaging.colours import HISTOGRAM, colour_histogram

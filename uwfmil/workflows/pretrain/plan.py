@@ -31,7 +31,7 @@ from uwfmil.pretrain.settings import Pretraining, with_first_defaults
 from uwfmil.shards.foreign import find_tars, index_foreign
 from uwfmil.shards.index import SPLITS, Index, damaged, faults, is_own_set, read_index
 from uwfmil.workflows.estimate import PRODUCTS_A_SECOND, VIT_WEIGHTS, GpuSeconds, weights_in
-from uwfmil.workflows.launch import Launch, conclude, start
+from uwfmil.workflows.launch import Launch, raise_if_failed, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.pretrain.probing import choose_probe
 from uwfmil.workflows.pretrain.step import PretrainStep, planned_run
@@ -103,7 +103,7 @@ def run_pretraining(
 
     if not start(out, ledger, Plan.of([step]), launch, Pool(), before, lambda _: _estimate(how, init, index)):
         return None
-    conclude(out)
+    raise_if_failed(out)
     return ledger.read("done", run)["result"]
 
 

@@ -8,8 +8,8 @@ from uwfmil.cohort.cohort import Cohort, read_any_listing, read_cohort
 from uwfmil.cohort.example import Example
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.splits import deal
-from uwfmil.core.ahead import map_ahead
 from uwfmil.core.errors import InputError
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted, say
 from uwfmil.features.prepare import Manifest, inspect_image

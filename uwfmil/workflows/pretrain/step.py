@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.ledger import STATE, Ledger
-from uwfmil.cluster.step import Needs, Outcome, Step
+from uwfmil.cluster.step import Context, Needs, Outcome, Step
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import hash_file

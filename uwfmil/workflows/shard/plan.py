@@ -24,7 +24,7 @@ from uwfmil.shards import PRIVATE
 from uwfmil.shards.index import INDEX
 from uwfmil.shards.layout import Original, lay_out
 from uwfmil.shards.settings import Sharding
-from uwfmil.workflows.launch import Launch, conclude, start
+from uwfmil.workflows.launch import Launch, raise_if_failed, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.shard.steps import IndexStep, PackStep, ScanStep, SelectStep, ShardFolder
 from uwfmil.workflows.sweep.definition import load_study
@@ -70,7 +70,7 @@ def make_shards(
 
     pool = Pool(launch.workers or min(cores(), 32), (), [PackStep.__module__])
     if ended := start(out, ledger, plan, launch, pool, before):
-        conclude(out)
+        raise_if_failed(out)
     return ended
 
 

@@ -7,13 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.ledger import Ledger
-from uwfmil.cluster.step import Needs, Outcome, Step
-from uwfmil.core.ahead import map_ahead
+from uwfmil.cluster.step import Context, Needs, Outcome, Step
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
-from uwfmil.core.files import read_json, remove_drafts, write_json
+from uwfmil.core.files import read_json, remove_partial_files, write_json
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.spreadsheet import write_csv
@@ -180,7 +179,7 @@ class IndexStep(ShardStep):
 
 def _remove_strays(out: Path, names: set[str]) -> None:
     """Shards of an earlier, larger set would be read by anyone who lists the folder."""
-    remove_drafts(out)
+    remove_partial_files(out)
     for path in out.glob("*.tar"):
         if path.name not in names and re.fullmatch(r"(train|val|test)-\d{6}\.tar", path.name):
             path.unlink()

@@ -6,9 +6,8 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.ledger import STATE, Ledger
-from uwfmil.cluster.step import Outcome, Step
+from uwfmil.cluster.step import Context, Outcome, Step
 from uwfmil.cohort.audit import Audit
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.errors import WorkError

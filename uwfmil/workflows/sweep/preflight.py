@@ -36,7 +36,7 @@ from uwfmil.workflows.sweep.settings import Study
 class Pinned(NamedTuple):
     weights: Weights
     token: str  # stands for the weights in task keys
-    gate: str = ""  # the state folder of the pretrain run that has yet to write them
+    awaited_folder: str = ""  # the state folder of the pretrain run that has yet to write them
 
 
 def read_cohorts(study: Study) -> dict[str, Cohort]:

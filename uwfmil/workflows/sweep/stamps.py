@@ -10,7 +10,7 @@ from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.example import Example
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.files import read_json_if_there, write_json
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 from uwfmil.core.keys import stamp_of
 from uwfmil.features.prepare import read_facts
 from uwfmil.imaging.pixels import PLAIN_SUFFIXES, content_hash

@@ -7,7 +7,7 @@ from pathlib import Path
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.given_splits import PARTS
-from uwfmil.core.choice import narrowed
+from uwfmil.core.choice import select_rows
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.messages import say
 from uwfmil.features.cache import USUAL_CACHE, named_cache
@@ -50,7 +50,7 @@ def _narrowed(definition: Definition, dataset: str | None, variant: str | None) 
         remedy = f"name the one to train with --variant ({listed(definition.candidates)})"
         raise InputError(f"This study has a grid; see the chosen column of its results.csv, and {remedy}.")
     choice = {"dataset": dataset, "variant": variant or definition.base_variant, "encoder": None}
-    (found,) = narrowed([arm._asdict() for arm in definition.arms], choice, "study")
+    (found,) = select_rows([arm._asdict() for arm in definition.arms], choice, "study")
     arm, study = Arm(**found), definition.study
     return Definition(
         study=study.model_copy(update={"sweep": study.sweep.model_copy(update={"label_fractions": [1.0]})}),

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.ledger import Ledger
-from uwfmil.cluster.step import Needs, Outcome, Step
+from uwfmil.cluster.step import Context, Needs, Outcome, Step
 from uwfmil.core.errors import WorkError
 from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.machine import cores
@@ -45,7 +44,7 @@ class TrainStep(Step):
     def key(self) -> str:
         return key_of(self.stage, REVISIONS["head"], self.merge.runs, self.merge.asked(), self.model)
 
-    def stands(self, ledger: Ledger) -> bool:
+    def is_still_valid(self, ledger: Ledger) -> bool:
         return self.head.features.stands(lambda: ledger.result(self.key()).get("weights"))
 
     def run(self, context: Context) -> Outcome:

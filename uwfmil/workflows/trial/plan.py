@@ -6,7 +6,7 @@ from pathlib import Path
 from uwfmil.cluster.graph import Plan
 from uwfmil.cluster.local import Pool
 from uwfmil.core.messages import Finding
-from uwfmil.workflows.launch import Launch, conclude, start
+from uwfmil.workflows.launch import Launch, raise_if_failed, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.trial.step import TrialStep
 
@@ -17,5 +17,5 @@ def trial_in_a_job(profile: Path | None) -> list[Finding]:
     launch, ledger = Launch(slurm=True, wait=True, profile=profile), ledger_for(OUT, TrialStep)
     step = TrialStep(id=secrets.token_hex(12), device=launch.checked_device())
     start(OUT, ledger, Plan.of([step]), launch, Pool(), lambda _: None)
-    conclude(OUT)
+    raise_if_failed(OUT)
     return [Finding(*each) for each in ledger.result(step.key())["findings"]]

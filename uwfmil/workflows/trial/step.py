@@ -1,7 +1,6 @@
 """The one step of a trial."""
 
-from uwfmil.cluster.attempt import Context
-from uwfmil.cluster.step import Needs, Outcome, Step
+from uwfmil.cluster.step import Context, Needs, Outcome, Step
 
 
 class TrialStep(Step):

@@ -35,7 +35,7 @@ class EncodeStep(SweepStep):
         piece = (self.piece, self.pieces) if self.pieces > 1 else ()
         return key_of(self.group(), *self.manifests, self.features.key(), *piece)
 
-    def stands(self, ledger: Ledger) -> bool:
+    def is_still_valid(self, ledger: Ledger) -> bool:
         return self.features.stands(lambda: ledger.result(self.key()).get("weights"))
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:

@@ -82,7 +82,7 @@ class HeadStep(SweepStep):
     def key(self) -> str:
         return key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
 
-    def stands(self, ledger: Ledger) -> bool:
+    def is_still_valid(self, ledger: Ledger) -> bool:
         def outputs() -> Path:
             return Path(ledger.folder.parent, ledger.result(self.key())["outputs"])
 

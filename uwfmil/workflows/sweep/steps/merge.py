@@ -4,16 +4,15 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from uwfmil.cluster.attempt import Context
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.meter import gpu_hours
-from uwfmil.cluster.step import Needs, Outcome, Step
+from uwfmil.cluster.step import Context, Needs, Outcome, Step
 from uwfmil.cohort.folders import OUTPUT_MARK
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import read_json_if_there, write_json
-from uwfmil.core.grouping import grouped
+from uwfmil.core.iterables import grouped
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted
 from uwfmil.core.spreadsheet import read_csv
@@ -34,7 +33,7 @@ REPORT_FOLDERS = ("tables", "figures", "attention")
 class MergeStep(Step):
     stage = "merge"
     default_needs = Needs("main", memory_gb=12)
-    tolerant = True
+    runs_after_failure = True
 
     runs: str  # a hash of the keys of all that it merges
     report: Report

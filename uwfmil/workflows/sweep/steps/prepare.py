@@ -2,7 +2,7 @@
 
 from uwfmil.cluster.step import Needs, Outcome
 from uwfmil.cohort.example import Example
-from uwfmil.core.ahead import map_ahead
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop

@@ -23,7 +23,7 @@ class AwaitStep(SweepStep):
     def group(self) -> str:
         return f"weights/{self.weights.name}"
 
-    def gate(self) -> str:
+    def awaited_folder(self) -> str:
         return self.state
 
     def key(self) -> str:
