@@ -21,9 +21,9 @@ from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.repeats import SIGNATURE, THUMBNAIL, gaussian_blur
 from uwfmil.imaging.resize import resize_grey
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.crops import find_crops
-from uwfmil.pretrain.feed import Feed
-from uwfmil.pretrain.pretext import Batch, Pretext, build_pretext
+from uwfmil.pretrain.feed.batches import Feed
+from uwfmil.pretrain.methods.crops import find_crops
+from uwfmil.pretrain.methods.pretext import Batch, Pretext, build_pretext
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import Index
 from uwfmil.shards.pack import pack_shard
@@ -78,13 +78,13 @@ def _feeds(setup: Setup, from_originals: float, expected: list[np.ndarray]) -> I
     ]
     lossless, lossy, views, before = (1000 * seconds / len(expected) for seconds in in_turns(works, 9))
     for kind, index, taken in (("PNG", png, lossless), ("JPEG", jpeg, lossy)):
-        firsts = fed(index, mae).views["crops"][:: mae.how.crops, 0].numpy().astype(int)
+        firsts = fed(index, mae).views["crops"][:: mae.settings.crops, 0].numpy().astype(int)
         gap = np.median(np.abs(firsts - expected).mean(axis=(1, 2)))
         check = f"crops {gap:.2f} grey levels apart"
         yield Row(f"Feed an image from {kind} shards", taken, "ms", from_originals, check, gap < 1)
     is_same = np.array_equal(by_offset(), fed(png, mae).views["crops"])
     yield Row("PNG, against Pillow's filters and decoder", lossless, "ms", before, "the same crops", is_same)
-    yield Row("DINO's ten views of a crop, from PNG shards", views / dino.how.crops, "ms")
+    yield Row("DINO's ten views of a crop, from PNG shards", views / dino.settings.crops, "ms")
 
 
 def _read_by_offset(index: Index, mae: Pretext) -> np.ndarray:
@@ -96,7 +96,7 @@ def _read_by_offset(index: Index, mae: Pretext) -> np.ndarray:
         assert zlib.crc32(content) == crc
         pixels = np.asarray(Image.open(io.BytesIO(content)))[None]
         drawn = mae.draw_views(pixels, np.random.default_rng([0, 0, 0, 1 + number]))
-        crops += [views["crops"] for views in drawn] + [mae.blank()["crops"]] * (mae.how.crops - len(drawn))
+        crops += [views["crops"] for views in drawn] + [mae.blank()["crops"]] * (mae.settings.crops - len(drawn))
     return np.stack(crops)
 
 

@@ -16,13 +16,13 @@ from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_m
 from uwfmil.encoders.encoder import DTYPES, computing_in
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.adapters import choose_what_trains
-from uwfmil.pretrain.backbone import new_backbone
-from uwfmil.pretrain.dino import KOLEO_WEIGHT, Distillation
-from uwfmil.pretrain.optimiser import make_optimiser
-from uwfmil.pretrain.pretext import Batch
+from uwfmil.pretrain.backbone.adapters import choose_what_trains
+from uwfmil.pretrain.backbone.build import new_backbone
+from uwfmil.pretrain.backbone.vit import fuse_attention
+from uwfmil.pretrain.loop.step import make_optimiser
+from uwfmil.pretrain.methods.dino import KOLEO_WEIGHT, Distillation
+from uwfmil.pretrain.methods.pretext import Batch
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.vit import fuse_attention
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or some versions call home on import
 from lightly.loss import DINOLoss, IBOTPatchLoss, KoLeoLoss

@@ -16,15 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.timing import Row, Setup
 from uwfmil.core.machine import resolve_device
-from uwfmil.pretrain.backbone import SIZES, Size
-from uwfmil.pretrain.graphed import GraphedSums, PlainSums
-from uwfmil.pretrain.optimiser import make_optimiser
-from uwfmil.pretrain.pretext import Pretext, build_pretext
+from uwfmil.pretrain.backbone.build import SIZES, Size
+from uwfmil.pretrain.loop.cuda_graph import GraphedSums, PlainSums
+from uwfmil.pretrain.loop.step import Stepper, make_optimiser
+from uwfmil.pretrain.methods.pretext import Pretext, build_pretext
+from uwfmil.pretrain.methods.registry import PRETEXTS
 from uwfmil.pretrain.ranks import Ranks
-from uwfmil.pretrain.registry import PRETEXTS
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.stepper import Stepper
 
 THIN = Size("vit_small_patch16_224", {"embed_dim": 8, "num_heads": 1, "patch_size": 56}, 32, 8)
 SETTINGS = {"batch_size": 1, "crops": 1, "prototypes": 8, "local_views": 1, "precision": "bf16"}
@@ -55,7 +54,7 @@ def _empty_graphs() -> AbstractContextManager[Any]:
 def _empty_replay(pretext: Pretext, device: torch.device) -> GraphedSums:
     """Unchecked, since a replay that does nothing leaves whatever was in its gradients' memory."""
     with _empty_graphs():
-        graphed = GraphedSums(PlainSums(pretext, torch.bfloat16), pretext.noise(1, 0, device))
+        graphed = GraphedSums(PlainSums(pretext, torch.bfloat16), pretext.random_batch(1, 0, device))
     sums = graphed(graphed.views, graphed.weight.clone())
     found = torch.autograd.grad(sums["loss"], list(graphed.trained.values()), allow_unused=True)
     torch._foreach_zero_([each for each in found if each is not None])
@@ -70,7 +69,7 @@ def _step(method: str, device: str, graph: bool) -> Callable[[], object]:
         pretext = build_pretext(how, None, 1).to(ranks.device)
     stepper, batch = (
         Stepper(pretext, make_optimiser(pretext), Schedule(how, 1), ranks),
-        pretext.noise(1, 0, ranks.device),
+        pretext.random_batch(1, 0, ranks.device),
     )
     if graph and device == "cpu":
         stepper.graphed = _empty_replay(pretext, ranks.device)

@@ -11,9 +11,9 @@ from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
 from uwfmil.encoders.encoder import DTYPES, computing_in
-from uwfmil.pretrain.mae import MaskedAutoencoder, build_mae
-from uwfmil.pretrain.optimiser import make_optimiser
-from uwfmil.pretrain.pretext import Batch, Sums
+from uwfmil.pretrain.loop.step import make_optimiser
+from uwfmil.pretrain.methods.mae import MaskedAutoencoder, build_mae
+from uwfmil.pretrain.methods.pretext import Batch, Sums
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or some versions call home on import
 from lightly.models import utils

@@ -11,10 +11,10 @@ from support import noise, pinned
 
 from uwfmil.core.arrays import read_arrays
 from uwfmil.core.stop import Stop
-from uwfmil.pretrain.pretext import Batch, build_pretext
+from uwfmil.pretrain.loop.trainer import Pretrainer
+from uwfmil.pretrain.methods.pretext import Batch, build_pretext
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.train import Pretrainer
 from uwfmil.shards.index import read_index
 
 CPU = torch.device("cpu")

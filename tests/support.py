@@ -98,11 +98,12 @@ def pinned(name, path=None):
 
 def write_encoder(folder, seed=0):
     """A pretrain run's folder, with generated weights."""
-    from uwfmil.pretrain.mae import build_mae
+    from uwfmil.pretrain.methods.pretext import build_pretext
+    from uwfmil.pretrain.settings import Pretraining
 
     torch.manual_seed(seed)
-    mae, recipe = build_mae("tiny", None, False)
-    about = {**recipe, "input": {"mean": 0.5, "std": 0.5}}
+    mae = build_pretext(Pretraining(model="tiny"), None, channels=1)
+    about = {**mae.recipe, "input": {"mean": 0.5, "std": 0.5}}
     write_arrays(folder / "encoder.safetensors", to_arrays(mae.encoder.state_dict()), about, "encoder")
     return folder
 

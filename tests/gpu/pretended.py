@@ -31,13 +31,12 @@ from uwfmil.imaging.tiles import cut
 from uwfmil.mil import replay
 from uwfmil.mil.learners import TuningLearner
 from uwfmil.mil.objective import Objective
-from uwfmil.pretrain.graphed import GraphedSums
-from uwfmil.pretrain.optimiser import make_optimiser
+from uwfmil.pretrain.loop.cuda_graph import GraphedSums
+from uwfmil.pretrain.loop.step import Stepper, make_optimiser
+from uwfmil.pretrain.loop.trainer import Pretrainer
 from uwfmil.pretrain.ranks import Ranks, take_own_gpu
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.stepper import Stepper
-from uwfmil.pretrain.train import Pretrainer
 from uwfmil.shards.index import read_index
 from uwfmil.workflows.trial import paths
 
@@ -201,14 +200,14 @@ def fresh_accelerator():
 
 def stepper_for(pretext, device="cuda"):
     AcceleratorState._reset_state(reset_partial_state=True)
-    ranks = Ranks(pretext.how, device, 1, Path())
-    return Stepper(pretext.to(ranks.device), make_optimiser(pretext), Schedule(pretext.how, 1000), ranks)
+    ranks = Ranks(pretext.settings, device, 1, Path())
+    return Stepper(pretext.to(ranks.device), make_optimiser(pretext), Schedule(pretext.settings, 1000), ranks)
 
 
 def steps_of(stepper):
     """Three passes a step, the last of them short. Returns the losses, and Adam's running mean of the gradients."""
     pretext, device = stepper.pretext, stepper.ranks.device
-    passes = [[pretext.noise(crops, 10 * step + crops, device) for crops in (4, 3, 1)] for step in range(2)]
+    passes = [[pretext.random_batch(crops, 10 * step + crops, device) for crops in (4, 3, 1)] for step in range(2)]
     losses = [stepper.step(each, 8, number).item() for number, each in enumerate(passes)]
     return losses, torch.cat([stepper.optimiser.state[each]["exp_avg"].flatten().cpu() for each in stepper.trained])
 
@@ -224,7 +223,7 @@ def test_a_graph_takes_the_cpus_steps_and_never_waits(method, start, monkeypatch
     pretext = tiny_pretext(start, method=method, **SHORT)
     with pretend_cuda() as seen:
         stepper = stepper_for(pretext)
-        before, batch = seen.replays, pretext.noise(4, 0, stepper.ranks.device)
+        before, batch = seen.replays, pretext.random_batch(4, 0, stepper.ranks.device)
         found = steps_of(stepper)
         assert stepper.graphed and seen.replays - before == 12
         seen.syncs.clear()
@@ -238,7 +237,7 @@ def test_a_graph_takes_the_cpus_steps_and_never_waits(method, start, monkeypatch
 def test_a_graph_leaves_the_host_under_a_third_of_the_kernels(method, fresh_accelerator):
     def kernels(cuda_graph):
         stepper = stepper_for(tiny_pretext(method=method, cuda_graph=cuda_graph, **SHORT | {"precision": "bf16"}))
-        stepper.step([batch := stepper.pretext.noise(4, 0, stepper.ranks.device)], 4, 0)
+        stepper.step([batch := stepper.pretext.random_batch(4, 0, stepper.ranks.device)], 4, 0)
         seen.kernels.clear()
         stepper.step([batch], 4, 1)
         return seen.kernels.total()

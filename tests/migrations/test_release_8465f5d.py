@@ -13,10 +13,10 @@ from support import ROOT, parsed, stamps, status, uwfmil
 import uwfmil as api
 from uwfmil.core.arrays import read_arrays
 from uwfmil.core.stop import Stop
-from uwfmil.pretrain.backbone import SIZES, Size
+from uwfmil.pretrain.backbone.build import SIZES, Size
+from uwfmil.pretrain.loop.trainer import Pretrainer
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.train import Pretrainer
 from uwfmil.shards.index import read_index
 
 RELEASE = ROOT / "tests" / "released" / "8465f5d"

@@ -8,11 +8,10 @@ from unittest import mock
 import torch
 from pretexts import CPU, tiny_pretext
 
-from uwfmil.pretrain.graphed import graphed_sums
-from uwfmil.pretrain.optimiser import make_optimiser
+from uwfmil.pretrain.loop.cuda_graph import graphed_sums
+from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
-from uwfmil.pretrain.stepper import Stepper
 
 MOST_CROPS = 2
 
@@ -51,13 +50,13 @@ def recorded(stepper):
 
 def mean_gradients(method, count, graphed_ranks):
     pretext = tiny_pretext(method=method, batch_size=4, crops=1, warmup_epochs=0, learning_rate=1e-4)
-    ranks = Ranks(pretext.how, "cpu", count, Path())
+    ranks = Ranks(pretext.settings, "cpu", count, Path())
     with mock.patch.object(Stepper, "_graphed", recorded if ranks.rank in graphed_ranks else lambda _: None):
-        stepper = Stepper(pretext, make_optimiser(pretext), Schedule(pretext.how, 1000), ranks)
+        stepper = Stepper(pretext, make_optimiser(pretext), Schedule(pretext.settings, 1000), ranks)
     assert bool(stepper.graphed) == (ranks.rank in graphed_ranks)
 
     def share(crops, seed):
-        batch = pretext.noise(crops, 100 * ranks.rank + seed, CPU)
+        batch = pretext.random_batch(crops, 100 * ranks.rank + seed, CPU)
         return batch._replace(places=batch.places + crops * ranks.rank, size=crops * count)
 
     for number, sizes in enumerate([(2, 1), (2,), (1, 2)]):

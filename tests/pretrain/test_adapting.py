@@ -13,10 +13,10 @@ from torchvision.models import VisionTransformer
 
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.trial import tried
-from uwfmil.pretrain.adapters import merged_state
-from uwfmil.pretrain.export import write_encoder
-from uwfmil.pretrain.optimiser import make_optimiser
-from uwfmil.pretrain.vit import patchify
+from uwfmil.pretrain.backbone.adapters import merged_state
+from uwfmil.pretrain.backbone.vit import patchify
+from uwfmil.pretrain.loop.export import write_encoder
+from uwfmil.pretrain.loop.step import make_optimiser
 from uwfmil.shards.index import Index
 
 TILES = torch.from_numpy(noise(2, 1, 224, 224))

@@ -7,8 +7,8 @@ import pytest
 import torch
 from pretexts import batch_of, shaken, tiny_pretext
 
-from uwfmil.pretrain.dino_losses import image_loss, koleo_loss, patch_loss, sharpened
-from uwfmil.pretrain.dino_views import block_mask, global_view, local_view
+from uwfmil.pretrain.methods.dino_losses import image_loss, koleo_loss, patch_loss, sharpened
+from uwfmil.pretrain.methods.dino_views import block_mask, global_view, local_view
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or some versions call home on import
 from lightly.loss import DINOLoss, IBOTPatchLoss, KoLeoLoss

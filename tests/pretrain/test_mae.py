@@ -9,12 +9,12 @@ from pretexts import timm_start, tiny
 from support import noise
 
 from uwfmil.encoders.sources.registry import load_network
-from uwfmil.pretrain.crops import find_crops
-from uwfmil.pretrain.mae import build_mae
-from uwfmil.pretrain.pretext import Batch, build_pretext
+from uwfmil.pretrain.backbone.vit import patchify
+from uwfmil.pretrain.methods.crops import find_crops
+from uwfmil.pretrain.methods.mae import build_mae
+from uwfmil.pretrain.methods.pretext import Batch, build_pretext
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining, with_first_defaults
-from uwfmil.pretrain.vit import patchify
 
 CROPS = torch.from_numpy(noise(2, 1, 224, 224))
 ORDER = torch.rand(2, 196, generator=torch.Generator().manual_seed(0)).argsort(dim=1)

@@ -20,10 +20,10 @@ from uwfmil.core.errors import Interrupted, WorkError
 from uwfmil.core.files import write_json
 from uwfmil.core.stop import Stop
 from uwfmil.imaging.settings import Images
+from uwfmil.pretrain.loop.tracking import start_tracker
+from uwfmil.pretrain.loop.trainer import Pretrainer
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.tracking import start_tracker
-from uwfmil.pretrain.train import Pretrainer
 from uwfmil.shards.foreign import index_foreign
 
 pytestmark = pytest.mark.xdist_group("pretrain")
@@ -206,7 +206,7 @@ def test_a_compiled_model_is_checked_against_the_plain_one(shards, monkeypatch):
 
     def train(error):
         monkeypatch.setattr("torch.compile", lambda model: lambda *given: {"loss": model(*given)["loss"] * error})
-        monkeypatch.setattr("uwfmil.pretrain.stepper.compile_fault", lambda _: "")
+        monkeypatch.setattr("uwfmil.pretrain.loop.step.compile_fault", lambda _: "")
         trainer_for(shards, how)._train_epoch()
 
     train(1)

@@ -19,8 +19,8 @@ from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.sources.pretrained import is_mae_from_scratch
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.probe import RESAMPLES, Prober, Reading, effective_rank, ridge_scores
-from uwfmil.pretrain.probe_set import Probed, ProbeSet, probe_behind, probe_notes, record_probed
+from uwfmil.pretrain.probe.images import Probed, ProbeSet, probe_behind, probe_notes, record_probed
+from uwfmil.pretrain.probe.score import RESAMPLES, Prober, Reading, effective_rank, ridge_scores
 from uwfmil.pretrain.verdicts import describe_run
 from uwfmil.stats.ridge import fit_ridge
 from uwfmil.workflows.pretrain.probing import choose_probe

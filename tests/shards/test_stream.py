@@ -21,7 +21,7 @@ from uwfmil.core.errors import WorkError
 from uwfmil.encoders.sources.registry import load_network
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.feed import Feed
+from uwfmil.pretrain.feed.batches import Feed
 from uwfmil.pretrain.schedule import cut_up
 from uwfmil.shards import stream
 from uwfmil.shards.codec import foreign_canvas

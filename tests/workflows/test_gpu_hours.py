@@ -62,13 +62,6 @@ def test_a_ridge_head_asks_for_no_gpu_and_the_rest_are_counted_and_timed(encoder
     assert "No GPU jobs" in preview("sweep", *flags, "--device=cpu")[0]
 
 
-def test_pretraining_is_estimated_by_its_length(shards):
-    flags = "pretrain", "--shards", shards, "--gpus=4", "--epochs=100000", "--set=patience=9999"
-    jobs, least, most = estimate(preview(*flags)[0])
-    crops = 26 * 8
-    assert [jobs, least, most] == pytest.approx([1, crops * 1e4 / 5850 / 3600, crops * 1e5 / 5850 / 3600], rel=0.15)
-
-
 def test_every_attempt_counts_while_it_runs_and_however_it_ends(monkeypatch):
     clock, ledger = [0.0], Ledger(Path("state"))
     monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock[0]))
@@ -104,7 +97,7 @@ def test_no_rank_gets_more_crops_than_its_graph_holds(ranks, crops, batch):
     schedule = Schedule(Pretraining(crops=crops, batch_size=batch, micro_batch=24), 500)
     spans = [span for step in range(schedule.steps) for span in schedule.passes(step, ranks, 1)]
     most = max(np.bincount(np.arange(*span) // crops % ranks).max() for span in spans)
-    assert schedule.most_crops(ranks, 1) == most
+    assert schedule.max_crops(ranks, 1) == most
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

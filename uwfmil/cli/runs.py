@@ -58,7 +58,7 @@ def _epoch_line(folder: Path, epoch: dict[str, float]) -> str:
     from uwfmil.pretrain.verdicts import describe_epoch
     from uwfmil.workflows.pretrain.step import planned_run
 
-    most = f" of at most {run.how.epochs}" if (run := planned_run(folder)) else ""
+    most = f" of at most {run.settings.epochs}" if (run := planned_run(folder)) else ""
     running = run and not (folder / ENCODER_FILE).exists() and (folder / BEST_FILE).exists()
     best = f"\nSweep the best so far with --encoder {shlex.quote(str(folder / BEST_FILE))}" if running else ""
     return f"\n\nEpoch {epoch['epoch']}{most}: {describe_epoch(epoch)}{best}"

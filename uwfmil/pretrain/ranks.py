@@ -41,15 +41,15 @@ def take_own_gpu() -> None:
 
 
 class Ranks:
-    def __init__(self, how: Pretraining, device: str, expected: int, folder: Path) -> None:
+    def __init__(self, settings: Pretraining, device: str, expected: int, folder: Path) -> None:
         kind = resolve_device(device)
         if kind.type == "cuda":
             take_own_gpu()
-        self.precision = pretraining_precision(how.precision, kind)
+        self.precision = pretraining_precision(settings.precision, kind)
         self.accelerator = Accelerator(
             cpu=kind.type == "cpu",
             mixed_precision="no" if self.precision == "fp32" else self.precision,
-            log_with=how.tracker,
+            log_with=settings.tracker,
             project_dir=folder,
             kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
         )

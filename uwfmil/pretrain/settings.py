@@ -7,7 +7,7 @@ from pydantic import Field
 
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import Count, Rate, Seconds, Seed, Settings, Share, SmallCount, one_of
-from uwfmil.pretrain.registry import PRETEXTS, usual_for
+from uwfmil.pretrain.methods.registry import PRETEXTS, usual_for
 from uwfmil.shards.settings import Colour, Side
 
 WARMUP_SHARE = 0.1

@@ -19,16 +19,16 @@ SUFFIXES = {"png": "png", "jpeg": "jpg"}
 OTHER_FORMATS = ("WEBP", "BMP", "PPM", "GIF", "JPEG2000", "AVIF")  # that a foreign shard may hold, and a cohort may not
 
 
-def compressed(pixels: Array, how: Sharding, first_format: bool = False) -> bytes:
+def compressed(pixels: Array, settings: Sharding, first_format: bool = False) -> bytes:
     """From [channels, height, width]."""
     plane = pixels[0] if len(pixels) == 1 else np.ascontiguousarray(pixels.transpose(1, 2, 0))
-    if how.format == "png" and not first_format:
+    if settings.format == "png" and not first_format:
         # The Up filter is undone a row at a time, and the others a pixel at a time: twice the speed for 6% more bytes.
         # Run-length matching is several times faster than zlib's default, and no larger on photographs.
         return imagecodecs.png_encode(plane, filter=imagecodecs.PNG.FILTER.UP, strategy=imagecodecs.PNG.STRATEGY.RLE)
     buffer = io.BytesIO()
-    options = {"compress_type": zlib.Z_RLE} if how.format == "png" else {"quality": how.quality}
-    Image.fromarray(plane).save(buffer, how.format.upper(), **options)
+    options = {"compress_type": zlib.Z_RLE} if settings.format == "png" else {"quality": settings.quality}
+    Image.fromarray(plane).save(buffer, settings.format.upper(), **options)
     return buffer.getvalue()
 
 
@@ -39,12 +39,12 @@ def decompressed(content: bytes) -> Array:
     return np.atleast_3d(plane).transpose(2, 0, 1)
 
 
-def foreign_canvas(content: bytes, how: Images) -> Array:
+def foreign_canvas(content: bytes, settings: Images) -> Array:
     """Through the decoder that every other image goes through, so that depth and orientation are read alike."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(_in_a_known_format(content))
         file.flush()
-        return load_canvas(Path(file.name), how).pixels
+        return load_canvas(Path(file.name), settings).pixels
 
 
 def _in_a_known_format(content: bytes) -> bytes:

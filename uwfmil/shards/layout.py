@@ -24,18 +24,18 @@ class Original(NamedTuple):
     stamp: str
 
 
-def lay_out(sources: Sequence[Original], how: Sharding) -> dict[str, list[int]]:
+def lay_out(sources: Sequence[Original], settings: Sharding) -> dict[str, list[int]]:
     """Each shard's name, and its sources in shuffled order."""
     names = [source.patient.casefold() or source.name for source in sources]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     groups = members([numbers[name] for name in names])
     if len(groups) < len(SPLITS):
         raise InputError(f"{len(groups)} images or patients cannot be split three ways; give more.")
-    parts = deal([(names[group[0]], [0] * len(group)) for group in groups], SHARES, how.seed, least_classes=1)
+    parts = deal([(names[group[0]], [0] * len(group)) for group in groups], SHARES, settings.seed, least_classes=1)
     shards: dict[str, list[int]] = {}
     for number, split in enumerate(SPLITS):
         items = [item for group, part in zip(groups, parts, strict=True) if part == number for item in group]
-        items.sort(key=lambda item: key_of(how.seed, "order", sources[item].name))
-        count = max(math.ceil(len(items) / how.shard_size), min(WANTED_SHARDS, len(items) // SMALLEST_SHARD))
+        items.sort(key=lambda item: key_of(settings.seed, "order", sources[item].name))
+        count = max(math.ceil(len(items) / settings.shard_size), min(WANTED_SHARDS, len(items) // SMALLEST_SHARD))
         shards |= {f"{split}-{shard:06}.tar": items[shard::count] for shard in range(count)}
     return shards

@@ -34,12 +34,12 @@ class Packed(NamedTuple):
 
 
 def pack_shard(
-    path: Path, sources: Sequence[str], how: Sharding, excluded: Array, stop: Stop, first_format: bool = False
+    path: Path, sources: Sequence[str], settings: Sharding, excluded: Array, stop: Stop, first_format: bool = False
 ) -> Packed:
     """`excluded` holds the signatures of eyes that must stay out."""
     from webdataset import TarWriter  # it imports torch, which planning is spared
 
-    images = how.canvas()
+    images = settings.canvas()
 
     def convert(source: str) -> Converted:
         try:
@@ -50,7 +50,7 @@ def pack_shard(
             raise unreadable_source(error) from None
         if not canvas.is_shareable:
             return str(Reason(Why.SET_ASIDE, "its header says that patient details are burned in"))
-        return compressed(canvas.pixels, how, first_format), canvas.signature
+        return compressed(canvas.pixels, settings, first_format), canvas.signature
 
     keys, reasons, signatures = [], [], []
     members: list[list[int]] = []
@@ -67,7 +67,7 @@ def pack_shard(
             if not isinstance(result, str):
                 content, signature = result
                 members.append([tar.tarstream.offset + tarfile.BLOCKSIZE, len(content), zlib.crc32(content)])
-                tar.write({"__key__": keys[-1], SUFFIXES[how.format]: content})
+                tar.write({"__key__": keys[-1], SUFFIXES[settings.format]: content})
                 signatures.append(signature)
     split = path.name.partition("-")[0]
     shard = Shard(path.name, split, len(members), path.stat().st_size, hash_file(path), stamp_of(path), members)

@@ -33,4 +33,4 @@ def merge(**inputs: Any) -> MergeStep:
 
 def pretrain(**inputs: Any) -> PretrainStep:
     kept = {name: inputs[name] for name in ("shards", "index", "device", "init")}
-    return PretrainStep(**kept, how=with_first_defaults(inputs["settings"]), id="")
+    return PretrainStep(**kept, settings=with_first_defaults(inputs["settings"]), id="")

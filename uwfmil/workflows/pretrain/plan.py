@@ -24,13 +24,11 @@ from uwfmil.encoders.sources.registry import parse_encoder, source_of
 from uwfmil.encoders.trial import tried
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.compiling import compile_fault
-from uwfmil.pretrain.probe_set import Probed, ProbeSet, record_probed
-from uwfmil.pretrain.registry import PRETEXTS
+from uwfmil.pretrain.loop.compiling import compile_fault
+from uwfmil.pretrain.probe.images import Probed, ProbeSet, record_probed
 from uwfmil.pretrain.settings import Pretraining, with_first_defaults
 from uwfmil.shards.foreign import find_tars, index_foreign
 from uwfmil.shards.index import SPLITS, Index, damaged, faults, is_own_set, read_index
-from uwfmil.workflows.estimate import PRODUCTS_A_SECOND, VIT_WEIGHTS, GpuSeconds, weights_in
 from uwfmil.workflows.launch import Launch, raise_if_failed, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.pretrain.probing import choose_probe
@@ -65,22 +63,24 @@ def _with_probe_table(content: Json) -> Json:
 
 
 def run_pretraining(
-    how: Pretraining, shards: Path, out: Path, hardware: Hardware, launch: Launch, weights: str | None = None
+    settings: Pretraining, shards: Path, out: Path, hardware: Hardware, launch: Launch, weights: str | None = None
 ) -> Json | None:
     """Its summary, once it has run to its end."""
     device, ledger = _device(hardware, launch), ledger_for(out, PretrainStep)
-    index = _sound_index(shards, how, ledger.folder / FOREIGN)
-    if how.tracker:
-        require_extra(how.tracker, how.tracker, f"The tracker {how.tracker}")
-    if idle := how.idle():
+    index = _sound_index(shards, settings, ledger.folder / FOREIGN)
+    if settings.tracker:
+        require_extra(settings.tracker, settings.tracker, f"The tracker {settings.tracker}")
+    if idle := settings.idle():
         say(f"Warning: this run does not read {listed(idle)}; check --method, --init and --probe.")
-    init = _initial_weights(how, weights)
-    probe, probed = choose_probe(how.probe, how.probe_images, index.canvas) if how.probe else (None, None)
-    identity = _identity(how, index.key, init, probe)
+    init = _initial_weights(settings, weights)
+    probe, probed = (
+        choose_probe(settings.probe, settings.probe_images, index.canvas) if settings.probe else (None, None)
+    )
+    identity = _identity(settings, index.key, init, probe)
     run = _run_id(out, identity, launch.dry_run)
     step = PretrainStep(
         id=run,
-        how=how,
+        settings=settings,
         shards=index.folder,
         index=index.key,
         init=init,
@@ -93,7 +93,7 @@ def run_pretraining(
     def before(to_do: list[Task]) -> None:
         if to_do and is_whole(out / ENCODER_FILE, "encoder") and not (out / CHECKPOINT).exists():
             raise would_overwrite(out)
-        if to_do and how.compile:
+        if to_do and settings.compile:
             _try_compiling(launch)
         write_once(out / RUN_FILE, json.dumps(versioned("state", {"id": run, "identity": identity})))
         if index.is_foreign:
@@ -101,7 +101,7 @@ def run_pretraining(
         inherited = Probed.read(source_of(init).run_folder(init)) if init else None
         record_probed(out, [part for part in (probed, inherited) if part])
 
-    if not start(out, ledger, Plan.of([step]), launch, Pool(), before, lambda _: _estimate(how, init, index)):
+    if not start(out, ledger, Plan.of([step]), launch, Pool(), before):
         return None
     raise_if_failed(out)
     return ledger.read("done", run)["result"]
@@ -132,15 +132,9 @@ def _try_compiling(launch: Launch) -> None:
     say(f"Warning: torch.compile does not work here ({fault}). If it fails in the job too, that goes on without it.")
 
 
-def _estimate(how: Pretraining, init: Weights | None, index: Index) -> GpuSeconds:
-    approach, weights = PRETEXTS[how.method], weights_in(init) if init else VIT_WEIGHTS[how.model]
-    products = (approach.tokens * weights + approach.other_products) * how.crops * index.count("train")
-    return GpuSeconds.of_epochs(products / PRODUCTS_A_SECOND, how.epochs, how.patience)
-
-
-def _sound_index(shards: Path, how: Pretraining, foreign: Path) -> Index:
+def _sound_index(shards: Path, settings: Pretraining, foreign: Path) -> Index:
     """`foreign` is where the index of another tool's shards is kept."""
-    canvas = how.model_dump(include={"size", "colour"}, exclude_none=True)
+    canvas = settings.model_dump(include={"size", "colour"}, exclude_none=True)
     if not is_own_set(shards) and (tars := find_tars(shards)):
         index = index_foreign(tars, Images(**canvas), foreign)
         counts = ", ".join(f"{index.count(split):,} {split}" for split in SPLITS)
@@ -157,16 +151,16 @@ def _sound_index(shards: Path, how: Pretraining, foreign: Path) -> Index:
     return index
 
 
-def _initial_weights(how: Pretraining, path: str | None) -> Weights | None:
-    if not how.init:
+def _initial_weights(settings: Pretraining, path: str | None) -> Weights | None:
+    if not settings.init:
         if path:
             raise InputError("--weights are those of the model that --init names; give both.")
         return None
-    wanted = parse_encoder(how.init, Path.cwd())
+    wanted = parse_encoder(settings.init, Path.cwd())
     try:
         source_of(wanted).require_tokens(wanted)
     except InputError:
-        raise InputError(f"--init takes a ViT, and {how.init} is not one; try vit-b-dinov3.") from None
+        raise InputError(f"--init takes a ViT, and {settings.init} is not one; try vit-b-dinov3.") from None
     return tried(pin(wanted.model_copy(update={"path": str(Path(path).absolute())}) if path else wanted), [], None)
 
 
@@ -178,8 +172,8 @@ def _known_identity(out: Path) -> Json:
     return _known_run(out).get("identity", {})
 
 
-def _identity(how: Pretraining, index: str, init: Weights | None, probe: ProbeSet | None) -> Json:
-    return how.science() | dict(zip(INPUTS, (index, init and init.sha256, probe and probe.key()), strict=True))
+def _identity(settings: Pretraining, index: str, init: Weights | None, probe: ProbeSet | None) -> Json:
+    return settings.science() | dict(zip(INPUTS, (index, init and init.sha256, probe and probe.key()), strict=True))
 
 
 def _known_run(out: Path) -> Json:
@@ -188,7 +182,9 @@ def _known_run(out: Path) -> Json:
         return known
     step = planned_run(out) if _is_under_way(out) else None
     return (
-        {"id": step.id, "identity": _identity(step.how, step.index, step.init, step.probe)} if step and step.id else {}
+        {"id": step.id, "identity": _identity(step.settings, step.index, step.init, step.probe)}
+        if step and step.id
+        else {}
     )
 
 

@@ -16,7 +16,7 @@ from uwfmil.features.prepare import Manifest, inspect_image
 from uwfmil.imaging.reasons import by_reason, too_many_rejected
 from uwfmil.imaging.repeats import components, equal_pairs, members, similar_pairs
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.probe_set import Probed, ProbeSet
+from uwfmil.pretrain.probe.images import Probed, ProbeSet
 from uwfmil.workflows.sweep.definition import load_study
 
 TASKS = ("binary", "graded", "multiclass")

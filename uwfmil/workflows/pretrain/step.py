@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+from pydantic import model_validator
+
 from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.step import Context, Needs, Outcome, Step
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import DamagedFile
+from uwfmil.core.files import DamagedFile, Json
 from uwfmil.core.keys import hash_file
 from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE
 from uwfmil.encoders.weights import Weights
-from uwfmil.pretrain.probe_set import ProbeSet
+from uwfmil.migrations.pretraining import step_inputs
+from uwfmil.pretrain.probe.images import ProbeSet
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import read_index
 
@@ -20,7 +23,7 @@ class PretrainStep(Step):
     default_needs = Needs("ranks", minutes=240, cpus=8, memory_gb=16)
 
     id: str  # the same for every resume
-    how: Pretraining
+    settings: Pretraining
     shards: Path
     index: str  # the key that the shards had when it was planned
     init: Weights | None
@@ -29,6 +32,11 @@ class PretrainStep(Step):
     nodes: int = 1
     probe: ProbeSet | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, inputs: Json) -> Json:
+        return step_inputs(inputs)
+
     def key(self) -> str:
         return self.id
 
@@ -36,15 +44,15 @@ class PretrainStep(Step):
         return self.default_needs._replace(gpu=self.device == "cuda", ranks=self.ranks, nodes=self.nodes)
 
     def run(self, context: Context) -> Outcome:
+        from uwfmil.pretrain.loop.trainer import Pretrainer
         from uwfmil.pretrain.ranks import Ranks
-        from uwfmil.pretrain.train import Pretrainer
 
         out, index = context.ledger.folder.parent, read_index(self.shards)
         if index.key != self.index:
             raise InputError(f"The shards in {self.shards} changed after this run was submitted; use a new --out.")
-        ranks = Ranks(self.how, self.device, self.ranks * self.nodes, out)
+        ranks = Ranks(self.settings, self.device, self.ranks * self.nodes, out)
         start = self.init and verified(self.init)
-        summary = Pretrainer(out, index, self.how, start, ranks, context.stop, self.probe).run()
+        summary = Pretrainer(out, index, self.settings, start, ranks, context.stop, self.probe).run()
         if ranks.rank:
             return Outcome()
         return Outcome([out / ENCODER_FILE], result={**summary, "sha256": hash_file(out / ENCODER_FILE)})

@@ -34,33 +34,33 @@ BYTES_A_SAMPLE = {"png": 0.3, "jpeg": 0.1}  # low guesses: the check is for a di
 
 
 def make_shards(
-    dataset: Mapping[str, Any], exclude: Sequence[Path], how: Sharding, out: Path, launch: Launch, overwrite: bool
+    dataset: Mapping[str, Any], exclude: Sequence[Path], settings: Sharding, out: Path, launch: Launch, overwrite: bool
 ) -> bool:
     launch.checked_device()
     ledger = ledger_for(out, IndexStep, f"{PRIVATE}/state")
     spec = validated(Dataset, dataset, "Settings")
     listing = read_any_listing(spec, labelled=False)
-    inputs = _inputs(listing, [cohort for path in exclude for cohort in _excluded(path, spec)], how)
+    inputs = _inputs(listing, [cohort for path in exclude for cohort in _excluded(path, spec)], settings)
     # A forgotten --exclude or patient flag must not quietly replace the shards with leaky ones.
     origin = {
         "source": str(listing.source),
         "reading": spec.model_dump(exclude={"source"}, exclude_defaults=True),
         "exclude": sorted(str(path.absolute()) for path in exclude),
-        "settings": how.identity(),
+        "settings": settings.identity(),
     }
     known, name = read_json_if_there(ledger.folder / "origin.json"), key_of(inputs)
     # A shard that is packed again must get its old bytes, or the runs on its set could not resume.
     is_mended = known.get("origin") == origin and ShardFolder(ledger, name, "").inputs_file.exists()
     first_format = is_mended and known.get("first_format", True)
-    plan = _plan(inputs, name, how, first_format)
+    plan = _plan(inputs, name, settings, first_format)
 
     def before(to_do: list[Task]) -> None:
         if not overwrite:
             _refuse_to_replace(out, known.get("origin"), origin)
         packing = [task.step.tar for task in to_do if isinstance(task.step, PackStep)]
         fresh = sum(len(inputs["shards"][tar]) for tar in packing if not (out / tar).exists())
-        samples = fresh * how.size**2 * how.canvas().channels
-        require_space(out, samples * BYTES_A_SAMPLE[how.format], "free some, or choose another --out")
+        samples = fresh * settings.size**2 * settings.canvas().channels
+        require_space(out, samples * BYTES_A_SAMPLE[settings.format], "free some, or choose another --out")
         if to_do or known.get("origin") != origin:
             write_json(ledger.folder / "origin.json", {"origin": origin, "first_format": first_format})
         if to_do:
@@ -99,19 +99,19 @@ def _excluded(path: Path, spec: Dataset) -> list[Listing]:
     return [listing]
 
 
-def _inputs(listing: Listing, excluded: list[Listing], how: Sharding) -> Json:
+def _inputs(listing: Listing, excluded: list[Listing], settings: Sharding) -> Json:
     entries = sorted(listing.entries, key=lambda entry: (entry.file, entry.name))
     missing = [[entry.name, str(NO_FILE)] for entry in entries if not entry.file]
-    if fault := too_many_rejected([reason for _, reason in missing], len(entries), how.max_rejected):
+    if fault := too_many_rejected([reason for _, reason in missing], len(entries), settings.max_rejected):
         raise InputError(f"{listing.source}: {fault}")
     sources = [Original(e.name, listing.path(e), e.patient, stamp_of(listing.path(e))) for e in entries if e.file]
-    try_decoders([source.path for source in sources], how)
+    try_decoders([source.path for source in sources], settings)
     for note in [*listing.notes, *(note for cohort in excluded for note in _exclusion_notes(listing, cohort))]:
         say(note)
     kept_out = [cohort.path(entry) for cohort in excluded for entry in cohort.entries if entry.file]
     return {
         "sources": sources,
-        "shards": lay_out(sources, how),
+        "shards": lay_out(sources, settings),
         "missing": missing,
         "excluded_files": [[path, stamp_of(path)] for path in kept_out],
         "excluded_patients": sorted({e.patient.casefold() for cohort in excluded for e in cohort.entries} - {""}),
@@ -131,15 +131,17 @@ def _exclusion_notes(listing: Listing, cohort: Listing) -> list[str]:
     return notes
 
 
-def _plan(inputs: Json, name: str, how: Sharding, first_format: bool) -> Plan:
+def _plan(inputs: Json, name: str, settings: Sharding, first_format: bool) -> Plan:
     scans = [
-        ScanStep(inputs=name, how=how, kind=kind, start=start, size=size)
+        ScanStep(inputs=name, settings=settings, kind=kind, start=start, size=size)
         for kind, size in CHUNKS.items()
         for start in range(0, len(inputs[kind]), size)
     ]
-    select = SelectStep(inputs=name, how=how, after=(ScanStep.stage,))
+    select = SelectStep(inputs=name, settings=settings, after=(ScanStep.stage,))
     packs = [
-        PackStep(inputs=name, how=how, after=(SelectStep.stage,), tar=tar, first_format=first_format)
+        PackStep(inputs=name, settings=settings, after=(SelectStep.stage,), tar=tar, first_format=first_format)
         for tar in inputs["shards"]
     ]
-    return Plan.of([*scans, select, *packs, IndexStep(inputs=name, how=how, after=(SelectStep.stage, PackStep.stage))])
+    return Plan.of(
+        [*scans, select, *packs, IndexStep(inputs=name, settings=settings, after=(SelectStep.stage, PackStep.stage))]
+    )

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
+from pydantic import model_validator
 
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Context, Needs, Outcome, Step
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
-from uwfmil.core.files import read_json, remove_partial_files, write_json
+from uwfmil.core.files import Json, read_json, remove_partial_files, write_json
 from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
@@ -21,6 +22,7 @@ from uwfmil.features.prepare import Inspected, Manifest, inspect_image
 from uwfmil.imaging.pixels import content_hash, unreadable_source
 from uwfmil.imaging.reasons import Reason, Why, by_reason, too_many_rejected
 from uwfmil.imaging.repeats import SIGNATURE
+from uwfmil.migrations.pretraining import step_inputs
 from uwfmil.shards.index import INDEX, Index, Shard
 from uwfmil.shards.layout import Original
 from uwfmil.shards.pack import pack_shard
@@ -30,10 +32,15 @@ from uwfmil.shards.sources import LEFT_OUT, SIGNATURES, SOURCE_MAP
 
 class ShardStep(Step):
     inputs: str  # the key of the file that lists the images
-    how: Sharding
+    settings: Sharding
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, inputs: Json) -> Json:
+        return step_inputs(inputs)
 
     def set_key(self) -> str:
-        return key_of(REVISIONS["shard"], REVISIONS["prepare"], self.inputs, self.how.identity())
+        return key_of(REVISIONS["shard"], REVISIONS["prepare"], self.inputs, self.settings.identity())
 
     def folder(self, context: Context) -> "ShardFolder":
         # Every plan writes the same file names.
@@ -85,7 +92,7 @@ class ScanStep(ShardStep):
 
         def inspected(row: list[str]) -> Inspected:
             context.stop.check()
-            return inspect_image(row[0], self.how.canvas())
+            return inspect_image(row[0], self.settings.canvas())
 
         folder = self.folder(context)
         rows = read_json(folder.inputs_file)[self.kind][self.start : self.start + self.size]
@@ -137,7 +144,7 @@ class PackStep(ShardStep):
         wanted = [source for source in listing if not source["reason"]]
         excluded = read_arrays(folder.scratch("excluded"))[0]["signatures"]
         files = [source["path"] for source in wanted]
-        packed = pack_shard(path, files, self.how, excluded, context.stop, self.first_format)
+        packed = pack_shard(path, files, self.settings, excluded, context.stop, self.first_format)
         for source, key, reason in zip(wanted, packed.keys, packed.reasons, strict=True):
             source |= {"key": key, "reason": reason, "shard": self.tar}
         about = {"shard": asdict(packed.shard), "sources": listing}
@@ -150,7 +157,7 @@ class IndexStep(ShardStep):
     default_needs = Needs(memory_gb=4)
 
     def key(self) -> str:
-        return key_of(self.set_key(), "index", self.how.max_rejected)
+        return key_of(self.set_key(), "index", self.settings.max_rejected)
 
     def run(self, context: Context) -> Outcome:
         folder, tasks = self.folder(context), context.plan.groups[PackStep.stage]
@@ -162,7 +169,7 @@ class IndexStep(ShardStep):
         stored, left_out = [s for s in sources if not s["reason"]], [s for s in sources if s["reason"]]
         write_csv(private / LEFT_OUT, ("image", "reason"), left_out)
         reasons = [source["reason"] for source in left_out]
-        if fault := too_many_rejected(reasons, len(sources), self.how.max_rejected):
+        if fault := too_many_rejected(reasons, len(sources), self.settings.max_rejected):
             raise WorkError(f"{fault} They are listed in {private / LEFT_OUT}.")
         if not stored:
             raise WorkError(f"Every image was left out ({by_reason(reasons)}); check --exclude.")
@@ -172,7 +179,7 @@ class IndexStep(ShardStep):
         shards, out = [Shard(**about["shard"]) for _, about in packs], private.parent
         _remove_strays(out, {shard.name for shard in shards})
         found = {"by_patient": any(source["patient"] for source in stored), "left_out": by_reason(reasons)}
-        Index(out, shards, self.how.model_dump() | found).write()
+        Index(out, shards, self.settings.model_dump() | found).write()
         tars = [out / shard.name for shard in shards]
         return Outcome(published=[*tars, out / INDEX, private / SOURCE_MAP, private / SIGNATURES])
 

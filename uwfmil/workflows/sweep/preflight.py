@@ -23,7 +23,7 @@ from uwfmil.encoders.trial import Use, tried
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.pixels import try_decoders
 from uwfmil.imaging.reasons import by_reason
-from uwfmil.pretrain.probe_set import probe_behind
+from uwfmil.pretrain.probe.images import probe_behind
 from uwfmil.report.settings import Clinical
 from uwfmil.shards import PRIVATE
 from uwfmil.shards.index import INDEX, read_index

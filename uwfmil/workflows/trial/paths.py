@@ -30,13 +30,12 @@ from uwfmil.imaging.tiles import cut
 from uwfmil.mil.bags import WINDOW, Bags
 from uwfmil.mil.learners import FrozenLearner, Learner, TuningLearner
 from uwfmil.mil.objective import Objective
-from uwfmil.pretrain.optimiser import make_optimiser
-from uwfmil.pretrain.pretext import build_pretext
+from uwfmil.pretrain.loop.step import Stepper, make_optimiser
+from uwfmil.pretrain.methods.pretext import build_pretext
+from uwfmil.pretrain.methods.registry import PRETEXTS
 from uwfmil.pretrain.ranks import Ranks
-from uwfmil.pretrain.registry import PRETEXTS
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.stepper import Stepper
 from uwfmil.targets.binary import Binary
 
 MOST_APART = 0.05  # of the length of the plain form's answer, which is a cosine of 0.999
@@ -129,7 +128,7 @@ class Trial:
         ranks = Ranks(how, self.device.type, 1, self.scratch)
         torch.manual_seed(0)
         pretext = build_pretext(how, None, 1).to(ranks.device)
-        batch = pretext.noise(crops, 2, ranks.device)
+        batch = pretext.random_batch(crops, 2, ranks.device)
         with torch.no_grad():
             in_fp32 = pretext(batch)["loss"]
         stepper = Stepper(pretext, make_optimiser(pretext), Schedule(how, crops), ranks)

@@ -10,7 +10,7 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
 from uwfmil.features.prepare import Manifest
 from uwfmil.imaging.reasons import by_reason
-from uwfmil.pretrain.probe_set import Probed, probe_notes
+from uwfmil.pretrain.probe.images import Probed, probe_notes
 from uwfmil.shards.sources import in_shards, overlap_note
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 

@@ -1,6 +1,7 @@
 """One optimiser step, gathered over its passes and over the ranks."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +9,9 @@ from torch import Tensor
 from uwfmil.core.errors import WorkError
 from uwfmil.core.messages import say
 from uwfmil.encoders.encoder import DTYPES
-from uwfmil.pretrain.compiling import compile_fault
-from uwfmil.pretrain.graphed import GraphedSums, graphed_sums
-from uwfmil.pretrain.pretext import Batch, Pretext, Sums, added_up
+from uwfmil.pretrain.loop.compiling import compile_fault
+from uwfmil.pretrain.loop.cuda_graph import GraphedSums, graphed_sums
+from uwfmil.pretrain.methods.pretext import Batch, Pretext, Sums, added_up
 from uwfmil.pretrain.ranks import Ranks, summed_on_device
 from uwfmil.pretrain.schedule import Schedule
 
@@ -30,7 +31,7 @@ class Stepper:
 
     def _compiles(self) -> bool:
         """A job that has waited in the queue goes on without, and all its ranks do the same."""
-        if not self.pretext.how.compile:
+        if not self.pretext.settings.compile:
             return False
         if fault := compile_fault(str(self.ranks.device)):
             say(f"Warning: torch.compile does not work on this node, so the run goes on without it: {fault}")
@@ -38,9 +39,9 @@ class Stepper:
 
     def _graphed(self) -> GraphedSums | None:
         pretext, ranks = self.pretext, self.ranks
-        if ranks.device.type != "cuda" or not pretext.how.cuda_graph:
+        if ranks.device.type != "cuda" or not pretext.settings.cuda_graph:
             return None
-        crops = self.schedule.most_crops(ranks.count, pretext.group)
+        crops = self.schedule.max_crops(ranks.count, pretext.group)
         return graphed_sums(pretext, crops, DTYPES[ranks.precision], ranks.device)
 
     def _settle_buckets(self) -> None:
@@ -48,7 +49,7 @@ class Stepper:
 
         So a pass of no weight goes first, and a resumed run adds in the same order as an unbroken one.
         """
-        batch = self.pretext.noise(1, 0, self.ranks.device)
+        batch = self.pretext.random_batch(1, 0, self.ranks.device)
         batch.weight.zero_()
         self.model(batch, self.graphed)["loss"].backward()
         self.pretext.zero_grad()
@@ -80,3 +81,21 @@ class Stepper:
         self.unchecked = False
         if not torch.allclose(loss, self.pretext(batch)["loss"], rtol=0.02, equal_nan=True):
             raise WorkError("The compiled model does not give the plain one's loss; resume with --set compile=false.")
+
+
+def make_optimiser(pretext: Pretext) -> torch.optim.AdamW:
+    settings = pretext.settings
+    has_own_rate = settings.encoder_rate != 1 or settings.frozen_share > 0
+    apart = set(pretext.encoder.parameters()) if has_own_rate else set()
+    trained = [parameter for parameter in pretext.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {
+            "params": [each for each in trained if (each in apart, each.ndim > 1) == (is_encoder, decays)],
+            "weight_decay": settings.weight_decay if decays else 0.0,
+            "is_encoder": is_encoder,
+        }
+        for is_encoder in (False, True)
+        for decays in (True, False)
+    ]
+    groups = [group for group in groups if group["params"]]
+    return torch.optim.AdamW(groups, settings.learning_rate, betas=pretext.betas, fused=True)

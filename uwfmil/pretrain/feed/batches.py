@@ -20,7 +20,7 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.errors import WorkError
 from uwfmil.core.machine import cores
 from uwfmil.imaging.reasons import Rejected
-from uwfmil.pretrain.pretext import Batch, Pretext, Views
+from uwfmil.pretrain.methods.pretext import Batch, Pretext, Views
 from uwfmil.pretrain.schedule import Span
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.codec import decompressed, foreign_canvas
@@ -32,8 +32,8 @@ PIECES_AHEAD = 8  # for each loader. With small batches, many of its pieces are 
 Row = tuple[int, Views | None]  # a crop's number in the epoch, and its views if it has enough retina
 
 
-def loaders(how: Pretraining) -> int:
-    return min(how.workers, cores() - 1)
+def loaders(settings: Pretraining) -> int:
+    return min(settings.workers, cores() - 1)
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,19 @@ class Feed:
 
     @property
     def total(self) -> int:
-        return self.index.count(self.split) * self.pretext.how.crops
+        return self.index.count(self.split) * self.pretext.settings.crops
 
     def order(self, epoch: int) -> Order:
         counts = [shard.count for shard in self.index.of(self.split)]
         if epoch == 0:
             return stored_order(counts)
-        return (first_format_order if self.first_format else shuffled_order)(counts, self.pretext.how.seed, epoch)
+        return (first_format_order if self.first_format else shuffled_order)(counts, self.pretext.settings.seed, epoch)
 
     def batches(self, epoch: int, spans: Sequence[Span], workers: int, device: torch.device) -> Iterator[Batch]:
         """One for each span, and those must follow one another."""
         if not spans:
             return
-        order, each = self.order(epoch), self.pretext.how.crops
+        order, each = self.order(epoch), self.pretext.settings.crops
         turns = np.arange(spans[0][0] // each, math.ceil(spans[-1][1] / each))
         turns = turns[turns % self.ranks == self.rank]
         names, lanes = np.unique(order.lanes[turns], return_inverse=True)
@@ -103,7 +103,7 @@ class Feed:
 
     def _pieces(self, epoch: int, spans: Sequence[Span], order: Order, turns: Array) -> Iterator[Batch | None]:
         """An image's crops can reach into the next span, and wait for it."""
-        each, waiting = self.pretext.how.crops, deque(turns.tolist())
+        each, waiting = self.pretext.settings.crops, deque(turns.tolist())
         contents = stream_images(self.index, self.split, Order(order.images[turns], order.lanes[turns]))
         rows: list[Row] = []
         for start, end in spans:
@@ -123,7 +123,7 @@ class Feed:
             pixels = foreign_canvas(content, self.index.canvas) if self.index.is_foreign else decompressed(content)
         except Rejected:
             return None
-        rng = np.random.default_rng([self.pretext.how.seed, epoch, SPLITS.index(self.split), 1 + image])
+        rng = np.random.default_rng([self.pretext.settings.seed, epoch, SPLITS.index(self.split), 1 + image])
         return self.pretext.draw_views(pixels, rng)
 
     def _piece(self, rows: list[Row], span: Span, unreadable: int) -> Batch:

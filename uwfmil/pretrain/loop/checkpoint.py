@@ -11,7 +11,7 @@ from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json
 from uwfmil.core.tensors import optimiser_arrays, restore_optimiser, to_arrays, to_tensors
 from uwfmil.encoders.sources.pretrained import CHECKPOINT
-from uwfmil.pretrain.pretext import Pretext
+from uwfmil.pretrain.methods.pretext import Pretext
 
 
 @dataclass

@@ -23,7 +23,7 @@ class Approach(NamedTuple):
 
 PRETEXTS = {
     "mae": Approach(
-        "uwfmil.pretrain.mae:MaskedAutoencoder",
+        "uwfmil.pretrain.methods.mae:MaskedAutoencoder",
         from_scratch=Usual(epochs=50, batch_size=128, learning_rate=1e-5, crops=8, micro_batch=256),
         from_a_start=Usual(epochs=10, batch_size=128, learning_rate=3e-4, crops=8, micro_batch=64),
         own_settings=("mask_ratio", "normalise_targets"),
@@ -31,7 +31,7 @@ PRETEXTS = {
         other_products=17e9,
     ),
     "dino": Approach(
-        "uwfmil.pretrain.dino:Distillation",
+        "uwfmil.pretrain.methods.dino:Distillation",
         from_scratch=Usual(epochs=50, batch_size=256, learning_rate=5e-4, crops=4, micro_batch=16),
         from_a_start=Usual(epochs=10, batch_size=64, learning_rate=5e-4, crops=2, micro_batch=16),
         own_settings=("local_views", "prototypes", "teacher_momentum"),

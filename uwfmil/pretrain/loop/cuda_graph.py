@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from uwfmil.core.errors import WorkError, first_line
 from uwfmil.core.messages import say
-from uwfmil.pretrain.pretext import Batch, OwnSums, Pretext, Sums
+from uwfmil.pretrain.methods.pretext import Batch, OwnSums, Pretext, Sums
 
 MOST_APART = 0.02  # of a gradient's length. The kernels are the same, but a GPU adds in no fixed order
 
@@ -64,12 +64,12 @@ class GraphedSums:
 
 def graphed_sums(pretext: Pretext, crops: int, dtype: torch.dtype, device: torch.device) -> GraphedSums | None:
     """None unless it repeats the plain pass on other crops, and with other weights, than it recorded."""
-    plain, check = PlainSums(pretext, dtype), pretext.noise(crops, 1, device)
+    plain, check = PlainSums(pretext, dtype), pretext.random_batch(crops, 1, device)
     check.weight[1:] = 0  # in a mean of many crops, a stale one would not show
     expected = _outcome(plain, pretext, check)
     try:
         with _halved(pretext):
-            graphed = GraphedSums(plain, pretext.noise(crops, 0, device))
+            graphed = GraphedSums(plain, pretext.random_batch(crops, 0, device))
         graphed.find_gradients()
         pairs = zip(_outcome(graphed, pretext, check), expected, strict=True)
         if all((found - wanted).norm() <= MOST_APART * wanted.norm() for found, wanted in pairs):

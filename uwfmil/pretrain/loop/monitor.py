@@ -12,14 +12,14 @@ from uwfmil.core import messages
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json, write_text
 from uwfmil.core.messages import counted, metric_title, say
-from uwfmil.pretrain.checkpoint import Progress
-from uwfmil.pretrain.feed import Feed
+from uwfmil.pretrain.feed.batches import Feed
+from uwfmil.pretrain.loop.checkpoint import Progress
+from uwfmil.pretrain.loop.tracking import start_tracker
+from uwfmil.pretrain.methods.pretext import Batch
 from uwfmil.pretrain.pictures import draw_curves
-from uwfmil.pretrain.pretext import Batch
-from uwfmil.pretrain.probe_set import ProbeSet
+from uwfmil.pretrain.probe.images import ProbeSet
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
-from uwfmil.pretrain.tracking import start_tracker
 from uwfmil.pretrain.verdicts import describe_epoch
 
 PICTURE_SECONDS = 60  # drawing holds up every rank, so short epochs share one drawing
@@ -31,18 +31,18 @@ Steps = Iterator[list[Batch]]
 
 class Monitor:
     def __init__(self, folder: Path, ranks: Ranks, schedule: Schedule, val: Feed, probe: ProbeSet | None) -> None:
-        self.folder, self.ranks, self.how, self.schedule = folder, ranks, schedule.how, schedule
+        self.folder, self.ranks, self.settings, self.schedule = folder, ranks, schedule.settings, schedule
         self.examples, self.speaks = replace(val, rank=0, ranks=1), ranks.rank == 0
         self.probe_title = metric_title(probe.target.primary) if probe else None
         self.steps, self.seconds, self.waited, self.drawn_at = 0, 0.0, 0.0, time.monotonic()
-        if self.how.tracker and self.speaks:
-            start_tracker(ranks.accelerator, self.how, folder)
+        if self.settings.tracker and self.speaks:
+            start_tracker(ranks.accelerator, self.settings, folder)
         self._say(
             f"Pretraining on {counted(ranks.count, 'rank')} ({ranks.device.type}, {ranks.precision}): "
             f"{schedule.images:,} images, {counted(schedule.steps, 'step')} of {schedule.batch:,} crops an epoch, "
             f"with {counted(schedule.remainder, 'image')} left over each time."
         )
-        if (images := schedule.batch // self.how.crops) < ranks.count > 1:
+        if (images := schedule.batch // self.settings.crops) < ranks.count > 1:
             self._say(f"Warning: a step has {counted(images, 'whole image')}, so some ranks idle; raise batch_size.")
         for caution in val.pretext.cautions(schedule.total):
             self._say(f"Warning: {caution}.")
@@ -63,7 +63,7 @@ class Monitor:
     @contextmanager
     def epoch(self, progress: Progress) -> Iterator[Callable[[Steps], Steps]]:
         """Yields a wrapper for the loader, which times it."""
-        title = f"Epoch {progress.epoch + 1}/{self.how.epochs}"
+        title = f"Epoch {progress.epoch + 1}/{self.settings.epochs}"
         bar = messages.progress(title, self.schedule.steps, progress.step, shown=self.speaks)
         self.steps, self.seconds, self.waited = 0, 0.0, 0.0
 
@@ -82,11 +82,14 @@ class Monitor:
     def speed(self) -> Json:
         if not self.steps:
             return {}
-        images = self.steps * self.schedule.batch / self.how.crops
+        images = self.steps * self.schedule.batch / self.settings.crops
         return {"images_per_second": images / self.seconds, "data_wait": self.waited / self.seconds}
 
     def _detail(self, progress: Progress) -> str:
-        speed, steps_left = (self.speed(), (self.how.epochs - progress.epoch) * self.schedule.steps - progress.step)
+        speed, steps_left = (
+            self.speed(),
+            (self.settings.epochs - progress.epoch) * self.schedule.steps - progress.step,
+        )
         left = timedelta(seconds=round(steps_left * self.seconds / self.steps))
         return (
             f"{speed['images_per_second']:,.1f} images/s, {speed['data_wait']:.0%} waiting for data, up to {left} left"
@@ -119,7 +122,7 @@ class Monitor:
         feed = self.examples
         self._write_metrics(progress)
         draw_curves(progress.history, feed.pretext.loss_title, self.probe_title, self.folder / "loss.png")
-        batch = next(feed.batches(0, [(0, min(feed.total, EXAMPLES * self.how.crops))], 0, self.ranks.device))
+        batch = next(feed.batches(0, [(0, min(feed.total, EXAMPLES * self.settings.crops))], 0, self.ranks.device))
         if batch.usable:
             picks = batch.weight.nonzero()[:: max(1, batch.usable // EXAMPLES), 0][:EXAMPLES]
             views = {name: values[picks] for name, values in batch.views.items()}

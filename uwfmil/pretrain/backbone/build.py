@@ -11,8 +11,8 @@ from uwfmil.encoders.network import Network
 from uwfmil.encoders.sources.pretrained import create_vit
 from uwfmil.encoders.sources.registry import load_network
 from uwfmil.encoders.weights import TILE, Weights
-from uwfmil.pretrain.conversion import as_timm
-from uwfmil.pretrain.vit import embed_patches, patch_size, patchify, through_blocks, with_places
+from uwfmil.pretrain.backbone.conversion import as_timm
+from uwfmil.pretrain.backbone.vit import embed_patches, patch_size, patchify, through_blocks, with_places
 
 LEAST_COSINE = 0.9999  # of each token, between a start and its copy
 

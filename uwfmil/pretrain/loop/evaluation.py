@@ -7,9 +7,9 @@ import torch
 from uwfmil.core.errors import Interrupted
 from uwfmil.core.files import Json
 from uwfmil.core.stop import Stop
-from uwfmil.pretrain.feed import Feed, loaders
-from uwfmil.pretrain.pretext import Batch, Sums, added_up
-from uwfmil.pretrain.probe import effective_rank
+from uwfmil.pretrain.feed.batches import Feed, loaders
+from uwfmil.pretrain.methods.pretext import Batch, Sums, added_up
+from uwfmil.pretrain.probe.score import effective_rank
 from uwfmil.pretrain.ranks import Ranks, summed_on_device
 from uwfmil.pretrain.schedule import Schedule, cut_up
 
@@ -24,7 +24,7 @@ class Evaluation:
     def _batches(self, crops: int) -> Iterator[Batch]:
         """Every rank gets as many, so that they can agree to stop after any."""
         spans = cut_up(0, min(crops, self.feed.total), self.pass_size)
-        for batch in self.feed.batches(0, spans, loaders(self.pretext.how), self.ranks.device):
+        for batch in self.feed.batches(0, spans, loaders(self.pretext.settings), self.ranks.device):
             if self.ranks.total([self.stop.requested])[0]:
                 raise Interrupted
             yield batch

@@ -14,11 +14,18 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import Json
 from uwfmil.encoders.weights import TILE, Weights
-from uwfmil.pretrain.adapters import choose_what_trains
-from uwfmil.pretrain.backbone import Backbone, backbone_from, folded, new_backbone
-from uwfmil.pretrain.registry import PRETEXTS
+from uwfmil.pretrain.backbone.adapters import choose_what_trains
+from uwfmil.pretrain.backbone.build import Backbone, backbone_from, folded, new_backbone
+from uwfmil.pretrain.backbone.vit import (
+    embed_patches,
+    fuse_attention,
+    patch_size,
+    patchify,
+    through_blocks,
+    with_places,
+)
+from uwfmil.pretrain.methods.registry import PRETEXTS
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.vit import embed_patches, fuse_attention, patch_size, patchify, through_blocks, with_places
 
 Views = dict[str, Array]  # all that a method draws from one crop
 Sums = dict[str, Tensor]  # over a batch's usable crops. `loss` is the one that is minimised
@@ -53,15 +60,17 @@ class Pretext(nn.Module, ABC):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, backbone: Backbone, how: Pretraining) -> None:
+    def __init__(self, backbone: Backbone, settings: Pretraining) -> None:
         super().__init__()
         self.encoder, self.recipe, self.channels, self.is_new = backbone
-        self.how, self.patch = how, patch_size(self.encoder)
+        self.settings, self.patch = settings, patch_size(self.encoder)
         self.patches = (TILE // self.patch) ** 2
         own = self.recipe["input"]["mean"], self.recipe["input"]["std"]
-        if how.normalise == "encoder" and None in own:
-            raise InputError(f'{how.init} does not say how to normalise its input; set normalise = "paper".')
-        mean, std = (torch.tensor(each).view(-1, 1) for each in (own if how.normalise == "encoder" else (0.5, 0.5)))
+        if settings.normalise == "encoder" and None in own:
+            raise InputError(f'{settings.init} does not say how to normalise its input; set normalise = "paper".')
+        mean, std = (
+            torch.tensor(each).view(-1, 1) for each in (own if settings.normalise == "encoder" else (0.5, 0.5))
+        )
         self.register_buffer("scale", 255 * std, persistent=False)
         self.register_buffer("shift", mean / std, persistent=False)
 
@@ -104,7 +113,7 @@ class Pretext(nn.Module, ABC):
     def draw(self, batch: Batch, folder: Path) -> None:
         """A picture of what it is being shown, or of what it makes of that."""
 
-    def noise(self, crops: int, seed: int, device: torch.device) -> Batch:
+    def random_batch(self, crops: int, seed: int, device: torch.device) -> Batch:
         """A batch for trying things out."""
         rng = np.random.default_rng(seed)
         rows: list[Views] = []
@@ -147,12 +156,12 @@ class Pretext(nn.Module, ABC):
             raise WorkError(f"The checkpoint is not this model's ({listed(wrong, 3)}); choose another --out.")
 
 
-def build_pretext(how: Pretraining, start: Weights | None, channels: int, first_format: bool = False) -> Pretext:
-    kind: type[Pretext] = pkgutil.resolve_name(PRETEXTS[how.method].pretext)
+def build_pretext(settings: Pretraining, start: Weights | None, channels: int, first_format: bool = False) -> Pretext:
+    kind: type[Pretext] = pkgutil.resolve_name(PRETEXTS[settings.method].pretext)
     if not start:
-        return kind(new_backbone(how.model, channels, kind.pooling), how).eval()
+        return kind(new_backbone(settings.model, channels, kind.pooling), settings).eval()
     backbone = backbone_from(start, channels)
     if first_format:
         backbone = folded(backbone)
-    choose_what_trains(backbone.vit, how)
-    return kind(backbone, how).eval()
+    choose_what_trains(backbone.vit, settings)
+    return kind(backbone, settings).eval()

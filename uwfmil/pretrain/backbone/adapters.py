@@ -29,18 +29,20 @@ class LowRank(nn.Module):
         return weight + torch.cat([query, torch.zeros_like(query), value])
 
 
-def choose_what_trains(vit: Any, how: Pretraining) -> None:
-    if how.adapt == "lora":
-        _explora(vit, how)
+def choose_what_trains(vit: Any, settings: Pretraining) -> None:
+    if settings.adapt == "lora":
+        _explora(vit, settings)
     # Positions were resampled to the tile's size, and no loss reaches a pooling layer.
     for fixed in (vit.pos_embed, getattr(vit, "attn_pool", None)):
         if fixed is not None:
             fixed.requires_grad_(False)
 
 
-def _explora(vit: Any, how: Pretraining) -> None:
-    if (adapted := len(vit.blocks) - how.tuned_blocks) < 0:
-        raise InputError(f"{how.init} has {len(vit.blocks)} blocks, so tuned_blocks cannot be {how.tuned_blocks}.")
+def _explora(vit: Any, settings: Pretraining) -> None:
+    if (adapted := len(vit.blocks) - settings.tuned_blocks) < 0:
+        raise InputError(
+            f"{settings.init} has {len(vit.blocks)} blocks, so tuned_blocks cannot be {settings.tuned_blocks}."
+        )
     vit.requires_grad_(False)
     vit.blocks[adapted:].requires_grad_(True)
     for name, module in vit.named_modules():
@@ -49,7 +51,7 @@ def _explora(vit: Any, how: Pretraining) -> None:
     for block in vit.blocks[:adapted]:
         is_joined = block.attn.qkv is not None
         for layer in [block.attn.qkv] if is_joined else [block.attn.q_proj, block.attn.v_proj]:
-            register_parametrization(layer, "weight", LowRank(layer, how.lora_rank, is_joined))
+            register_parametrization(layer, "weight", LowRank(layer, settings.lora_rank, is_joined))
 
 
 @torch.no_grad()

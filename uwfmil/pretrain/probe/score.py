@@ -23,7 +23,7 @@ from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.pixels import unreadable_source
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import cut
-from uwfmil.pretrain.probe_set import ProbeSet
+from uwfmil.pretrain.probe.images import ProbeSet
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.stats.bootstrap import Estimate, Resampler, Tested
 from uwfmil.stats.ridge import fit_ridge

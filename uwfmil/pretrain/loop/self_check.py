@@ -4,9 +4,9 @@ import torch
 
 from uwfmil.core.messages import say
 from uwfmil.encoders.weights import TILE
-from uwfmil.pretrain.pretext import Pretext
+from uwfmil.pretrain.backbone.vit import fuse_attention
+from uwfmil.pretrain.methods.pretext import Pretext
 from uwfmil.pretrain.ranks import Ranks
-from uwfmil.pretrain.vit import fuse_attention
 
 LEAST_COSINE = 0.99
 

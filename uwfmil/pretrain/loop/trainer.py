@@ -18,20 +18,19 @@ from uwfmil.core.stop import Stop
 from uwfmil.core.tensors import to_arrays, to_tensors
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE, would_overwrite
 from uwfmil.encoders.weights import Weights
-from uwfmil.pretrain.checkpoint import State, began_in_first_format, diverged, too_large_a_pass
-from uwfmil.pretrain.evaluation import Evaluation
-from uwfmil.pretrain.export import publish_best, sweep_settings, write_encoder
-from uwfmil.pretrain.feed import Feed, loaders
-from uwfmil.pretrain.monitor import Monitor
-from uwfmil.pretrain.optimiser import make_optimiser
-from uwfmil.pretrain.pretext import Batch, build_pretext
-from uwfmil.pretrain.probe import Prober, Reading, gain
-from uwfmil.pretrain.probe_set import ProbeSet
+from uwfmil.pretrain.feed.batches import Feed, loaders
+from uwfmil.pretrain.loop.checkpoint import State, began_in_first_format, diverged, too_large_a_pass
+from uwfmil.pretrain.loop.evaluation import Evaluation
+from uwfmil.pretrain.loop.export import publish_best, sweep_settings, write_encoder
+from uwfmil.pretrain.loop.monitor import Monitor
+from uwfmil.pretrain.loop.self_check import compare_with_plain
+from uwfmil.pretrain.loop.step import Stepper, make_optimiser
+from uwfmil.pretrain.methods.pretext import Batch, build_pretext
+from uwfmil.pretrain.probe.images import ProbeSet
+from uwfmil.pretrain.probe.score import Prober, Reading, gain
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
-from uwfmil.pretrain.self_check import compare_with_plain
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.stepper import Stepper
 from uwfmil.pretrain.verdicts import collapse_error, has_collapsed
 from uwfmil.shards.index import SPLITS, Index
 
@@ -43,20 +42,27 @@ class Pretrainer:
         self,
         folder: Path,
         index: Index,
-        how: Pretraining,
+        settings: Pretraining,
         init: Weights | None,
         ranks: Ranks,
         stop: Stop,
         probe: ProbeSet | None = None,
     ) -> None:
-        self.folder, self.index, self.how, self.ranks, self.stop, self.probe = folder, index, how, ranks, stop, probe
+        self.folder, self.index, self.settings, self.ranks, self.stop, self.probe = (
+            folder,
+            index,
+            settings,
+            ranks,
+            stop,
+            probe,
+        )
         first_format = began_in_first_format(folder)
-        torch.manual_seed(how.seed)
-        self.pretext = pretext = build_pretext(how, init, index.canvas.channels, first_format).to(ranks.device)
-        self.schedule = Schedule(how, index.count("train"))
+        torch.manual_seed(settings.seed)
+        self.pretext = pretext = build_pretext(settings, init, index.canvas.channels, first_format).to(ranks.device)
+        self.schedule = Schedule(settings, index.count("train"))
         self.feed, val, test = (Feed(index, split, pretext, ranks.rank, ranks.count, first_format) for split in SPLITS)
         self.val, self.test = (Evaluation(feed, self.schedule, ranks, stop) for feed in (val, test))
-        self.prober = Prober(probe, index.canvas, how.normalise, ranks, stop) if probe else None
+        self.prober = Prober(probe, index.canvas, settings.normalise, ranks, stop) if probe else None
         self.write = partial(write_encoder, pretext, index)
         self.state = State(pretext, make_optimiser(pretext), ranks.accelerator.scaler)
         self.monitor = Monitor(folder, ranks, self.schedule, val, probe)
@@ -74,23 +80,25 @@ class Pretrainer:
         try:
             yield
         except torch.OutOfMemoryError:
-            raise too_large_a_pass(self.schedule.most_crops(self.ranks.count, self.pretext.group)) from None
+            raise too_large_a_pass(self.schedule.max_crops(self.ranks.count, self.pretext.group)) from None
 
     def run(self) -> Json:
         progress = self.state.progress
         is_finished = is_whole(self.folder / ENCODER_FILE, "encoder")
-        if is_finished and not progress.has_ended(self.how.epochs, self.how.patience):
+        if is_finished and not progress.has_ended(self.settings.epochs, self.settings.patience):
             raise would_overwrite(self.folder)
         if self.ranks.rank == 0:
             remove_partial_files(self.folder)  # half a checkpoint for each kill would fill a disk in time
         if progress.epoch == progress.step == 0 and not self.state.best:
             self._read_the_start()
-        while not progress.has_ended(self.how.epochs, self.how.patience):
+        while not progress.has_ended(self.settings.epochs, self.settings.patience):
             self._train_epoch()
             self._end_epoch()
         summary = self._finish()
         if progress.collapsed:
-            raise collapse_error(progress.history[-1], progress.start_rank, progress.best_epoch, bool(self.how.init))
+            raise collapse_error(
+                progress.history[-1], progress.start_rank, progress.best_epoch, bool(self.settings.init)
+            )
         return summary
 
     def _steps_left(self) -> Iterator[list[Batch]]:
@@ -98,7 +106,7 @@ class Pretrainer:
         progress, schedule = self.state.progress, self.schedule
         steps = [schedule.passes(step, self.ranks.count, self.pretext.group) for step in range(schedule.steps)]
         spans = [span for step in steps[progress.step :] for span in step]
-        batches = self.feed.batches(progress.epoch + 1, spans, loaders(self.how), self.ranks.device)
+        batches = self.feed.batches(progress.epoch + 1, spans, loaders(self.settings), self.ranks.device)
         while passes := list(islice(batches, len(steps[0]))):
             yield passes
 
@@ -107,7 +115,7 @@ class Pretrainer:
         unread = torch.zeros((), dtype=torch.float64, device=ranks.device)
         with self.monitor.epoch(progress) as timed:
             for passes in timed(self._steps_left()):
-                due = time.monotonic() - self.saved_at >= self.how.checkpoint_seconds
+                due = time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
                 counts = sum(batch.usable for batch in passes), sum(batch.unreadable for batch in passes)
                 crops, unreadable, stopping, saving = ranks.total([*counts, self.stop.requested, due])
                 with self._within_memory():
@@ -209,7 +217,7 @@ class Pretrainer:
             **{name: best.get(name) for name in ("val_loss", "val_loss_of_mean")},
             "test_loss": self.test.loss()[0] if progress.best_epoch else None,
             "chosen_by": self._chosen_by(),
-            "sweep_settings": sweep_settings(self.how, self.index),
+            "sweep_settings": sweep_settings(self.settings, self.index),
             "probe": self._probe_summary(self.probe) if self.probe else None,
         }
         if self.ranks.rank == 0:

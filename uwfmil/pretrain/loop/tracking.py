@@ -11,9 +11,9 @@ from uwfmil.pretrain.settings import Pretraining
 PROJECT = "uwfmil"
 
 
-def start_tracker(accelerator: Accelerator, how: Pretraining, folder: Path) -> None:
-    settings = {name: value for name, value in how.science().items() if value is not None}
+def start_tracker(accelerator: Accelerator, settings: Pretraining, folder: Path) -> None:
+    logged = {name: value for name, value in settings.science().items() if value is not None}
     # TensorBoard takes a folder for a run, and makes a new one inside it each time that it is given settings.
-    is_known = how.tracker == "tensorboard" and (folder / PROJECT).exists()
+    is_known = settings.tracker == "tensorboard" and (folder / PROJECT).exists()
     wandb = {"id": read_json_if_there(folder / RUN_FILE).get("id"), "resume": "allow"}
-    accelerator.init_trackers(PROJECT, None if is_known else settings, {"wandb": wandb})
+    accelerator.init_trackers(PROJECT, None if is_known else logged, {"wandb": wandb})

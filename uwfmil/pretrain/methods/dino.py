@@ -18,15 +18,15 @@ from torch.nn import functional as F
 from uwfmil.core.arrays import Array
 from uwfmil.core.messages import counted
 from uwfmil.encoders.weights import TILE
-from uwfmil.pretrain.backbone import SIZES, Backbone
-from uwfmil.pretrain.crops import find_crops
-from uwfmil.pretrain.dino_losses import image_loss, koleo_loss, patch_loss, sharpened
-from uwfmil.pretrain.dino_views import MASKED_SHARES, block_mask, global_view, local_side, local_view
+from uwfmil.pretrain.backbone.build import SIZES, Backbone
+from uwfmil.pretrain.backbone.vit import patchify, through_blocks, with_places
+from uwfmil.pretrain.methods.crops import find_crops
+from uwfmil.pretrain.methods.dino_losses import image_loss, koleo_loss, patch_loss, sharpened
+from uwfmil.pretrain.methods.dino_views import MASKED_SHARES, block_mask, global_view, local_side, local_view
+from uwfmil.pretrain.methods.pretext import Batch, Pretext, Sums, Views
 from uwfmil.pretrain.pictures import draw_rows
-from uwfmil.pretrain.pretext import Batch, Pretext, Sums, Views
 from uwfmil.pretrain.ranks import summed_on_device
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.vit import patchify, through_blocks, with_places
 
 GLOBAL_VIEWS = 2
 KOLEO_WEIGHT = 0.1
@@ -68,16 +68,18 @@ class Distillation(Pretext):
     patch_centre: Tensor
     temperature: Tensor
 
-    def __init__(self, backbone: Backbone, how: Pretraining) -> None:
-        super().__init__(backbone, how)
-        width, hidden = self.encoder.embed_dim, 4 * SIZES[how.model].decoder_width
+    def __init__(self, backbone: Backbone, settings: Pretraining) -> None:
+        super().__init__(backbone, settings)
+        width, hidden = self.encoder.embed_dim, 4 * SIZES[settings.model].decoder_width
         self.mask_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.heads = nn.ModuleDict({name: Prototypes(width, hidden, how.prototypes) for name in ("image", "patch")})
+        self.heads = nn.ModuleDict(
+            {name: Prototypes(width, hidden, settings.prototypes) for name in ("image", "patch")}
+        )
         shared = {id(each): each for each in self.encoder.parameters() if not each.requires_grad}
         self.teacher = copy.deepcopy(self.encoder, shared).requires_grad_(False)
         self.teacher_heads = copy.deepcopy(self.heads).requires_grad_(False)
-        self.register_buffer("image_centre", torch.zeros(how.prototypes))
-        self.register_buffer("patch_centre", torch.zeros(how.prototypes))
+        self.register_buffer("image_centre", torch.zeros(settings.prototypes))
+        self.register_buffer("patch_centre", torch.zeros(settings.prototypes))
         self.register_buffer("temperature", torch.tensor(TEACHER_TEMPERATURES[0]))
 
     @property
@@ -89,17 +91,17 @@ class Distillation(Pretext):
         return [
             {
                 "global": np.stack([global_view(canvas, corner, rng) for _ in range(GLOBAL_VIEWS)]),
-                "local": np.stack([local_view(canvas, corner, side, rng) for _ in range(self.how.local_views)]),
+                "local": np.stack([local_view(canvas, corner, side, rng) for _ in range(self.settings.local_views)]),
                 "masked": block_mask(TILE // self.patch, rng),
             }
-            for corner in find_crops(pixels, self.how.crops, self.how.max_black, rng)
+            for corner in find_crops(pixels, self.settings.crops, self.settings.max_black, rng)
         ]
 
     def blank(self) -> Views:
         side = local_side(self.patch)
         return {
             "global": np.zeros((GLOBAL_VIEWS, self.channels, TILE, TILE), np.uint8),
-            "local": np.zeros((self.how.local_views, self.channels, side, side), np.uint8),
+            "local": np.zeros((self.settings.local_views, self.channels, side, side), np.uint8),
             "masked": np.arange(self.patches) == 0,
         }
 
@@ -166,7 +168,7 @@ class Distillation(Pretext):
         self.image_centre.lerp_(sums["image_centre"] / max(crops, 1), pull)
         self.patch_centre.lerp_(sums["patch_centre"] / max(crops, 1), pull)
         self.temperature.fill_(float(np.interp(done, (0, WARMING_SHARE), TEACHER_TEMPERATURES)))
-        momentum = 1 - (1 - self.how.teacher_momentum) * (1 + math.cos(math.pi * step / steps)) / 2
+        momentum = 1 - (1 - self.settings.teacher_momentum) * (1 + math.cos(math.pi * step / steps)) / 2
         torch.optim.swa_utils.get_ema_multi_avg_fn(momentum)(*self._averaged, None)
 
     @cached_property
@@ -177,7 +179,7 @@ class Distillation(Pretext):
         return tuple(zip(*(pair for pair in pairs if pair[1].requires_grad), strict=True))
 
     def cautions(self, steps: int) -> list[str]:
-        reach = 1 - math.exp(-steps * (1 - self.how.teacher_momentum) / 2)
+        reach = 1 - math.exp(-steps * (1 - self.settings.teacher_momentum) / 2)
         text = (
             f"in {counted(steps, 'step')} the teacher, which is what is exported, moves at most {reach:.0%} of the way "
             "to the student; use more epochs or crops, a smaller batch or a lower teacher_momentum"

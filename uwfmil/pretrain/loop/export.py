@@ -8,15 +8,15 @@ from uwfmil.core.arrays import write_arrays
 from uwfmil.core.files import Json, atomic_write, remove_partial_files
 from uwfmil.core.tensors import to_arrays
 from uwfmil.encoders.sources.pretrained import BEST_FILE, EPOCHS
-from uwfmil.pretrain.adapters import merged_state
-from uwfmil.pretrain.pretext import Pretext
+from uwfmil.pretrain.backbone.adapters import merged_state
+from uwfmil.pretrain.methods.pretext import Pretext
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import Index
 
 
 def write_encoder(pretext: Pretext, index: Index, path: Path) -> None:
     recipe = pretext.recipe | {"input": {"canvas": index.canvas.size, **pretext.recipe["input"]}}
-    about = {**recipe, "settings": pretext.how.science(), "shards": index.key}
+    about = {**recipe, "settings": pretext.settings.science(), "shards": index.key}
     write_arrays(path, to_arrays(merged_state(pretext.exported)), about, "encoder", durable=True)
 
 
@@ -29,8 +29,10 @@ def publish_best(write: Callable[[Path], None], folder: Path, epoch: int) -> Non
         draft.symlink_to(name)
 
 
-def sweep_settings(how: Pretraining, index: Index) -> Json:
+def sweep_settings(settings: Pretraining, index: Index) -> Json:
     """What a sweep must be told, to show the encoder images as it was shown them here."""
     canvas = index.canvas.model_dump(include={"size", "colour"}, exclude_defaults=True)
     changes = {f"images.{name}": value for name, value in canvas.items()}
-    return changes | ({"encode.normalise": how.normalise} if how.init and how.normalise != "paper" else {})
+    return changes | (
+        {"encode.normalise": settings.normalise} if settings.init and settings.normalise != "paper" else {}
+    )

@@ -13,18 +13,18 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.encoders.positions import grid_embedding
 from uwfmil.encoders.weights import TILE, Weights
-from uwfmil.pretrain.backbone import SIZES, Backbone
-from uwfmil.pretrain.crops import find_crops
+from uwfmil.pretrain.backbone.build import SIZES, Backbone
+from uwfmil.pretrain.backbone.vit import patchify, through_blocks, with_places
+from uwfmil.pretrain.methods.crops import find_crops
+from uwfmil.pretrain.methods.pretext import Batch, Pretext, Sums, Views, build_pretext
 from uwfmil.pretrain.pictures import draw_rows
-from uwfmil.pretrain.pretext import Batch, Pretext, Sums, Views, build_pretext
 from uwfmil.pretrain.settings import Pretraining
-from uwfmil.pretrain.vit import patchify, through_blocks, with_places
 
 
 def build_mae(model: str, init: Weights | None, normalise_targets: bool) -> tuple[Any, Json]:
     """For grey images. Also returns how to create its encoder again with timm."""
-    how = Pretraining.model_validate({"model": model, "normalise_targets": normalise_targets})
-    mae = build_pretext(how, init, channels=1)
+    settings = Pretraining.model_validate({"model": model, "normalise_targets": normalise_targets})
+    mae = build_pretext(settings, init, channels=1)
     return mae, mae.recipe
 
 
@@ -32,10 +32,14 @@ class MaskedAutoencoder(Pretext):
     pooling, loss_ranks_epochs, loss_title = "mean", True, "mean squared error on masked patches"
     betas = (0.9, 0.95)
 
-    def __init__(self, backbone: Backbone, how: Pretraining) -> None:
-        super().__init__(backbone, how)
-        width, depth, side = SIZES[how.model].decoder_width, SIZES[how.model].decoder_depth, TILE // self.patch
-        self.shown = max(1, int(self.patches * (1 - how.mask_ratio)))
+    def __init__(self, backbone: Backbone, settings: Pretraining) -> None:
+        super().__init__(backbone, settings)
+        width, depth, side = (
+            SIZES[settings.model].decoder_width,
+            SIZES[settings.model].decoder_depth,
+            TILE // self.patch,
+        )
+        self.shown = max(1, int(self.patches * (1 - settings.mask_ratio)))
         self.to_decoder = nn.Linear(self.encoder.embed_dim, width)
         self.mask_token = nn.Parameter(torch.randn(1, 1, width) * 0.02)
         self.decoder_positions = nn.Parameter(grid_embedding(side, width), requires_grad=False)
@@ -58,7 +62,7 @@ class MaskedAutoencoder(Pretext):
 
     def draw_views(self, pixels: Array, rng: np.random.Generator) -> list[Views]:
         """An `order` has the visible patches, then the masked ones."""
-        corners = find_crops(pixels, self.how.crops, self.how.max_black, rng)
+        corners = find_crops(pixels, self.settings.crops, self.settings.max_black, rng)
         return [
             {"crops": pixels[:, y : y + TILE, x : x + TILE], "order": rng.permutation(self.patches)} for y, x in corners
         ]
@@ -91,7 +95,7 @@ class MaskedAutoencoder(Pretext):
         patches = patchify(crops, self.patch)[torch.arange(len(crops), device=crops.device)[:, None], order]
         latent = self.encode(patches[:, : self.shown], order[:, : self.shown])
         target = patches[:, self.shown :].flatten(2).float() / 127.5 - 1
-        if self.how.normalise_targets:
+        if self.settings.normalise_targets:
             target = F.layer_norm(target, target.shape[-1:], eps=1e-6)
         return self.decode(latent, order).float(), target
 
@@ -110,7 +114,9 @@ class MaskedAutoencoder(Pretext):
         predicted = self.predict(crops, order)[0].cpu()
         original = patchify(crops.cpu(), self.patch).flatten(2).float() / 127.5 - 1
         hidden = torch.arange(len(crops))[:, None], order[:, self.shown :].cpu()
-        if self.how.normalise_targets:  # the model predicts each patch's pattern; its level and contrast are borrowed
+        if (
+            self.settings.normalise_targets
+        ):  # the model predicts each patch's pattern; its level and contrast are borrowed
             predicted = predicted * original[hidden].std(-1, keepdim=True) + original[hidden].mean(-1, keepdim=True)
         rows = {"original": original, "masked": original.clone(), "reconstructed": original.clone()}
         rows["masked"][hidden], rows["reconstructed"][hidden] = torch.nan, predicted

@@ -1,0 +1,1 @@
+"""Scores the encoder on labelled images while it trains."""
