@@ -13,7 +13,7 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.spreadsheet import read_csv
 
 if TYPE_CHECKING:
-    from uwfmil.mil.ensemble import Ensemble
+    from uwfmil.mil.saved.ensemble import Ensemble
 
 StrPath = str | PathLike[str]
 TEXT = {"dataset", "encoder", "variant", "model", "note", "image", "label", "predicted", "patient", "split", "metric"}

@@ -17,7 +17,7 @@ from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.heads.head import Head
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.method import RECIPES
-from uwfmil.mil.familiar import fit_familiarity
+from uwfmil.mil.saved.out_of_distribution import fit_ood_detector
 from uwfmil.stats.bootstrap import Resampler
 from uwfmil.stats.calibration import calibration, recalibrated
 from uwfmil.stats.decision import Decision
@@ -107,10 +107,10 @@ def test_few_new_patients_are_unfamiliar_though_each_ones_images_are_alike(patie
     mixing, marked = torch.randn(200, 200) * torch.logspace(0, -2, 200)[:, None], []
     for _ in range(8):
         own = torch.randn(patients, 200).repeat_interleave(3, 0) + 0.1 * torch.randn(3 * patients, 200)
-        familiarity = fit_familiarity(own @ mixing, np.arange(patients).repeat(3))
+        detector = fit_ood_detector(own @ mixing, np.arange(patients).repeat(3))
         new = torch.randn(500, 200) @ mixing
-        marked.append((familiarity.strangeness(new) > 1).float().mean())
-        assert (familiarity.strangeness(new + 2 * new.std() * torch.randn(200)) > 1).float().mean() > 0.9
+        marked.append((detector.distance(new) > 1).float().mean())
+        assert (detector.distance(new + 2 * new.std() * torch.randn(200)) > 1).float().mean() > 0.9
     assert np.mean(marked) < 0.055
 
 

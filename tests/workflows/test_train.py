@@ -12,7 +12,7 @@ from uwfmil import load_model
 from uwfmil.cohort.synthetic import GRADES, draw_eye
 from uwfmil.core.arrays import read_arrays
 from uwfmil.core.spreadsheet import read_csv, write_csv
-from uwfmil.mil.stored import read_card
+from uwfmil.mil.saved.model_file import read_card
 
 pytestmark = pytest.mark.xdist_group("train")
 BINARY = "--map=none=no", "--map=mild=no", "--map=moderate=yes", "--map=severe=yes"

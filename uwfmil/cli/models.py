@@ -63,7 +63,7 @@ def card(model: Annotated[Path, Argument(metavar="MODEL", help="A file from `uwf
 
     uwfmil card model.safetensors
     """
-    from uwfmil.mil.stored import read_card
+    from uwfmil.mil.saved.model_file import read_card
 
     if not model.is_file():
         raise InputError(f"There is no file {model}; give one that `uwfmil train` wrote.")
@@ -80,7 +80,7 @@ def bundle(
 
     uwfmil bundle runs/sweep/models/labels/mae/default/seed0-fold0-1a2b.safetensors --out model.safetensors
     """
-    from uwfmil.mil.stored import bundle_model
+    from uwfmil.mil.saved.model_file import bundle_model
 
     if not model.is_file():
         raise InputError(f"There is no file {model}; give a path from results.csv's model column.")

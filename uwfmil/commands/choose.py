@@ -7,9 +7,9 @@ from uwfmil.core.choice import Choice, select_rows
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import resolve_device
 from uwfmil.core.spreadsheet import read_csv
-from uwfmil.mil.ensemble import Ensemble
-from uwfmil.mil.places import MODELS, sweeps_holding
-from uwfmil.mil.stored import read_card
+from uwfmil.mil.saved.ensemble import Ensemble
+from uwfmil.mil.saved.locations import MODELS, sweeps_holding
+from uwfmil.mil.saved.model_file import read_card
 from uwfmil.report.results.selection import SELECTED
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep

@@ -26,8 +26,8 @@ from uwfmil.imaging.reasons import NO_FILE, Reason, Rejected
 from uwfmil.imaging.repeats import components, equal_pairs
 from uwfmil.imaging.settings import Decoding, Images
 from uwfmil.method import Method
-from uwfmil.mil.ensemble import Ensemble, Prediction
-from uwfmil.mil.stored import ModelCard
+from uwfmil.mil.saved.ensemble import Ensemble, Prediction
+from uwfmil.mil.saved.model_file import ModelCard
 from uwfmil.stats.bootstrap import Estimate, Resampler, Tested
 from uwfmil.stats.metrics import Scored
 from uwfmil.targets.base import Label, Target

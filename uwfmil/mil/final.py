@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from uwfmil.core.arrays import Array
 from uwfmil.mil.fit import Checkpointing
-from uwfmil.mil.stored import carried_encoder
+from uwfmil.mil.saved.model_file import carried_encoder
 from uwfmil.mil.training import Run, training_of
 from uwfmil.stats.decision import Decider
 from uwfmil.stats.metrics import Scored

@@ -14,7 +14,7 @@ from uwfmil.features.prepare import read_pixels
 from uwfmil.imaging.tiles import Layout, cut
 from uwfmil.mil.fit import Checkpointing
 from uwfmil.mil.learners import Applied, apply_head
-from uwfmil.mil.stored import save_model
+from uwfmil.mil.saved.model_file import save_model
 from uwfmil.mil.training import Run, training_of
 
 MOST_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure

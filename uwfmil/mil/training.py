@@ -23,11 +23,11 @@ from uwfmil.features.store import ArrayStore
 from uwfmil.heads.head import Head
 from uwfmil.method import Method
 from uwfmil.mil.bags import Bags, Window, windows_of
-from uwfmil.mil.familiar import MOST_IMAGES, fit_familiarity, summary_of
 from uwfmil.mil.fit import Checkpointing, Fitted, Problem, Trainer, solve_ridge
 from uwfmil.mil.learners import FrozenLearner, Learner, TuningLearner, apply_head
 from uwfmil.mil.objective import Objective
-from uwfmil.mil.stored import ModelCard
+from uwfmil.mil.saved.model_file import ModelCard
+from uwfmil.mil.saved.out_of_distribution import MAX_IMAGES, fit_ood_detector, mean_features
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ class Training(ABC):
 
     def arrays(self) -> dict[str, Array]:
         """All that a model's file holds of it, once it is fitted."""
-        rows = np.sort(np.random.default_rng(0).permutation(self.run.seen)[:MOST_IMAGES])
-        summaries = torch.stack([summary_of(bag) for bag, _ in self.bags(rows)])
-        familiarity = fit_familiarity(summaries, self.run.groups[rows])
-        arrays = to_arrays(self.head.state_dict(), "head.") | (familiarity.arrays() if familiarity else {})
+        rows = np.sort(np.random.default_rng(0).permutation(self.run.seen)[:MAX_IMAGES])
+        summaries = torch.stack([mean_features(bag) for bag, _ in self.bags(rows)])
+        detector = fit_ood_detector(summaries, self.run.groups[rows])
+        arrays = to_arrays(self.head.state_dict(), "head.") | (detector.arrays() if detector else {})
         if self.head.how.pool.shows == "evidence":
             arrays["usual"] = apply_head(self.head, self.windows(rows)).vectors.mean(axis=0)
         return arrays

@@ -15,7 +15,7 @@ from uwfmil.core.files import DamagedFile, Json, file_name, read_json, read_json
 from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.weights import Weights
-from uwfmil.mil.places import ENCODERS, MODELS, encoder_file_name, sweeps_holding
+from uwfmil.mil.saved.locations import ENCODERS, MODELS, encoder_file_name, sweeps_holding
 
 
 @dataclass(frozen=True)

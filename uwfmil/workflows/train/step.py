@@ -26,7 +26,7 @@ from uwfmil.workflows.sweep.steps.merge import MergeStep, PlannedSweep, require_
 
 if TYPE_CHECKING:
     from uwfmil.mil.final import Final, OutOfFold
-    from uwfmil.mil.stored import ModelCard
+    from uwfmil.mil.saved.model_file import ModelCard
     from uwfmil.mil.training import Run
 
 
@@ -52,7 +52,7 @@ class TrainStep(Step):
 
         from uwfmil.mil.final import fit_final
         from uwfmil.mil.fit import Checkpointing
-        from uwfmil.mil.stored import save_model
+        from uwfmil.mil.saved.model_file import save_model
 
         folder, collected = (
             SweepFolder(context.ledger),

@@ -167,7 +167,7 @@ class HeadStep(SweepStep):
 
 
 def _keep_encoder(folder: SweepFolder, weights: Weights) -> Path | None:
-    from uwfmil.mil.stored import carried_encoder
+    from uwfmil.mil.saved.model_file import carried_encoder
 
     if not is_whole(path := folder.encoder_file(weights), "model"):
         if not (carried := carried_encoder(weights)):

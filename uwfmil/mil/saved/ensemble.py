@@ -22,9 +22,9 @@ from uwfmil.features.encode import Features, encode_bags
 from uwfmil.heads.head import Head
 from uwfmil.imaging.tiles import Layout, cut
 from uwfmil.mil.bags import padded
-from uwfmil.mil.familiar import Familiarity, summary_of
 from uwfmil.mil.learners import Applied, apply_head, through_tail
-from uwfmil.mil.stored import CARRIED, ModelCard, carrier_of, marks_of, read_card
+from uwfmil.mil.saved.model_file import CARRIED, ModelCard, carrier_of, marks_of, read_card
+from uwfmil.mil.saved.out_of_distribution import OodDetector, mean_features
 from uwfmil.targets.base import Label
 
 Tag = TypeVar("Tag")
@@ -43,7 +43,7 @@ class _Member:
         arrays, card = read_arrays(path, kind="model")[0], read_card(path)
         how, pooling = card.method.head, card.method.encode.pooling
         self.decision, self.seen = card.target.decider(card.decision), arrays["seen"]
-        self.familiarity, self.usual = Familiarity.stored_in(arrays), arrays.get("usual")
+        self.detector, self.usual = OodDetector.from_arrays(arrays), arrays.get("usual")
         self.head = Head(how, len(arrays["head.centre"]), card.target.goal(how.objective).outputs)
         self.head.to(encoder.device).load_state_dict(to_tensors(arrays, "head."))
         self.kind = card.method.encode.kind(encoder.pooling)
@@ -60,7 +60,7 @@ class _Member:
         return features["tokens" if self.tail else self.kind]
 
     def strangeness(self, features: Features) -> float | None:
-        return self.familiarity.strangeness(summary_of(self._bag(features))).item() if self.familiarity else None
+        return self.detector.distance(mean_features(self._bag(features))).item() if self.detector else None
 
 
 class Ensemble:

@@ -15,7 +15,7 @@ from uwfmil.encoders.checkpoints.sniff import tensor_names
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
-from uwfmil.mil.places import ENCODERS, encoder_file_name, sweeps_holding
+from uwfmil.mil.saved.locations import ENCODERS, encoder_file_name, sweeps_holding
 from uwfmil.targets.base import Target
 from uwfmil.targets.registry import TARGETS
 

@@ -1,0 +1,1 @@
+"""A trained model after training: its file, its encoder, and applying it to new images."""
