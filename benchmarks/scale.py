@@ -37,7 +37,7 @@ def _write_inputs(folder: Path, numbers: range) -> None:
             path = folder / "images" / str(number % 5) / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(rng.integers(40, 200, (32, 32), dtype=np.uint8)).save(path)
-            arrays = {"mean": pool[rng.integers(len(pool), size=25)], **layout._asdict()}
+            arrays = {"mean": pool[rng.integers(len(pool), size=25)], **layout.to_arrays()}
             keep(hash_file(path), arrays, {"pooling": "mean", "kinds": ["mean"]})
 
 

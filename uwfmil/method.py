@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from uwfmil.core.config import Settings
 from uwfmil.encoders.settings import Encoding, Finetune
@@ -15,10 +15,18 @@ MOST_TILES = 25_000
 
 class Method(Settings):
     images: Images = Images()
-    tiles: Tiles = Tiles()
+    tiles: Tiles = Field(Tiles(), validate_default=True)
     encode: Encoding = Encoding()
     head: HeadSettings = HeadSettings()
     finetune: Finetune = Finetune()
+
+    @field_validator("tiles")
+    @classmethod
+    def _resolve_cover(cls, tiles: Tiles, info: ValidationInfo) -> Tiles:
+        """Keys and stored models hold true or false and never "auto", so a model keeps the tiles it trained on."""
+        if "images" not in info.data:  # they are invalid, which pydantic reports
+            return tiles
+        return tiles.resolved(info.data["images"])
 
     @model_validator(mode="after")
     def _feasible(self) -> Self:

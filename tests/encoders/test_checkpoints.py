@@ -25,7 +25,7 @@ from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.settings import OwnEncoder
 from uwfmil.encoders.sources.registry import source_of
-from uwfmil.encoders.trial import tried
+from uwfmil.encoders.trial import checked_weights
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import cut
@@ -55,7 +55,7 @@ def made(name="vit_tiny_patch16_224", seed=0, **changes):
 def opened(content, file="w.pth", **settings):
     if content is not None:
         (save_file if file.endswith(".safetensors") else torch.save)(content, file)
-    return tried(pin(OwnEncoder(weights=file, **settings).named(file, Path.cwd())), [], None)
+    return checked_weights(pin(OwnEncoder(weights=file, **settings).named(file, Path.cwd())), [], None)
 
 
 def features(content, file="w.pth", **settings):

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from uwfmil.core.errors import InputError
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.settings import Encoding
-from uwfmil.encoders.trial import Use, tried
+from uwfmil.encoders.trial import Use, checked_weights
 from uwfmil.features.cache import feature_store
 from uwfmil.method import Method
 
@@ -51,7 +51,7 @@ def test_each_timm_model_gives_its_own_embedding(name, monkeypatch):
     changes, pooling = TIMM[name]
     shrink(monkeypatch, changes)
     save_file({k: v.contiguous() for k, v in disturbed(timm.create_model(name)).state_dict().items()}, "w.safetensors")
-    encoder = Encoder(tried(pinned(f"timm:{name}", "w.safetensors"), [], None), CPU, "fp32", "paper")
+    encoder = Encoder(checked_weights(pinned(f"timm:{name}", "w.safetensors"), [], None), CPU, "fp32", "paper")
     size = 384 if "cait" in name else 224  # timm cannot resample its positions
     sized = {"img_size": size} if timm.get_pretrained_cfg(name).fixed_input_size else {}
     model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"file": "w.safetensors"}, **sized).eval()
@@ -87,7 +87,7 @@ def test_each_transformers_model_gives_its_own_embedding(name):
     (model := disturbed(TRANSFORMERS[name]())).save_pretrained("m")
     resized = {"interpolate_pos_encoding": True} if " at " in name else {}
     expected = getattr(model, "vision_model", model)(pixel_values=INPUT, **resized).pooler_output.flatten(1)
-    weights = tried(pinned("m"), [Use(Encoding(depths=2))], None)
+    weights = checked_weights(pinned("m"), [Use(Encoding(depths=2))], None)
     encoder = Encoder(weights, CPU, "fp32", "paper")
     torch.testing.assert_close(encoder(TILES)[encoder.pooling], expected, atol=1e-4, rtol=1e-4)
     assert cosine(Encoder(weights, CPU, "bf16", "paper")(TILES)[encoder.pooling], expected).min() > 0.99
@@ -111,7 +111,7 @@ def test_what_a_model_cannot_do_is_refused_when_it_is_pinned(name, use, message,
     shrink(monkeypatch, TIMM[name][0])
     save_file(timm.create_model(name).state_dict(), "w.safetensors")
     with pytest.raises(InputError, match=message):
-        tried(pinned(f"timm:{name}", "w.safetensors"), [use], None)
+        checked_weights(pinned(f"timm:{name}", "w.safetensors"), [use], None)
 
 
 def test_an_answer_is_kept_and_an_own_embedding_has_its_own_features(monkeypatch):
@@ -119,12 +119,12 @@ def test_an_answer_is_kept_and_an_own_embedding_has_its_own_features(monkeypatch
     shrink(monkeypatch, TINY)
     save_file(timm.create_model(name).state_dict(), "w.safetensors")
     before = pinned(f"timm:{name}", "w.safetensors")
-    after = tried(before, [Use(blocks=1)], Path("cache"))
+    after = checked_weights(before, [Use(blocks=1)], Path("cache"))
     # A model or a cache from when this encoder was given a token mean must go on meaning that.
     assert Encoder(before, CPU, "fp32", "paper").pooling == "mean"
     assert len({feature_store(Path(), Method(), weights, "fp32") for weights in (before, after)}) == 2
     monkeypatch.delattr(timm, "create_model")
-    assert tried(before, [Use(blocks=1)], Path("cache")) == after
+    assert checked_weights(before, [Use(blocks=1)], Path("cache")) == after
 
 
 @torch.no_grad()

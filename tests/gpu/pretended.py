@@ -119,7 +119,7 @@ def test_fine_tuning_halves_its_tiles_and_takes_the_same_steps(encoder, monkeypa
 
     def tuned():
         frozen = Encoder(pinned(str(encoder)), device := torch.device("cuda"), "fp32", "paper", blocks=1)
-        bag = frozen(torch.from_numpy(np.stack(tiles)))["tokens"].cpu(), layout.places
+        bag = frozen(torch.from_numpy(np.stack(tiles)))["tokens"].cpu(), layout.positions
         torch.manual_seed(0)
         head, labels = Head(HeadSettings(), 96, 1).to(device), np.arange(2)
         objective = Objective(head.how, target("binary", 2), labels, device)

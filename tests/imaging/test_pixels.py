@@ -191,11 +191,11 @@ def test_our_resize_is_pillows_in_floating_point(size):
 def test_the_papers_grid_and_others():
     assert offsets(1024, Tiles()) == [0, 196, 392, 588, 784]
     assert offsets(1024, Tiles(cover=True)) == [0, 160, 320, 480, 640, 800]
-    assert len(offsets(4000, Tiles())) == 20
+    assert len(offsets(4000, Tiles(cover=False))) == 20
     image = np.zeros((1, 420, 616), np.uint8)
     image[0, 230:, 430:] = 200
     tiles, layout = cut(image, Tiles(max_black=0.9))
-    assert (layout.coords.tolist(), layout.places.tolist()) == ([[392, 196]], [[2, 1]])
+    assert (layout.coords.tolist(), layout.positions.tolist()) == ([[392, 196]], [[2, 1]])
     assert (tiles[0] == image[:, 196:, 392:]).all()
     assert [tile.shape for tile in cut(image[:, :100, :224], Tiles(max_black=0))[0]] == [(1, 224, 224)]
 

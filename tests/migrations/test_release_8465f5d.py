@@ -22,6 +22,8 @@ from uwfmil.shards.index import read_index
 RELEASE = ROOT / "tests" / "released" / "8465f5d"
 FLAGS = json.loads((RELEASE / "flags.json").read_text())
 MAPPED = [f"--map={pair}" for pair in ("none=no", "mild=no", "moderate=yes", "severe=yes")]
+# Its tiles left 4 px of the canvas unseen, which is no longer the default.
+SWEEP = ("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1", "--set=tiles.cover=false")
 TABLES = ("results", "predictions", "summary", "comparisons", "splits", "rejected")
 
 
@@ -56,7 +58,7 @@ def test_its_sweep_is_read_reported_and_exported(without_umap):
 @pytest.mark.slow
 def test_its_study_run_again_trains_and_encodes_nothing():
     before = stamps("sweep/models") | stamps("sweep/cache")
-    uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1")
+    uwfmil(*SWEEP)
     assert stamps("sweep/models") | stamps("sweep/cache") == before
     for name in TABLES:
         assert_same_table(f"sweep/{name}.csv")
@@ -64,7 +66,7 @@ def test_its_study_run_again_trains_and_encodes_nothing():
 
 @pytest.mark.slow
 def test_its_runs_are_repeated_for_a_target_that_needs_their_validation_outputs():
-    uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1", "--sensitivity=0.9")
+    uwfmil(*SWEEP, "--sensitivity=0.9")
     assert len(pd.read_csv("sweep/validation.csv").groupby(["variant", "fold"])) == 6
     assert_same_table("sweep/predictions.csv", 1e-3)  # other CPUs round differently
 
@@ -72,7 +74,7 @@ def test_its_runs_are_repeated_for_a_target_that_needs_their_validation_outputs(
 @pytest.mark.slow
 def test_its_study_run_afresh_gives_its_predictions():
     shutil.rmtree("sweep")
-    uwfmil("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1")
+    uwfmil(*SWEEP)
     assert_same_table("sweep/predictions.csv", 1e-3)  # other CPUs round differently
 
 

@@ -12,7 +12,7 @@ from support import InputError, noise, pinned
 from torchvision.models import VisionTransformer
 
 from uwfmil.encoders.encoder import Encoder
-from uwfmil.encoders.trial import tried
+from uwfmil.encoders.trial import checked_weights
 from uwfmil.pretrain.backbone.adapters import merged_state
 from uwfmil.pretrain.backbone.vit import patchify
 from uwfmil.pretrain.loop.export import write_encoder
@@ -49,7 +49,7 @@ def transformers_start(kind):
     Path("start/preprocessor_config.json").write_text(
         json.dumps({"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2] * 3})
     )
-    return tried(pinned("hf:start"), [], None)
+    return checked_weights(pinned("hf:start"), [], None)
 
 
 def torchvision_start(monkeypatch):
@@ -62,7 +62,7 @@ def torchvision_start(monkeypatch):
 def start(request, monkeypatch, encoder):
     if request.param in TIMM:
         name, arguments = TIMM[request.param]
-        return tried(timm_start(name, monkeypatch, **arguments), [], None)
+        return checked_weights(timm_start(name, monkeypatch, **arguments), [], None)
     if request.param in TRANSFORMERS:
         return transformers_start(request.param)
     return torchvision_start(monkeypatch) if request.param == "torchvision" else pinned(str(encoder))

@@ -20,7 +20,7 @@ EVERY_STRATUM = 10_000  # more than any target has
 MOST_NOTES = 8
 
 
-def deal(groups: Sequence[Group], shares: Sequence[float], seed: object, least_classes: int) -> list[int]:
+def stratified_parts(groups: Sequence[Group], shares: Sequence[float], seed: object, min_classes: int) -> list[int]:
     """The part of each (name, labels) group. Large groups go first, each to the part that lacks its classes most.
 
     This is Webster's apportionment: single images split two ways give round(share × n) of each class.
@@ -42,7 +42,7 @@ def deal(groups: Sequence[Group], shares: Sequence[float], seed: object, least_c
     for part, have in enumerate(filled):
         # Rounding can leave a part without a rare class. The smallest group that can be spared then moves.
         for index in reversed(order):
-            if len(have) >= min(least_classes, len(totals)):
+            if len(have) >= min(min_classes, len(totals)):
                 break
             counts, donor = Counter(groups[index][1]), filled[parts[index]]
             if counts.keys() - have.keys() and all(donor[label] > n for label, n in counts.items()):
@@ -88,13 +88,15 @@ def _strata(cohort: Cohort, items: Sequence[int]) -> dict[int, list[int]]:
 
 
 def _cut(
-    cohort: Cohort, items: Sequence[int], roots: Sequence[int], shares: list[float], salt: object, least_classes: int
+    cohort: Cohort, items: Sequence[int], roots: Sequence[int], shares: list[float], salt: object, min_classes: int
 ) -> list[list[int]]:
     groups = [[items[i] for i in group] for group in members([roots[item] for item in items])]
     strata = _strata(cohort, items)
     named = [(min(cohort.examples[i].order for i in group), [s for i in group for s in strata[i]]) for group in groups]
     parts: list[list[int]] = [[] for _ in shares]
-    for group, part in zip(groups, deal(named, shares, (cohort.spec.split_seed, salt), least_classes), strict=True):
+    for group, part in zip(
+        groups, stratified_parts(named, shares, (cohort.spec.split_seed, salt), min_classes), strict=True
+    ):
         parts[part] += group
     return [sorted(part) for part in parts]
 

@@ -11,7 +11,8 @@ __version__ = "0.1.0"
 FORMATS = {"study": 1, "profile": 1, "shards": 2, "checkpoint": 2, "encoder": 2, "model": 3, "state": 2}
 
 # Raise a stage's number when a fix changes its results: it is part of that stage's keys.
-REVISIONS = {"prepare": 1, "split": 1, "encode": 1, "head": 1, "shard": 1}
+# "decode" is in task keys alone: each file is hashed again, and only those whose `content_hash` changed are redone.
+REVISIONS = {"decode": 2, "prepare": 1, "split": 2, "encode": 1, "head": 1, "shard": 1}
 
 
 PACKAGE = Path(__file__).parents[1]

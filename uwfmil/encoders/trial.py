@@ -31,7 +31,7 @@ class Use(NamedTuple):
         return not self.needs_tokens and (self.how.depths, self.how.normalise, self.channels) == (1, "paper", 1)
 
 
-def tried(weights: Weights, uses: Iterable[Use], cache: Path | None) -> Weights:
+def checked_weights(weights: Weights, uses: Iterable[Use], cache: Path | None) -> Weights:
     """The pinned weights with their pooling settled. With `cache`, each question is asked once."""
     if source_of(weights).must_be_asked(weights):
         found = _remembered(cache, weights, "survey", lambda: _survey(weights))

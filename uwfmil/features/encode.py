@@ -21,7 +21,7 @@ from uwfmil.encoders.weights import Weights
 from uwfmil.features.prepare import read_pixels
 from uwfmil.features.store import ArrayStore
 from uwfmil.imaging.settings import Tiles
-from uwfmil.imaging.tiles import Layout, cut
+from uwfmil.imaging.tiles import LAYOUT_ARRAYS, Layout, cut
 
 # One shape means one kernel, so a tile's features do not depend on what it shared a batch with.
 BATCH = {"cpu": 8, "cuda": 256}
@@ -112,7 +112,7 @@ def encode_to_store(
             arrays = {
                 name: (v.view(torch.int16) if v.dtype == torch.bfloat16 else v).numpy() for name, v in features.items()
             }
-            keep(sha256, arrays | layout._asdict(), {"pooling": encoder.network.pooling, "kinds": list(arrays)})
+            keep(sha256, arrays | layout.to_arrays(), {"pooling": encoder.network.pooling, "kinds": list(arrays)})
             stop.check()
 
 
@@ -132,4 +132,4 @@ def read_bag(store: ArrayStore, sha256: str, kind: str) -> tuple[Tensor, Array]:
 
 
 def read_layout(store: ArrayStore, sha256: str) -> Layout:
-    return Layout(**store.read(sha256, Layout._fields)[0])
+    return Layout.from_arrays(store.read(sha256, LAYOUT_ARRAYS)[0])

@@ -1,6 +1,7 @@
 """Cuts a canvas into a bag of tiles."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,33 +10,62 @@ from uwfmil.core.arrays import Array
 from uwfmil.imaging.canvas import BLACK
 from uwfmil.imaging.settings import Tiles
 
+# The names that a Layout's fields are stored under, in their order.
+LAYOUT_ARRAYS = ("coords", "places", "black", "canvas")
+
 
 class Layout(NamedTuple):
-    coords: Array  # [tiles, 2]: x and y of the top left corner on the canvas
-    places: Array  # [tiles, 2]: column and row in the grid
+    """Where each tile of a bag lies on its canvas."""
+
+    coords: Array  # [tiles, 2]: x and y of the top left corner, in pixels
+    positions: Array  # [tiles, 2]: column and row in the grid of tiles
     black: Array  # [tiles]: the share of pixels that are frame
     canvas: Array  # [2]: width and height
 
+    def to_arrays(self) -> dict[str, Array]:
+        return dict(zip(LAYOUT_ARRAYS, self, strict=True))
 
-def offsets(length: int, how: Tiles) -> list[int]:
-    room, stride = max(0, length - how.size), round(how.size * (1 - how.overlap))
-    if how.cover:  # as many as it takes, spread evenly from edge to edge
-        return np.linspace(0, room, math.ceil(room / stride) + 1).round().astype(int).tolist()
-    return list(range(0, room + 1, stride))
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Layout":
+        return cls(*(arrays[name] for name in LAYOUT_ARRAYS))
 
 
-def cut(pixels: Array, how: Tiles) -> tuple[list[Array], Layout]:
-    """Row by row. The tiles are views of `pixels`."""
+def offsets(length: int, settings: Tiles) -> list[int]:
+    """Where tiles start along one side of a canvas."""
+    last_start = max(0, length - settings.size)
+    if not settings.are_spread(length):
+        return list(range(0, last_start + 1, settings.stride))
+    count = math.ceil(last_start / settings.stride) + 1
+    return np.linspace(0, last_start, count).round().astype(int).tolist()
+
+
+def cut(pixels: Array, settings: Tiles) -> tuple[list[Array], Layout]:
+    """The tiles of a [channels, height, width] canvas, row by row. They are views of `pixels`."""
     _, height, width = pixels.shape
-    if min(height, width) < how.size:
-        pixels = np.pad(pixels, ((0, 0), (0, max(0, how.size - height)), (0, max(0, how.size - width))))
-    grid = np.array(
-        [(x, y, c, r) for r, y in enumerate(offsets(height, how)) for c, x in enumerate(offsets(width, how))]
-    )
-    tiles = [pixels[:, y : y + how.size, x : x + how.size] for x, y, _, _ in grid]
+    size = settings.size
+    if min(height, width) < size:
+        below = max(0, size - height)
+        beside = max(0, size - width)
+        pixels = np.pad(pixels, ((0, 0), (0, below), (0, beside)))
+
+    tiles = []
+    coords = []
+    positions = []
+    lefts = offsets(width, settings)
+    for row, top in enumerate(offsets(height, settings)):
+        for column, left in enumerate(lefts):
+            tiles.append(pixels[:, top : top + size, left : left + size])
+            coords.append((left, top))
+            positions.append((column, row))
+
     lit = np.array([np.count_nonzero(tile.max(axis=0) > BLACK) for tile in tiles])
-    black = 1 - lit / how.size**2
-    kept = np.flatnonzero(black <= max(how.max_black, black.min()))  # a bag is never empty
-    grid = grid[kept].astype(np.int32)
-    layout = Layout(grid[:, :2], grid[:, 2:], black[kept].astype(np.float32), np.array([width, height], np.int32))
+    black = 1 - lit / size**2
+    max_black = max(settings.max_black, black.min())  # so that a bag is never empty
+    kept = np.flatnonzero(black <= max_black)
+    layout = Layout(
+        coords=np.array(coords, np.int32)[kept],
+        positions=np.array(positions, np.int32)[kept],
+        black=black[kept].astype(np.float32),
+        canvas=np.array([width, height], np.int32),
+    )
     return [tiles[index] for index in kept], layout

@@ -153,7 +153,7 @@ class TunedTraining(Training):
         if self.read:
             return map_ahead(self.read, run.hashes(rows), 2)
         bags = encode_prepared(self.encoder, run.prepared, run.hashes(rows), run.method.tiles)
-        return ((features["tokens"], layout.places) for features, layout in bags)
+        return ((features["tokens"], layout.positions) for features, layout in bags)
 
     def learner(self) -> Learner:
         return self.tuning

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from uwfmil.cohort.splits import deal
+from uwfmil.cohort.splits import stratified_parts
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import key_of
 from uwfmil.imaging.repeats import members
@@ -31,7 +31,9 @@ def lay_out(sources: Sequence[Original], settings: Sharding) -> dict[str, list[i
     groups = members([numbers[name] for name in names])
     if len(groups) < len(SPLITS):
         raise InputError(f"{len(groups)} images or patients cannot be split three ways; give more.")
-    parts = deal([(names[group[0]], [0] * len(group)) for group in groups], SHARES, settings.seed, least_classes=1)
+    parts = stratified_parts(
+        [(names[group[0]], [0] * len(group)) for group in groups], SHARES, settings.seed, min_classes=1
+    )
     shards: dict[str, list[int]] = {}
     for number, split in enumerate(SPLITS):
         items = [item for group, part in zip(groups, parts, strict=True) if part == number for item in group]

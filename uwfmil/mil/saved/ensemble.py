@@ -52,7 +52,7 @@ class _Member:
             self.tail.blocks.load_state_dict(to_tensors(arrays, "blocks."))
 
     def __call__(self, features: Features, layout: Layout) -> Applied:
-        bag = [(self._bag(features), layout.places)]
+        bag = [(self._bag(features), layout.positions)]
         windows = through_tail(self.head, self.tail, bag) if self.tail else [padded(self.head, bag)]
         return apply_head(self.head, windows, usual=self.usual)
 

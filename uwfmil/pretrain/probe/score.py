@@ -12,7 +12,6 @@ import torch
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import Interrupted, WorkError
 from uwfmil.core.iterables import map_ahead
-from uwfmil.core.keys import hash_file
 from uwfmil.core.machine import cores, resolve_precision
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder
@@ -20,7 +19,7 @@ from uwfmil.encoders.sources.pretrained import ENCODER_FILE, PretrainedSource
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import encode_bags
 from uwfmil.imaging.canvas import load_canvas
-from uwfmil.imaging.pixels import unreadable_source
+from uwfmil.imaging.pixels import content_hash, unreadable_source
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import cut
 from uwfmil.pretrain.probe.images import ProbeSet
@@ -75,7 +74,7 @@ class Prober:
     def canvases(self) -> list[Array]:
         def load(row: int) -> Array:
             try:
-                if hash_file(self.images.paths[row]) != self.images.hashes[row]:
+                if content_hash(Path(self.images.paths[row])) != self.images.hashes[row]:
                     raise WorkError("An image of the probe has changed since the run was planned; put it back.")
                 return load_canvas(Path(self.images.paths[row]), self.canvas).pixels
             except OSError as error:

@@ -21,7 +21,7 @@ from uwfmil.core.messages import counted, say
 from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.pretrained import CHECKPOINT, ENCODER_FILE, RUN_FILE, would_overwrite
 from uwfmil.encoders.sources.registry import parse_encoder, source_of
-from uwfmil.encoders.trial import tried
+from uwfmil.encoders.trial import checked_weights
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.loop.compiling import compile_fault
@@ -161,7 +161,9 @@ def _initial_weights(settings: Pretraining, path: str | None) -> Weights | None:
         source_of(wanted).require_tokens(wanted)
     except InputError:
         raise InputError(f"--init takes a ViT, and {settings.init} is not one; try vit-b-dinov3.") from None
-    return tried(pin(wanted.model_copy(update={"path": str(Path(path).absolute())}) if path else wanted), [], None)
+    return checked_weights(
+        pin(wanted.model_copy(update={"path": str(Path(path).absolute())}) if path else wanted), [], None
+    )
 
 
 def _is_under_way(out: Path) -> bool:

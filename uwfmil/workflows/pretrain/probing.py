@@ -7,7 +7,7 @@ from pathlib import Path
 from uwfmil.cohort.cohort import Cohort, read_any_listing, read_cohort
 from uwfmil.cohort.example import Example
 from uwfmil.cohort.settings import Dataset
-from uwfmil.cohort.splits import deal
+from uwfmil.cohort.splits import stratified_parts
 from uwfmil.core.errors import InputError
 from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
@@ -87,7 +87,7 @@ def _at_most(examples: list[Example], most: int) -> list[Example]:
         return examples
     groups = members(components(len(examples), equal_pairs([example.patient.casefold() for example in examples])))
     named = [(examples[group[0]].order, [examples[row].label for row in group]) for group in groups]
-    parts = deal(named, [most / len(examples), 1 - most / len(examples)], "probe", least_classes=2)
+    parts = stratified_parts(named, [most / len(examples), 1 - most / len(examples)], "probe", min_classes=2)
     return [examples[row] for group, part in zip(groups, parts, strict=True) if part == 0 for row in group]
 
 

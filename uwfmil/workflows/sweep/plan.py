@@ -115,7 +115,9 @@ class SweepPlanner:
                 dataset=dataset,
                 cohort=self.cohort_keys[dataset],
                 unmoved=key_of(cohort.to_json()),
-                identity=key_of(REVISIONS["split"], examples, tokens, classes, cohort.task, how, images),
+                identity=key_of(
+                    REVISIONS["decode"], REVISIONS["split"], examples, tokens, classes, cohort.task, how, images
+                ),
                 manifests=[step.key() for group in after for step in self.groups[group]],
                 shards={name: found for name in used if (found := shards_behind(self.pins[name].weights))},
                 probes={name: seen for name in used if (seen := probe_of(self.pins[name].weights))},

@@ -19,7 +19,7 @@ from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.presets import preset
 from uwfmil.encoders.sources.pretrained import RUN_FILE
 from uwfmil.encoders.sources.registry import identity_of, source_of
-from uwfmil.encoders.trial import Use, tried
+from uwfmil.encoders.trial import Use, checked_weights
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.pixels import try_decoders
 from uwfmil.imaging.reasons import by_reason
@@ -96,7 +96,7 @@ def pin_encoder(wanted: Weights, uses: list[Use], cache: Path | None) -> Pinned:
     folder = source_of(wanted).run_folder(wanted)
     run = read_json_if_there(folder / RUN_FILE).get("id") if folder else None
     if not (folder and run):
-        weights = tried(pin(wanted, cache), uses, cache)
+        weights = checked_weights(pin(wanted, cache), uses, cache)
         # A preset's pooling goes with its name; one that a study gives can change under the same name.
         chosen = [] if preset(weights.name) or folder or not weights.pooling else [weights.pooling]
         return Pinned(weights, key_of(identity_of(weights), *chosen))
@@ -105,7 +105,7 @@ def pin_encoder(wanted: Weights, uses: list[Use], cache: Path | None) -> Pinned:
         return Pinned(wanted, run, str(folder / STATE))
     if not Path(wanted.path).exists():
         raise InputError(f"The pretrain run {wanted.name} stopped before it ended; repeat its command to resume it.")
-    weights = tried(pin(wanted, cache), uses, cache)
+    weights = checked_weights(pin(wanted, cache), uses, cache)
     # The run's id, while the file is what the run wrote: tasks that were queued before it ended keep their keys.
     written = Ledger(folder / STATE).read("done", run).get("result", {}).get("sha256")
     return Pinned(weights, run if written == weights.sha256 else key_of(identity_of(weights)))

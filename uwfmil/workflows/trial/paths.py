@@ -108,7 +108,7 @@ class Trial:
         features = np.random.default_rng(0).normal(size=(WINDOW, len(self.tiles), WIDTH)).astype(np.float32)
         with store.writing() as keep:
             for sha256, bag in zip(hashes, features, strict=True):
-                keep(sha256, {"mean": bag, "places": self.layout.places}, {})
+                keep(sha256, {"mean": bag, "places": self.layout.positions}, {})
         head, objective = self._head(WIDTH)
         (bags := Bags(store, hashes, "mean", head)).hold(np.arange(WINDOW))
         form = self._training(learner := FrozenLearner(head, bags, objective, fast=fast), WINDOW)
@@ -116,7 +116,7 @@ class Trial:
 
     def tuning(self, fast: bool) -> Form:
         encoder = self._encoder(self.scale.vit, fast, blocks=1)
-        bag = encoder(torch.from_numpy(np.stack(self.tiles)))["tokens"].cpu(), self.layout.places
+        bag = encoder(torch.from_numpy(np.stack(self.tiles)))["tokens"].cpu(), self.layout.positions
         head, objective = self._head(bag[0].shape[-1])
         learner = TuningLearner(head, encoder.tail("auto"), lambda rows: (bag for _ in rows), objective, 1e-6)
         return self._training(learner, 2)

@@ -32,7 +32,7 @@ class PrepareStep(SweepStep):
         return f"{self.group()}/{self.chunk}"
 
     def key(self) -> str:
-        return key_of(REVISIONS["prepare"], self.dataset, self.images, self.cache, self.files)
+        return key_of(REVISIONS["decode"], REVISIONS["prepare"], self.dataset, self.images, self.cache, self.files)
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         store, path = prepared_store(folder.out / self.cache, self.images), folder.path("prepared", self.key())
