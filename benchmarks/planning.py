@@ -18,7 +18,7 @@ from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.keys import key_of
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.features.store import ArrayStore
-from uwfmil.workflows.sweep.definition import define
+from uwfmil.workflows.sweep.definition import resolve_study
 from uwfmil.workflows.sweep.plan import SweepPlanner
 from uwfmil.workflows.sweep.preflight import check_cohorts, read_cohorts
 from uwfmil.workflows.sweep.stamps import Stamps
@@ -109,8 +109,10 @@ def measure(setup: Setup) -> Iterator[Row]:
         profile,
     )
     yield Row("Plan 2,000 runs on 10,000 images", _uwfmil(*sweep), "s")
-    definition = define(None, {"source": str(table)}, {"sweep.encoders": ENCODERS, "sweep.seeds": list(range(SEEDS))})
-    cohorts = (stamps := Stamps(out / "state")).traced(read_cohorts(definition.study))
+    definition = resolve_study(
+        None, {"source": str(table)}, {"sweep.encoders": ENCODERS, "sweep.seeds": list(range(SEEDS))}
+    )
+    cohorts = (stamps := Stamps(out / "state")).traced(read_cohorts(definition.datasets))
     planner = SweepPlanner(definition, cohorts, stamps, out, out / "cache", "cpu")
     _half_finish(Ledger(out / "state"), planner.plan(check_cohorts(definition, cohorts), False))
     yield Row("Their status", _uwfmil("status", out), "s")

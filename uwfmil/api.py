@@ -70,14 +70,14 @@ def run_study(
 ) -> Results:
     """Does what `uwfmil sweep --wait` does. `settings` takes dotted keys, as --set does."""
     from uwfmil.workflows.launch import Launch, raise_if_failed
-    from uwfmil.workflows.sweep.definition import define
+    from uwfmil.workflows.sweep.definition import resolve_study
     from uwfmil.workflows.sweep.start import run_sweep
 
     columns = [targets] if isinstance(targets, str) else list(targets or ())
     flags = {
         name: value for name, value in {"source": str(data or ""), "targets": columns, "task": task}.items() if value
     }
-    definition = define(Path(study) if study else None, flags, settings or {})
+    definition = resolve_study(Path(study) if study else None, flags, settings or {})
     launch = Launch(slurm=slurm, wait=True, profile=Path(profile) if profile else None, device=device)
     run_sweep(definition, Path(out), Path(cache) if cache else None, launch, report)
     raise_if_failed(Path(out))

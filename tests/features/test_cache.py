@@ -30,7 +30,7 @@ def stock(folder, offset=0):
 def sound(folder):
     """Whatever can be read must be right."""
     store = ArrayStore(Path(folder))
-    found = [number for number, key in enumerate(KEYS) if store.sound_file(key)]
+    found = [number for number, key in enumerate(KEYS) if store.verified_file(key)]
     for number in found:
         arrays, about = store.read(KEYS[number])
         assert (about, arrays["mean"].tolist(), arrays["places"].tolist()) == (

@@ -23,7 +23,7 @@ from uwfmil.pretrain.settings import Pretraining
 from uwfmil.report.settings import Clinical, Report
 from uwfmil.shards.settings import Sharding
 from uwfmil.workflows.pretrain.plan import load_recipe
-from uwfmil.workflows.sweep.definition import define
+from uwfmil.workflows.sweep.definition import resolve_study
 from uwfmil.workflows.sweep.settings import Sweep
 
 PAGES = [ROOT / "README.md", ROOT / "shards" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,7 +44,7 @@ def test_each_study_file_loads(path):
         write_encoder(Path("runs", run))
     Path("launch").mkdir()
     Path("launch/s.toml").write_text(path.read_text())
-    assert len(define(Path("launch/s.toml"), {}, {}).arms) > 1
+    assert len(resolve_study(Path("launch/s.toml"), {}, {}).arms) > 1
 
 
 @pytest.mark.slow

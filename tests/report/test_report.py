@@ -25,7 +25,7 @@ from uwfmil.report.sections import paper
 from uwfmil.report.sections import scores as tables
 from uwfmil.report.sections.participants import participant_tables
 from uwfmil.report.tables.text_table import TextTable
-from uwfmil.workflows.sweep.definition import define
+from uwfmil.workflows.sweep.definition import resolve_study
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
 NASTY = ["=1+1", "<script>alert(1)</script>", "$\\frac$ 50%_", "a|b"]
@@ -221,11 +221,8 @@ def test_the_papers_study_and_its_figures(encoder):
     Path("paper.toml").write_text(
         (ROOT / "launch" / "paper.toml").read_text().replace("../runs/pretrain", str(encoder))
     )
-    definition = define(Path("paper.toml"), {}, {})
-    runs = {
-        name: sum(len(arm.seeds) for arm in definition.arms if arm.dataset == name)
-        for name in definition.study.datasets
-    }
+    definition = resolve_study(Path("paper.toml"), {}, {})
+    runs = {name: sum(len(arm.seeds) for arm in definition.arms if arm.dataset == name) for name in definition.datasets}
     assert runs == {"mmrdr": 18 + 4 + 4 + 15, "deepdrid": 18, "tumour": 6}
     found = {}
     for arm in definition.arms:

@@ -1,4 +1,4 @@
-"""What a study asks of GPUs, what it is said to cost, and what it is found to have cost."""
+"""What a study asks of GPUs, and what it is found to have cost."""
 
 import re
 from pathlib import Path
@@ -32,9 +32,8 @@ def preview(*flags):
     return tasks, scripts
 
 
-def estimate(tasks):
-    jobs, least, most = re.search(r"([\d,]+) GPU jobs?: roughly ([\d.,]+)(?: to ([\d.,]+))? GPU hours", tasks).groups()
-    return [float(text.replace(",", "")) for text in (jobs, least, most or least)]
+def gpu_jobs(tasks):
+    return int(re.search(r"(\d+) GPU jobs?", tasks)[1])
 
 
 @pytest.mark.slow
@@ -50,16 +49,15 @@ def test_the_papers_study_at_its_real_size_has_a_tenth_of_the_324_encode_jobs():
 
 
 @pytest.mark.slow
-def test_a_ridge_head_asks_for_no_gpu_and_the_rest_are_counted_and_timed(encoder):
+def test_a_ridge_head_asks_for_no_gpu_and_the_rest_are_counted(encoder):
     flags = "--data", table("t", 10_000), "--encoder", encoder, "--seeds=1", "--set=variants.strong.recipe=strong"
     tasks, scripts = preview("sweep", *flags)
     assert (tasks.count("prepare/"), tasks.count("encode/")) == (16, 1)
     assert ["--gres=gpu:1" in script for script in scripts if "job-name=uwfmil-head" in script] == [True, False]
-    fixed, epoch = 6 * 10 + 10_000 * 25 / 7000, 5 * 8000 / 15_000  # seconds
-    assert estimate(tasks) == pytest.approx([6, (fixed + 16 * epoch) / 3600, (fixed + 100 * epoch) / 3600], rel=0.05)
+    assert gpu_jobs(tasks) == 6
     Path("cluster.toml").write_text("[stages.head]\npack = 5")
-    assert estimate(preview("sweep", *flags)[0])[0] == 2
-    assert "No GPU jobs" in preview("sweep", *flags, "--device=cpu")[0]
+    assert gpu_jobs(preview("sweep", *flags)[0]) == 2
+    assert gpu_jobs(preview("sweep", *flags, "--device=cpu")[0]) == 0
 
 
 def test_every_attempt_counts_while_it_runs_and_however_it_ends(monkeypatch):
@@ -111,7 +109,7 @@ def test_tokens_cross_the_network_once_while_the_node_has_room(dtype, monkeypatc
     Path("cache").mkdir()
     monkeypatch.setattr(node_copy, "is_on_own_disk", lambda folder: folder.name != "cache")
     monkeypatch.setattr(node_copy, "LEFT_FREE", 0)
-    read = node_copy.through_node(source, Path("cache"))
+    read = node_copy.with_node_copy(source, Path("cache"))
     read("b"), read("a")
     monkeypatch.setattr(node_copy, "LEFT_FREE", 1)
     for name in "cabcab":
@@ -122,7 +120,7 @@ def test_tokens_cross_the_network_once_while_the_node_has_room(dtype, monkeypatc
 
 def test_tokens_are_never_copied_into_memory(monkeypatch, capsys):
     monkeypatch.setattr("tempfile.tempdir", "/dev/shm")
-    assert node_copy.through_node(len, Path("/proc")) is len
+    assert node_copy.with_node_copy(len, Path("/proc")) is len
     assert "TMPDIR" in capsys.readouterr().err
 
 

@@ -25,9 +25,9 @@ def cache(
     from rich.filesize import decimal
 
     from uwfmil.commands.cache import find_cache, holdings, remove
-    from uwfmil.features.cache import USUAL_CACHE, named_cache
+    from uwfmil.features.cache import DEFAULT_CACHE, named_cache
 
-    place = find_cache(named_cache(folder) or USUAL_CACHE)
+    place = find_cache(named_cache(folder) or DEFAULT_CACHE)
     held = holdings(place)
     rows = [
         [

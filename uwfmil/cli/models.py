@@ -48,10 +48,10 @@ def train(
     uwfmil train --data labels.csv --encoder vit-b-dinov3 --sensitivity 0.9 --out model.safetensors
     """
     from uwfmil.workflows.launch import raise_if_failed
-    from uwfmil.workflows.sweep.definition import define
+    from uwfmil.workflows.sweep.definition import resolve_study
     from uwfmil.workflows.train.plan import run_training, work_folder
 
-    definition = define(study, flags.settings(data), how.overrides())
+    definition = resolve_study(study, flags.settings(data), how.overrides())
     if run_training(definition, dataset, variant, out, cache, where.launch(device, workers)):
         raise_if_failed(folder := work_folder(out))
         print(summary_tables(folder / "summary.csv"))

@@ -41,10 +41,10 @@ def sweep(
     uwfmil sweep --data labels.csv --encoder vit-b-dinov3 --encoder resnet50
     """
     from uwfmil.workflows.launch import raise_if_failed
-    from uwfmil.workflows.sweep.definition import define
+    from uwfmil.workflows.sweep.definition import resolve_study
     from uwfmil.workflows.sweep.start import run_sweep
 
-    definition = define(study, flags.settings(data), how.overrides(seeds))
+    definition = resolve_study(study, flags.settings(data), how.overrides(seeds))
     if run_sweep(definition, out, cache, where.launch(device, workers), not no_report):
         _show_results(out)
         raise_if_failed(out)

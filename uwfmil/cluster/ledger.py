@@ -10,7 +10,7 @@ from pathlib import Path
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import DamagedFile, Json, read_json, read_json_if_there, write_json
-from uwfmil.core.keys import stamp_of
+from uwfmil.core.keys import size_and_time
 
 STATE = "state"
 
@@ -65,7 +65,7 @@ class Ledger:
     def finish(self, task: Task, cached: Iterable[Path], published: Iterable[Path], result: Json) -> None:
         """A cached file is named by its content, so its size is enough. Others can be overwritten."""
         marks = {self._short(path): f"{path.stat().st_size}:" for path in cached}
-        marks |= {self._short(path): stamp_of(path) for path in published}
+        marks |= {self._short(path): size_and_time(path) for path in published}
         self.write("done", task.key, {"outputs": marks, "result": result})
 
     def _short(self, path: Path) -> str:

@@ -17,7 +17,7 @@ from uwfmil.core.version import code_version
 from uwfmil.encoders.pinning import pin
 from uwfmil.features.cache import named_cache
 from uwfmil.workflows.stages import STEPS
-from uwfmil.workflows.sweep.definition import STUDY_FILE, define
+from uwfmil.workflows.sweep.definition import STUDY_FILE, resolve_study
 from uwfmil.workflows.trial.plan import trial_in_a_job
 
 EXTRAS = {
@@ -85,7 +85,7 @@ def _weights() -> Iterator[Finding]:
         yield Finding(True, "Weights", f"there is no {STUDY_FILE} here, so none to check")
         return
     try:
-        encoders = define(None, {}, {}).encoders
+        encoders = resolve_study(None, {}, {}).encoders
     except InputError as error:
         yield Finding(False, "Study", str(error))
         return

@@ -16,7 +16,7 @@ from uwfmil.core.messages import progress
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.core.stop import Stop
 from uwfmil.features.encode import read_bag, read_layout, stored_kind
-from uwfmil.workflows.sweep.feature_set import Resolved, unsound
+from uwfmil.workflows.sweep.feature_set import ResolvedFeatures, missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
@@ -49,7 +49,7 @@ def _export_arm(folder: SweepFolder, head: HeadStep, out: Path, kind: str, devic
     cohort, (audit, facts) = folder.cohort(head.cohort), folder.split(head.split)
     examples, hashes = [cohort.examples[row] for row in audit.usable], [facts[row]["sha256"] for row in audit.usable]
     sources = {sha256: example.image.path for sha256, example in zip(hashes, examples, strict=True)}
-    here.encode(unsound(here.features, sources), Stop())
+    here.encode(missing_from(here.features, sources), Stop())
     rows, targets = [], {name or "label": each for name, each in cohort.by_target.items()}
     with progress("Exporting", len(examples)) as show:
         for row, sha256, name in zip(audit.usable, hashes, _file_names([s.order for s in examples]), strict=True):
@@ -71,7 +71,7 @@ def _file_names(paths: list[str]) -> list[str]:
     ]
 
 
-def _bag(here: Resolved, sha256: str) -> tuple[Array, Array]:
+def _bag(here: ResolvedFeatures, sha256: str) -> tuple[Array, Array]:
     kind = stored_kind(here.features, sha256, here.method.encode, here.weights)
     return read_bag(here.features, sha256, kind)[0].numpy(), read_layout(here.features, sha256).coords.astype(np.int64)
 

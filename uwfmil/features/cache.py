@@ -12,7 +12,7 @@ from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
 
 PRECISIONS = ("fp32", "bf16", "fp16")
-USUAL_CACHE = Path("runs/sweep/cache")
+DEFAULT_CACHE = Path("runs/sweep/cache")
 
 
 def named_cache(given: Path | None) -> Path | None:

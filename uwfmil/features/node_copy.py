@@ -25,7 +25,7 @@ def is_on_own_disk(folder: Path) -> bool:
     return Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").exists()
 
 
-def through_node(read: Read, cache: Path) -> Read:
+def with_node_copy(read: Read, cache: Path) -> Read:
     if not cache.exists() or is_on_own_disk(cache):
         return read
     if is_on_own_disk(scratch := Path(tempfile.gettempdir())):

@@ -62,7 +62,7 @@ class ArrayStore:
     def read(self, sha256: str, names: Sequence[str] | None = None) -> tuple[dict[str, Array], Json]:
         return self._find(sha256, names)[1:]
 
-    def sound_file(self, sha256: str) -> Path | None:
+    def verified_file(self, sha256: str) -> Path | None:
         """The file that holds it, having checked all of it."""
         try:
             return self._find(sha256, None)[0]

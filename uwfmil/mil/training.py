@@ -18,7 +18,7 @@ from uwfmil.core.tensors import to_arrays
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import encode_prepared, read_bag, stored_kind
-from uwfmil.features.node_copy import through_node
+from uwfmil.features.node_copy import with_node_copy
 from uwfmil.features.store import ArrayStore
 from uwfmil.heads.head import Head
 from uwfmil.method import Method
@@ -144,7 +144,7 @@ class TunedTraining(Training):
         self.encoder = run.encoder()
         tail = self.encoder.tail(run.method.encode.pooling)
         store = run.features
-        self.read = through_node(partial(read_bag, store, kind="tokens"), store.folder) if store else None
+        self.read = with_node_copy(partial(read_bag, store, kind="tokens"), store.folder) if store else None
         super().__init__(run)
         self.tuning = TuningLearner(self.head, tail, self.bags, self.objective, run.method.finetune.learning_rate)
 

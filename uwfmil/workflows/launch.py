@@ -15,11 +15,8 @@ from uwfmil.cluster.status import poll, read_status
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.machine import gpu_names, no_gpu_error
 from uwfmil.core.messages import counted, progress, say
-from uwfmil.workflows.estimate import GpuSeconds, describe_estimate
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.stages import STEPS
-
-Cost = Callable[[Task], GpuSeconds]
 
 
 @dataclass(frozen=True)
@@ -59,11 +56,10 @@ def start(
     launch: Launch,
     pool: Pool,
     before: Callable[[list[Task]], None],
-    cost: Cost | None = None,
 ) -> bool:
     """Whether the work has run to its end, as against being shown or queued."""
     if launch.dry_run:
-        print(_preview(ledger, plan, launch, cost))
+        print(_preview(ledger, plan, launch))
         return False
     if not launch.slurm:
         if not run_locally(ledger, plan, pool, before):
@@ -91,7 +87,7 @@ def start(
     return True
 
 
-def _preview(ledger: Ledger, plan: Plan, launch: Launch, cost: Cost | None) -> str:
+def _preview(ledger: Ledger, plan: Plan, launch: Launch) -> str:
     to_do = ledger.to_do(plan, ledger.keys("done"))
     left, jobs, scripts = {task.key for task in to_do}, [[task] for task in to_do], []
     if launch.slurm:
@@ -100,9 +96,8 @@ def _preview(ledger: Ledger, plan: Plan, launch: Launch, cost: Cost | None) -> s
         batches = previewed(ledger, plan, launch.cluster())
         jobs, scripts = [job for batch in batches for job in batch.elements], [f"\n{b.script()}" for b in batches]
     lines = [f"{'to do' if task.key in left else 'done ':5}  {task.id}" for task in plan.tasks]
-    if cost:
-        jobs = [job for job in jobs if job[0].needs.gpu]
-        lines.append(describe_estimate([job[0].needs.gpus for job in jobs], [cost(t) for job in jobs for t in job]))
+    gpu_jobs = sum(job[0].needs.gpu for job in jobs)
+    lines.append(f"{counted(gpu_jobs, 'GPU job')}.")
     done = len(plan.tasks) - len(left)
     lines.append(f"{counted(len(plan.tasks), 'task')}: {done:,} done, {len(left):,} to do. Nothing was started.")
     return "\n".join([*lines, *scripts])

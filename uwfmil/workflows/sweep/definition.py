@@ -1,4 +1,7 @@
-"""A study file, flags and --set as one checked study, and the runs that it asks for."""
+"""Resolves a study file, flags and --set into the runs that they ask for.
+
+This happens once, at the top of a command. Nothing below reads the study's own tables again.
+"""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,17 +14,21 @@ from uwfmil.core.files import Json
 from uwfmil.core.messages import say
 from uwfmil.encoders.settings import Finetune
 from uwfmil.encoders.sources.registry import parse_encoder
-from uwfmil.encoders.trial import Use
 from uwfmil.encoders.weights import TILE, Weights
 from uwfmil.heads.pooling.registry import POOLINGS
+from uwfmil.imaging.settings import Images
 from uwfmil.method import RECIPES, Method
-from uwfmil.workflows.sweep.search import grid_variants
+from uwfmil.report.settings import Clinical, Report
+from uwfmil.workflows.sweep.grid import grid_size, grid_variants
 from uwfmil.workflows.sweep.settings import Study, Variant
 
 STUDY_FILE = Path("uwfmil.toml")
+MAX_RUNS = 200_000
 
 
 class Arm(NamedTuple):
+    """One data set, encoder and variant. It has a run for each target, label fraction, seed and fold."""
+
     dataset: str
     encoder: str
     variant: str
@@ -29,59 +36,232 @@ class Arm(NamedTuple):
     seeds: list[int]
 
 
-class Definition(NamedTuple):
-    study: Study  # with absolute paths
-    base_variant: str
+class ResolvedStudy(NamedTuple):
+    """A study with its recipes, variants, grid, flags and paths all worked out."""
+
+    datasets: dict[str, Dataset]
+    encoders: dict[str, Weights]  # those that some arm uses
     arms: list[Arm]
-    encoders: dict[str, Weights]
+    label_fractions: list[float]  # the largest first
+    base_variant: str  # the name that the study's own settings go by
     candidates: list[str]  # the variants that the grid made
-
-    def uses(self, encoder: str) -> list[Use]:
-        methods = [arm.method for arm in self.arms if arm.encoder == encoder]
-        return [Use(method.encode, method.finetune.blocks, method.images.channels) for method in methods]
-
-    def base_method(self) -> Method:
-        return _method(self.study, Variant(), self.base_variant)
+    images: Images  # how the pixel checks read an image
+    clinical: Clinical
+    report: Report
+    chunk: int | None  # images to a task, if the user has chosen
+    checkpoint_seconds: float
 
 
-def load_study(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Study, Path]:
-    """`dataset` holds --data and the flags that describe it. Also returns what the file's paths are relative to."""
-    if path is None and "source" not in dataset:
+class _Typed(NamedTuple):
+    """Which settings were typed on the command line. They win over a variant's or a data set's own."""
+
+    sweep: Json
+    encoders: Json
+
+    @classmethod
+    def of(cls, overrides: Mapping[str, Any]) -> "_Typed":
+        tables = nested(overrides)
+        return cls(_table(tables.get("sweep")), _table(tables.get("encoders")))
+
+
+def resolve_study(path: Path | None, data_flags: Mapping[str, Any], overrides: Mapping[str, Any]) -> ResolvedStudy:
+    """`data_flags` holds --data and the flags that describe it. `overrides` holds other settings, by dotted name."""
+    study, base = load_study(path, data_flags, overrides)
+    typed = _Typed.of(overrides)
+    base_variant = study.sweep.recipe
+    if base_variant == "paper":
+        base_variant = "default"
+    if base_variant in study.variants:
+        raise InputError(f"variants.{base_variant} has the name of the study's own settings; rename it.")
+    _require_known_datasets(study)
+    label_fractions = sorted(set(study.sweep.label_fractions), reverse=True)
+    require_within_limit(_count_seeded_arms(study, typed) * len(label_fractions), is_exact=False)
+
+    candidates = grid_variants(study.grid, study.variants.keys())
+    variants = {base_variant: Variant(), **study.variants, **candidates}
+    methods = {}
+    for name, variant in variants.items():
+        where = "Settings" if name == base_variant else f"variants.{name}"
+        methods[name] = _method(study, variant, where)
+    arms = [
+        Arm(dataset, encoder, name, methods[name], seeds)
+        for name, variant in variants.items()
+        for dataset, encoders, seeds in _scope(study, variant, typed)
+        for encoder in encoders
+    ]
+    if not arms:
+        raise InputError("The study has no runs; give its data sets some encoders.")
+
+    return ResolvedStudy(
+        datasets=study.datasets,
+        encoders=_encoders_in_use(study, arms, base, typed),
+        arms=arms,
+        label_fractions=label_fractions,
+        base_variant=base_variant,
+        candidates=list(candidates),
+        images=methods[base_variant].images,
+        clinical=study.clinical,
+        report=study.report,
+        chunk=study.sweep.chunk,
+        checkpoint_seconds=study.sweep.checkpoint_seconds,
+    )
+
+
+def require_within_limit(runs: int, *, is_exact: bool = True) -> None:
+    if runs > MAX_RUNS:
+        count = f"{runs:,}" if is_exact else f"at least {runs:,}"
+        raise InputError(f"This study has {count} runs, over the limit of {MAX_RUNS:,}; split it into several.")
+
+
+def _count_seeded_arms(study: Study, typed: _Typed) -> int:
+    """Arms times seeds, by arithmetic alone. Folds and targets multiply this, once the tables have been read."""
+
+    def count(variant: Variant) -> int:
+        return sum(len(encoders) * len(seeds) for _, encoders, seeds in _scope(study, variant, typed))
+
+    # Each variant of the grid has the same data sets, encoders and seeds as the study's own settings.
+    own_and_grid = (1 + grid_size(study.grid)) * count(Variant())
+    return own_and_grid + sum(count(variant) for variant in study.variants.values())
+
+
+def _scope(study: Study, variant: Variant, typed: _Typed) -> Iterator[tuple[str, list[str], list[int]]]:
+    """Each data set that a variant runs on, with its encoders and seeds there."""
+    for dataset, spec in study.datasets.items():
+        if spec.encoders == []:
+            continue
+        if variant.datasets is not None and dataset not in variant.datasets:
+            continue
+
+        if "encoders" in typed.sweep:
+            encoders = [name for name in study.sweep.encoders if variant.encoders is None or name in variant.encoders]
+        else:
+            encoders = variant.encoders or spec.encoders or study.sweep.encoders
+
+        seeds = study.sweep.seeds
+        if "seeds" not in typed.sweep:
+            seeds = variant.seeds or spec.seeds or seeds
+        yield dataset, list(dict.fromkeys(encoders)), sorted(set(seeds))
+
+
+def _require_known_datasets(study: Study) -> None:
+    for name, variant in study.variants.items():
+        for dataset in variant.datasets or []:
+            if dataset not in study.datasets:
+                raise InputError(f"variants.{name}: {dataset} is not a data set; {choices(dataset, study.datasets)}.")
+    with_source = [name for name, spec in study.datasets.items() if spec.source]
+    for name, spec in study.datasets.items():
+        for other in (spec.train_on, spec.test_on):
+            if other and other not in with_source:
+                remedy = choices(other, with_source)
+                raise InputError(f"datasets.{name}: {other} is not a data set with a source; {remedy}.")
+
+
+def _method(study: Study, variant: Variant, where: str) -> Method:
+    """Later layers win: the study's recipe, its own settings, the variant's recipe, the variant's settings."""
+    for name in ("all_modalities", "bit_depth"):
+        if name in variant.images:
+            raise InputError(f"{where}: {name} decides which images are usable; set it under [images].")
+    sections = set(Method.model_fields)
+    content: Json = {}
+    if variant.recipe is None:
+        content = RECIPES[study.sweep.recipe]
+    content = merged(content, study.model_dump(include=sections, exclude_unset=True))
+    if variant.recipe is not None:
+        content = merged(content, RECIPES[variant.recipe])
+    content = merged(content, variant.model_dump(include=sections))
+
+    pooling = POOLINGS.get(str(content["head"].get("pooling")))
+    if pooling and pooling.whole_image:
+        content = merged(content, {"images": {"size": TILE}, "tiles": {"size": TILE}, "head": {"position": 0}})
+    method = validated(Method, content, where)
+    if method.finetune.blocks:
+        return method
+    # The other fine-tuning settings do nothing here, so they must not make this method look like another.
+    return method.model_copy(update={"finetune": Finetune()})
+
+
+def _encoders_in_use(study: Study, arms: list[Arm], base: Path, typed: _Typed) -> dict[str, Weights]:
+    names = dict.fromkeys(arm.encoder for arm in arms)
+    encoders = {name: _weights(name, study, base, typed) for name in names}
+
+    # --encoder chooses among a study's encoders, so what the file says of the others is then no mistake.
+    is_chosen_by_flag = "encoders" in typed.sweep
+    for name, file in study.sweep.weights.items():
+        if name in encoders:
+            encoders[name] = encoders[name].model_copy(update={"path": file})
+        elif not is_chosen_by_flag or name in typed.sweep.get("weights", {}):
+            raise InputError(f"Weights are given for {name}, which the study does not use; {choices(name, encoders)}.")
+    unused = [name for name in study.encoders if name not in encoders]
+    if unused and not is_chosen_by_flag:
+        say(f"The study describes {listed(unused)} and does not use it; list it in sweep.encoders.")
+    return encoders
+
+
+def _weights(name: str, study: Study, base: Path, typed: _Typed) -> Weights:
+    """A path in the file is relative to `base`, and one on the command line to where it was typed."""
+    if name in study.encoders:
+        is_typed = "weights" in typed.encoders.get(name, {})
+        return study.encoders[name].named(name, Path.cwd() if is_typed else base)
+    is_typed = "encoders" in typed.sweep
+    return parse_encoder(name, Path.cwd() if is_typed else base)
+
+
+def load_study(path: Path | None, data_flags: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Study, Path]:
+    """The checked settings, with absolute paths to the data, and the folder that the file's other paths start from."""
+    if path is None and "source" not in data_flags:
         if not STUDY_FILE.exists():
             raise InputError(f"There is no {STUDY_FILE} here; give --data, name a study file, or run `uwfmil init`.")
         path = STUDY_FILE
-    content, base = (read_toml(path, "study"), path.absolute().parent) if path else ({}, Path.cwd())
-    content, overrides = (
-        _with_absolute_paths(_with_target_tables(content), base),
-        _with_target_tables(nested(overrides)),
-    )
-    dataset = {name: as_tables(value) if name == "targets" else value for name, value in dataset.items()}
-    if "source" in dataset:
-        source = Path(dataset["source"]).expanduser().absolute()
-        content["datasets"] = {source.resolve().name if source.is_dir() else source.stem: dict(dataset)}
-    elif isinstance(content.get("datasets"), dict):
-        content["datasets"] = {name: _with_flags(spec, dataset) for name, spec in content["datasets"].items()}
-    content = _with_absolute_paths(merged(content, overrides), Path.cwd())
-    if isinstance(own := content.get("encoders"), dict) and own and isinstance(content.get("sweep", {}), dict):
-        content = merged({"sweep": {"encoders": list(own)}}, content)  # those described, unless others are listed
-    study = validated(Study, content, str(path) if path else "Settings")
+
+    content: Json = {}
+    base = Path.cwd()
+    if path:
+        base = path.absolute().parent
+        content = _with_absolute_paths(_with_target_tables(read_toml(path, "study")), base)
+    content = _with_data_flags(content, data_flags)
+    content = merged(content, _with_target_tables(nested(overrides)))
+    content = _with_absolute_paths(content, Path.cwd())
+
+    # The encoders that a study describes are the ones that it uses, unless it lists others.
+    described = _table(content.get("encoders"))
+    if described:
+        content = merged({"sweep": {"encoders": list(described)}}, content)
+
+    study = validated(Study, content, str(path or "Settings"))
     if not study.datasets:
         raise InputError(f"{path} names no data; add a [datasets.NAME] table with a source, or give --data.")
     return study, base
 
 
 def _table(value: object) -> Json:
-    return value if isinstance(value, dict) else {}  # validation reports the others
+    """What should be a table and is not counts as empty here. Validation reports it later."""
+    return value if isinstance(value, dict) else {}
 
 
 def _with_target_tables(content: Json) -> Json:
-    """Before any merging, so that a setting for one target leaves the others in place."""
-    specs = {name: _table(spec) for name, spec in _table(content.get("datasets")).items()}
-    tables = {name: {"targets": as_tables(spec["targets"])} for name, spec in specs.items() if "targets" in spec}
-    return merged(content, {"datasets": tables}) if tables else content
+    """Turns each list of targets into a table, so that merging in one target's setting leaves the others in place."""
+    for name, spec in _table(content.get("datasets")).items():
+        if "targets" in _table(spec):
+            content = merged(content, {"datasets": {name: {"targets": as_tables(spec["targets"])}}})
+    return content
 
 
-def _with_flags(spec: Any, flags: Mapping[str, Any]) -> Any:
+def _with_data_flags(content: Json, data_flags: Mapping[str, Any]) -> Json:
+    """--data replaces the study's data sets. Without it, the other flags apply to each of them."""
+    flags = dict(data_flags)
+    if "targets" in flags:
+        flags["targets"] = as_tables(flags["targets"])
+    if "source" in flags:
+        source = Path(flags["source"]).expanduser().absolute()
+        name = source.resolve().name if source.is_dir() else source.stem
+        return {**content, "datasets": {name: flags}}
+    if not isinstance(content.get("datasets"), dict):
+        return content
+    datasets = {name: _dataset_with_flags(spec, flags) for name, spec in content["datasets"].items()}
+    return {**content, "datasets": datasets}
+
+
+def _dataset_with_flags(spec: Any, flags: Mapping[str, Any]) -> Any:
     """--allow adds to a study's list, and --target chooses among its targets, which keep their settings."""
     if not isinstance(spec, dict):
         return spec
@@ -94,91 +274,16 @@ def _with_flags(spec: Any, flags: Mapping[str, Any]) -> Any:
 
 
 def _with_absolute_paths(content: Json, base: Path) -> Json:
-    def absolute(values: Json, names: list[str]) -> Json:
-        return {
-            name: str(base / Path(values[name]).expanduser()) for name in names if isinstance(values.get(name), str)
-        }
+    def absolute(path: str) -> str:
+        return str(base / Path(path).expanduser())
 
-    changes: Json = {}
     for name, spec in _table(content.get("datasets")).items():
-        if paths := absolute(_table(spec), ["source", "image_root"]):
-            changes = merged(changes, {"datasets": {name: paths}})
-    if weights := _table(_table(content.get("sweep")).get("weights")):
-        changes["sweep"] = {"weights": absolute(weights, list(weights))}
-    return merged(content, changes)
-
-
-def define(path: Path | None, dataset: Mapping[str, Any], overrides: Mapping[str, Any]) -> Definition:
-    study, base = load_study(path, dataset, overrides)
-    typed = nested(overrides)
-    overrides = {f"{section}.{name}": v for section, values in typed.items() for name, v in _table(values).items()}
-    base_variant = "default" if study.sweep.recipe == "paper" else study.sweep.recipe
-    if base_variant in study.variants:
-        raise InputError(f"variants.{base_variant} has the name of the study's own settings; rename it.")
-    candidates = grid_variants(study)
-    study = study.model_copy(update={"variants": study.variants | candidates})
-    arms = list(_arms(study, base_variant, overrides))
-    if not arms:
-        raise InputError("The study has no runs; give its data sets some encoders.")
-    encoders = {name: _weights(name, study, base, overrides) for name in dict.fromkeys(arm.encoder for arm in arms)}
-    for name, file in study.sweep.weights.items():
-        if name in encoders:
-            encoders[name] = encoders[name].model_copy(update={"path": file})
-        elif "sweep.encoders" not in overrides or name in overrides.get("sweep.weights", {}):
-            raise InputError(f"Weights are given for {name}, which the study does not use; {choices(name, encoders)}.")
-    if unused := [name for name in study.encoders if name not in encoders and "sweep.encoders" not in overrides]:
-        say(f"The study describes {listed(unused)} and does not use it; list it in sweep.encoders.")
-    return Definition(study, base_variant, arms, encoders, list(candidates))
-
-
-def _arms(study: Study, base_variant: str, overrides: Mapping[str, Any]) -> Iterator[Arm]:
-    _require_known_datasets(study)
-    for name, variant in {base_variant: Variant(), **study.variants}.items():
-        method = _method(study, variant, name)
-        for dataset, spec in study.datasets.items():
-            if (variant.datasets is None or dataset in variant.datasets) and spec.encoders != []:
-                seeds = ([] if "sweep.seeds" in overrides else variant.seeds or spec.seeds) or study.sweep.seeds
-                for encoder in dict.fromkeys(_encoders(study, spec, variant, "sweep.encoders" in overrides)):
-                    yield Arm(dataset, encoder, name, method, sorted(set(seeds)))
-
-
-def _encoders(study: Study, spec: Dataset, variant: Variant, overridden: bool) -> list[str]:
-    if overridden:
-        return [name for name in study.sweep.encoders if variant.encoders is None or name in variant.encoders]
-    return variant.encoders or spec.encoders or study.sweep.encoders
-
-
-def _require_known_datasets(study: Study) -> None:
-    for name, variant in study.variants.items():
-        for dataset in variant.datasets or []:
-            if dataset not in study.datasets:
-                raise InputError(f"variants.{name}: {dataset} is not a data set; {choices(dataset, study.datasets)}.")
-    real = [name for name, spec in study.datasets.items() if spec.source]
-    for name, spec in study.datasets.items():
-        for dataset in filter(None, (spec.train_on, spec.test_on)):
-            if dataset not in real:
-                raise InputError(
-                    f"datasets.{name}: {dataset} is not a data set with a source; {choices(dataset, real)}."
-                )
-
-
-def _method(study: Study, variant: Variant, name: str) -> Method:
-    """Later layers win: the study's recipe, its own settings, the variant's recipe, the variant's settings."""
-    if shared := sorted(variant.images.keys() & {"bit_depth", "all_modalities"}):
-        raise InputError(f"variants.{name}: {shared[0]} decides which images are usable; set it under [images].")
-    sections = set(Method.model_fields)
-    content = RECIPES[study.sweep.recipe] if variant.recipe is None else {}
-    content = merged(content, study.model_dump(include=sections, exclude_unset=True))
-    content = merged(merged(content, RECIPES[variant.recipe or "paper"]), variant.model_dump(include=sections))
-    if (pooling := POOLINGS.get(str(content["head"].get("pooling")))) and pooling.whole_image:
-        content = merged(content, {"images": {"size": TILE}, "tiles": {"size": TILE}, "head": {"position": 0}})
-    method = validated(Method, content, f"variants.{name}" if name in study.variants else "Settings")
-    return method if method.finetune.blocks else method.model_copy(update={"finetune": Finetune()})
-
-
-def _weights(name: str, study: Study, base: Path, overrides: Mapping[str, Any]) -> Weights:
-    """Paths that were typed on the command line are relative to where it was typed."""
-    if name in study.encoders:
-        is_typed = "weights" in overrides.get(f"encoders.{name}", {})
-        return study.encoders[name].named(name, Path.cwd() if is_typed else base)
-    return parse_encoder(name, Path.cwd() if "sweep.encoders" in overrides else base)
+        for setting in ("source", "image_root"):
+            path = _table(spec).get(setting)
+            if isinstance(path, str):
+                content = merged(content, {"datasets": {name: {setting: absolute(path)}}})
+    sweep = _table(content.get("sweep"))
+    for name, path in _table(sweep.get("weights")).items():
+        if isinstance(path, str):
+            content = merged(content, {"sweep": {"weights": {name: absolute(path)}}})
+    return content

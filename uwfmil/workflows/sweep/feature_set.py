@@ -35,20 +35,20 @@ class FeatureSet(Settings):
     def key(self) -> str:
         return _key(self.method, self.token)
 
-    def stands(self, weights: Callable[[], str | None]) -> bool:
+    def has_same_weights(self, weights: Callable[[], str | None]) -> bool:
         """Whether work that used those weights is still this set's. A run's token stays when it is trained again."""
         return not source_of(self.weights).run_folder(self.weights) or weights() == self.weights.sha256
 
-    def resolve(self, folder: SweepFolder, device_name: str | None = None) -> "Resolved":
+    def resolve(self, folder: SweepFolder, device_name: str | None = None) -> "ResolvedFeatures":
         device, weights = resolve_device(device_name or self.device), verified(self.weights)
         asked = self.method.encode.precision
         precision = folder.precision(self.token, lambda: resolve_precision(asked, device)) if asked == "auto" else asked
         cache = folder.out / self.cache
         stores = prepared_store(cache, self.method.images), feature_store(cache, self.method, weights, precision)
-        return Resolved(self.method, weights, device, precision, *stores)
+        return ResolvedFeatures(self.method, weights, device, precision, *stores)
 
 
-class Resolved(NamedTuple):
+class ResolvedFeatures(NamedTuple):
     """What only a worker can know."""
 
     method: Method
@@ -71,11 +71,11 @@ class Resolved(NamedTuple):
         try:
             encode_to_store(self.encoder(), self.prepared, self.features, list(sources), self.method.tiles, stop)
         except DamagedFile:
-            self.prepare(left := unsound(self.features, sources), stop)
+            self.prepare(left := missing_from(self.features, sources), stop)
             encode_to_store(self.encoder(), self.prepared, self.features, list(left), self.method.tiles, stop)
 
     def prepare(self, sources: Mapping[str, str], stop: Stop) -> None:
-        self.prepared.mark_changed(lacking := unsound(self.prepared, sources))
+        self.prepared.mark_changed(lacking := missing_from(self.prepared, sources))
         with self.prepared.writing() as keep:
             for sha256, path in lacking.items():
                 stop.check()
@@ -88,8 +88,8 @@ def _key(method: Method, token: str) -> str:
     return key_of(feature_recipe(method), token, method.encode.precision)
 
 
-def unsound(store: ArrayStore, sources: Mapping[str, str]) -> dict[str, str]:
-    return {sha256: path for sha256, path in sources.items() if not store.sound_file(sha256)}
+def missing_from(store: ArrayStore, sources: Mapping[str, str]) -> dict[str, str]:
+    return {sha256: path for sha256, path in sources.items() if not store.verified_file(sha256)}
 
 
 @lru_cache(maxsize=1)  # a worker's next task usually wants the same one

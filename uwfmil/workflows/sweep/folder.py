@@ -11,10 +11,11 @@ from uwfmil.cluster.step import Context, Outcome, Step
 from uwfmil.cohort.audit import Audit
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.errors import WorkError
-from uwfmil.core.files import DamagedFile, Json, file_name, read_json, read_json_if_there, write_json, write_once
+from uwfmil.core.files import DamagedFile, Json, read_json, read_json_if_there, write_json, write_once
 from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.weights import Weights
+from uwfmil.migrations.sweep_folder import shared_model_folder
 from uwfmil.mil.saved.locations import ENCODERS, MODELS, encoder_file_name, sweeps_holding
 
 
@@ -29,8 +30,12 @@ class SweepFolder:
     def path(self, kind: str, key: str, suffix: str = "safetensors") -> Path:
         return self.ledger.folder / kind / f"{key}.{suffix}"
 
-    def model_folder(self, *names: str) -> Path:
-        return self.out.joinpath(MODELS, *map(file_name, filter(None, names)))
+    def model_file(self, folder: str, name: str) -> Path:
+        """Where a run's model is, or will be. `folder` is relative to models/."""
+        earlier = self.out / MODELS / shared_model_folder(folder) / name
+        if earlier.is_file():
+            return earlier
+        return self.out / MODELS / folder / name
 
     def encoder_file(self, weights: Weights) -> Path:
         """The one copy of an encoder that cannot be fetched again, for all the runs' models."""

@@ -14,15 +14,16 @@ from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.step import Step
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import free_bytes
+from uwfmil.core.files import file_name, free_bytes
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import say
 from uwfmil.core.version import REVISIONS
+from uwfmil.encoders.trial import Use
 from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
 from uwfmil.workflows.stages import STEPS
 from uwfmil.workflows.sweep import space
-from uwfmil.workflows.sweep.definition import Arm, Definition
+from uwfmil.workflows.sweep.definition import Arm, ResolvedStudy
 from uwfmil.workflows.sweep.feature_set import FeatureSet
 from uwfmil.workflows.sweep.preflight import pin_encoder, probe_of, shards_behind
 from uwfmil.workflows.sweep.stamps import Stamps
@@ -40,13 +41,18 @@ TILES_A_CPU_TASK = 200  # at the least: ten seconds of a core with ResNet-18
 MOST_RUNS = 200_000
 
 
+def _uses(arms: list[Arm], encoder: str) -> list[Use]:
+    methods = [arm.method for arm in arms if arm.encoder == encoder]
+    return [Use(method.encode, method.finetune.blocks, method.images.channels) for method in methods]
+
+
 class SweepPlanner:
     def __init__(
-        self, definition: Definition, cohorts: dict[str, Cohort], stamps: Stamps, out: Path, cache: Path, device: str
+        self, definition: ResolvedStudy, cohorts: dict[str, Cohort], stamps: Stamps, out: Path, cache: Path, device: str
     ) -> None:
         self.definition, self.cohorts, self.cache, self.device = definition, cohorts, cache, device
         self.pins = {
-            name: pin_encoder(each, definition.uses(name), cache) for name, each in definition.encoders.items()
+            name: pin_encoder(each, _uses(definition.arms, name), cache) for name, each in definition.encoders.items()
         }
         self.cache_name = str(cache.relative_to(out) if cache.is_relative_to(out) else cache)
         self.tokens = {name: [stamps.token(s.image.path) for s in cohort.examples] for name, cohort in cohorts.items()}
@@ -61,7 +67,7 @@ class SweepPlanner:
             len(arm.seeds) * folds[arm.dataset] * len(self.cohorts[arm.dataset].by_target)
             for arm in self.definition.arms
         )
-        if (runs := runs * len(self.definition.study.sweep.label_fractions)) > MOST_RUNS:
+        if (runs := runs * len(self.definition.label_fractions)) > MOST_RUNS:
             raise InputError(f"This study has {runs:,} runs, over the limit of {MOST_RUNS:,}; split it into several.")
         # Fine-tuning last: whether its tokens are cached depends on the room that the rest leaves.
         for place, arm in enumerate(sorted(self.definition.arms, key=lambda arm: arm.method.finetune.blocks > 0)):
@@ -72,9 +78,9 @@ class SweepPlanner:
         merge = MergeStep(
             after=tuple(dict.fromkeys(task.group for task in merged)),
             runs=key_of([task.key for task in merged]),
-            report=self.definition.study.report,
+            report=self.definition.report,
             base_variant=self.definition.base_variant,
-            clinical=self.definition.study.clinical,
+            clinical=self.definition.clinical,
             candidates=self.definition.candidates,
             draw=draw,
         )
@@ -103,7 +109,7 @@ class SweepPlanner:
 
     def _split(self, dataset: str) -> SplitStep:
         if dataset not in self.splits:
-            cohort, images = self.unmoved[dataset], self.definition.base_method().images
+            cohort, images = self.unmoved[dataset], self.definition.images
             after = tuple(self._prepare(part, images) for part in self._parts(dataset))
             how = cohort.spec.model_dump(include={"folds", "validation", "split_seed", "group_repeats"})
             examples = [(s.image.path, s.order, s.label, s.patient, s.split) for s in cohort.examples]
@@ -144,7 +150,7 @@ class SweepPlanner:
 
     def _pieces(self, dataset: str, method: Method, chunk: int) -> int:
         """A small cohort's few chunks would leave cores idle while the last was encoded."""
-        if self.device == "cuda" or self.definition.study.sweep.chunk:
+        if self.device == "cuda" or self.definition.chunk:
             return 1
         images, size = len(self.tokens[dataset]), self._chunk_size(dataset)
         piece = max(math.ceil(images / CHUNKS), TILES_A_CPU_TASK // space.tiles_in_image(method))
@@ -152,13 +158,13 @@ class SweepPlanner:
 
     def _chunks_a_job(self, dataset: str, method: Method) -> int:
         """A GPU gets through a chunk in less time than its job takes to start. Resuming is still by the image."""
-        if self.device != "cuda" or self.definition.study.sweep.chunk:
+        if self.device != "cuda" or self.definition.chunk:
             return 1
         return max(1, TILES_A_GPU_JOB // (space.tiles_in_image(method) * self._chunk_size(dataset)))
 
     def _chunk_size(self, dataset: str) -> int:
         usual = min(max(math.ceil(len(self.tokens[dataset]) / CHUNKS), SMALLEST_CHUNK), LARGEST_CHUNK)
-        return self.definition.study.sweep.chunk or usual
+        return self.definition.chunk or usual
 
     def _feature_bytes(self, step: EncodeStep) -> float:
         if step.group() in self.groups:
@@ -187,7 +193,7 @@ class SweepPlanner:
             inputs = [self._add(steps, partial(self._feature_bytes, steps[0])) for steps in encoding]
         else:
             inputs = [group for steps in encoding for group in steps[0].after]
-        study = self.definition.study
+        study = self.definition
         first = HeadStep(
             after=tuple(dict.fromkeys([split.group(), *inputs])),
             dataset=arm.dataset,
@@ -200,12 +206,14 @@ class SweepPlanner:
             place=place,
             seed=0,
             fold=0,
-            checkpoint_seconds=study.sweep.checkpoint_seconds,
+            checkpoint_seconds=study.checkpoint_seconds,
             needs_validation=bool(study.clinical.aim) or arm.variant in self.definition.candidates,
         )
-        fractions = sorted(set(study.sweep.label_fractions), reverse=True)
+        fractions = sorted(set(study.label_fractions), reverse=True)
         for target, fraction, seed, fold in itertools.product(
             self.cohorts[arm.dataset].by_target, fractions, arm.seeds, range(folds)
         ):
             run = first.model_copy(update={"target": target, "fraction": fraction, "seed": seed, "fold": fold})
+            names = filter(None, (arm.dataset, target, arm.encoder, arm.variant))
+            run = run.model_copy(update={"model_folder": "/".join(map(file_name, names))})
             self.groups.setdefault(first.group(), []).append(run)

@@ -10,6 +10,7 @@ from uwfmil.cohort.audit import audit_table
 from uwfmil.cohort.cohort import Cohort, read_cohort
 from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.outcomes import flag_writer
+from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import InputError, choices
 from uwfmil.core.files import read_json_if_there
@@ -29,8 +30,7 @@ from uwfmil.shards import PRIVATE
 from uwfmil.shards.index import INDEX, read_index
 from uwfmil.shards.sources import SOURCE_MAP
 from uwfmil.workflows.pretrain.step import planned_run
-from uwfmil.workflows.sweep.definition import Definition
-from uwfmil.workflows.sweep.settings import Study
+from uwfmil.workflows.sweep.definition import ResolvedStudy
 
 
 class Pinned(NamedTuple):
@@ -39,8 +39,8 @@ class Pinned(NamedTuple):
     awaited_folder: str = ""  # the state folder of the pretrain run that has yet to write them
 
 
-def read_cohorts(study: Study) -> dict[str, Cohort]:
-    specs = {name: spec.model_copy(update={"encoders": None, "seeds": None}) for name, spec in study.datasets.items()}
+def read_cohorts(datasets: dict[str, Dataset]) -> dict[str, Cohort]:
+    specs = {name: spec.model_copy(update={"encoders": None, "seeds": None}) for name, spec in datasets.items()}
     real = {name: read_cohort(spec, name=name) for name, spec in specs.items() if spec.source}
     return {
         name: real.get(name) or crossed(spec, real[spec.train_on or ""], real[spec.test_on or ""])
@@ -48,15 +48,15 @@ def read_cohorts(study: Study) -> dict[str, Cohort]:
     }
 
 
-def check_cohorts(definition: Definition, cohorts: dict[str, Cohort]) -> dict[str, int]:
+def check_cohorts(definition: ResolvedStudy, cohorts: dict[str, Cohort]) -> dict[str, int]:
     """Returns each data set's number of folds."""
     folds = {}
-    check_clinical(definition.study.clinical, cohorts.values())
+    check_clinical(definition.clinical, cohorts.values())
     for name in dict.fromkeys(arm.dataset for arm in definition.arms):
         cohort = cohorts[name]
         audit = audit_table(cohort)
         audit.require_sound(name)
-        try_decoders([example.image.path for example in cohort.examples], definition.study.images)
+        try_decoders([example.image.path for example in cohort.examples], definition.images)
         for target, each in cohort.by_target.items():
             advice = each.target.advice(flag_writer(name, target)) if cohort.spec.source else ""
             say(f"{', '.join(filter(None, (name, target)))}: {each.describe()}. {advice}".rstrip())

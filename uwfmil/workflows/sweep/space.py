@@ -8,9 +8,15 @@ from uwfmil.features.cache import PRECISIONS, feature_store, prepared_store
 from uwfmil.imaging.settings import Images
 from uwfmil.imaging.tiles import offsets
 from uwfmil.method import Method
-from uwfmil.workflows.estimate import TOKENS, weights_in
 
 NATIVE_SIDE = 4000
+TOKENS = 197
+
+
+def weights_in(weights: Weights) -> float:
+    path = Path(weights.path)
+    files = list(path.glob("*.safetensors")) if path.is_dir() else [path] if path.exists() else []
+    return sum(file.stat().st_size for file in files) / 4 or 86e6
 
 
 def _side(how: Images) -> int:

@@ -15,8 +15,7 @@ from uwfmil.features.cache import named_cache
 from uwfmil.workflows.launch import Launch, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.sweep.cache_users import register
-from uwfmil.workflows.sweep.cost import SweepCost
-from uwfmil.workflows.sweep.definition import Definition
+from uwfmil.workflows.sweep.definition import ResolvedStudy
 from uwfmil.workflows.sweep.earlier import keep_earlier_tables
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.plan import SweepPlanner
@@ -29,14 +28,14 @@ from uwfmil.workflows.sweep.steps.merge import MERGED, MergeStep
 MOST_CPU_WORKERS = 8  # each holds a copy of torch and of its run's features
 
 
-def run_sweep(definition: Definition, out: Path, cache: Path | None, launch: Launch, draw: bool) -> bool:
+def run_sweep(definition: ResolvedStudy, out: Path, cache: Path | None, launch: Launch, draw: bool) -> bool:
     """Whether it has run to its end, well or badly."""
     ledger = ledger_for(out, MergeStep)
-    return start_planned(definition, read_cohorts(definition.study), ledger, cache, launch, draw, lambda plan: plan)
+    return start_planned(definition, read_cohorts(definition.datasets), ledger, cache, launch, draw, lambda plan: plan)
 
 
 def start_planned(
-    definition: Definition,
+    definition: ResolvedStudy,
     cohorts: dict[str, Cohort],
     ledger: Ledger,
     cache: Path | None,
@@ -67,7 +66,7 @@ def start_planned(
             runs = sum(task.stage == HeadStep.stage for task in plan.tasks)
             say(f"{counted(runs, 'run')}; {len(to_do):,} of {counted(len(plan.tasks), 'task')} to do.")
 
-    return start(out, ledger, plan, launch, _pool(launch, device), before, SweepCost(plan, cohorts))
+    return start(out, ledger, plan, launch, _pool(launch, device), before)
 
 
 def _restore_precisions(folder: SweepFolder, plan: Plan) -> None:

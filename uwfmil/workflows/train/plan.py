@@ -10,11 +10,11 @@ from uwfmil.cohort.given_splits import PARTS
 from uwfmil.core.choice import select_rows
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.messages import say
-from uwfmil.features.cache import USUAL_CACHE, named_cache
+from uwfmil.features.cache import DEFAULT_CACHE, named_cache
 from uwfmil.report.settings import Clinical
 from uwfmil.workflows.launch import Launch
 from uwfmil.workflows.outputs import ledger_for
-from uwfmil.workflows.sweep.definition import Arm, Definition
+from uwfmil.workflows.sweep.definition import Arm, ResolvedStudy
 from uwfmil.workflows.sweep.preflight import read_cohorts
 from uwfmil.workflows.sweep.start import start_planned
 from uwfmil.workflows.sweep.steps.head import HeadStep
@@ -27,7 +27,7 @@ def work_folder(model: Path) -> Path:
 
 
 def run_training(
-    definition: Definition, dataset: str | None, variant: str | None, model: Path, cache: Path | None, launch: Launch
+    definition: ResolvedStudy, dataset: str | None, variant: str | None, model: Path, cache: Path | None, launch: Launch
 ) -> bool:
     """Whether it has run to its end, well or badly."""
     if model.suffix != ".safetensors" or model.is_dir():
@@ -37,23 +37,23 @@ def run_training(
         raise InputError(f"{model} is there already, and was not trained here; move it, or give --out another name.")
     definition = _narrowed(definition, dataset, variant)
     name = definition.arms[0].dataset
-    cohorts = {name: _whole(read_cohorts(definition.study)[name])}
-    clinical = _suited(definition.study.clinical, cohorts[name])
-    definition = definition._replace(study=definition.study.model_copy(update={"clinical": clinical}))
-    if not named_cache(cache) and USUAL_CACHE.is_dir():
-        cache = USUAL_CACHE
+    cohorts = {name: _whole(read_cohorts(definition.datasets)[name])}
+    clinical = _suited(definition.clinical, cohorts[name])
+    definition = definition._replace(clinical=clinical)
+    if not named_cache(cache) and DEFAULT_CACHE.is_dir():
+        cache = DEFAULT_CACHE
     return start_planned(definition, cohorts, ledger, cache, launch, False, lambda plan: _ending_in(model, plan))
 
 
-def _narrowed(definition: Definition, dataset: str | None, variant: str | None) -> Definition:
+def _narrowed(definition: ResolvedStudy, dataset: str | None, variant: str | None) -> ResolvedStudy:
     if definition.candidates and variant is None:
         remedy = f"name the one to train with --variant ({listed(definition.candidates)})"
         raise InputError(f"This study has a grid; see the chosen column of its results.csv, and {remedy}.")
     choice = {"dataset": dataset, "variant": variant or definition.base_variant, "encoder": None}
     (found,) = select_rows([arm._asdict() for arm in definition.arms], choice, "study")
-    arm, study = Arm(**found), definition.study
-    return Definition(
-        study=study.model_copy(update={"sweep": study.sweep.model_copy(update={"label_fractions": [1.0]})}),
+    arm = Arm(**found)
+    return definition._replace(
+        label_fractions=[1.0],
         base_variant=arm.variant,
         arms=[arm._replace(seeds=arm.seeds[:1])],
         encoders={arm.encoder: definition.encoders[arm.encoder]},

@@ -42,10 +42,10 @@ class TrainStep(Step):
         return self.default_needs._replace(gpu=self.head.needs().gpu)
 
     def key(self) -> str:
-        return key_of(self.stage, REVISIONS["head"], self.merge.runs, self.merge.asked(), self.model)
+        return key_of(self.stage, REVISIONS["head"], self.merge.runs, self.merge.table_settings(), self.model)
 
     def is_still_valid(self, ledger: Ledger) -> bool:
-        return self.head.features.stands(lambda: ledger.result(self.key()).get("weights"))
+        return self.head.features.has_same_weights(lambda: ledger.result(self.key()).get("weights"))
 
     def run(self, context: Context) -> Outcome:
         import torch

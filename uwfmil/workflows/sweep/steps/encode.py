@@ -7,7 +7,7 @@ from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted, say
 from uwfmil.core.stop import Stop
 from uwfmil.features.prepare import read_facts
-from uwfmil.workflows.sweep.feature_set import FeatureSet, unsound
+from uwfmil.workflows.sweep.feature_set import FeatureSet, missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 
@@ -36,7 +36,7 @@ class EncodeStep(SweepStep):
         return key_of(self.group(), *self.manifests, self.features.key(), *piece)
 
     def is_still_valid(self, ledger: Ledger) -> bool:
-        return self.features.stands(lambda: ledger.result(self.key()).get("weights"))
+        return self.features.has_same_weights(lambda: ledger.result(self.key()).get("weights"))
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         import torch
@@ -44,7 +44,7 @@ class EncodeStep(SweepStep):
         here = self.features.resolve(folder)
         facts = read_facts([folder.path("prepared", key) for key in self.manifests])[self.piece :: self.pieces]
         sources = {fact["sha256"]: fact["path"] for fact in facts if "rejected" not in fact}
-        missing = unsound(here.features, sources)
+        missing = missing_from(here.features, sources)
         say(f"Encoding {len(missing):,} of {counted(len(sources), 'image')} on {here.device.type} in {here.precision}.")
         torch.set_num_threads(cores())
         here.encode(missing, stop)

@@ -20,7 +20,7 @@ from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.store import ArrayStore
 from uwfmil.migrations.run_outputs import has_held_out
-from uwfmil.workflows.sweep.feature_set import FeatureSet, Resolved, unsound
+from uwfmil.workflows.sweep.feature_set import FeatureSet, ResolvedFeatures, missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class HeadStep(SweepStep):
     cached: bool  # false where fine-tuning recomputes the frozen blocks
     target: str = ""  # where the data set has several
     variant: str
+    model_folder: str = ""  # under models/: its data set, target, encoder and variant, as file names
     place: int = 0  # of its encoder and variant, among the study's
     seed: int
     fold: int
@@ -88,7 +89,7 @@ class HeadStep(SweepStep):
 
         try:
             is_lacking = self.needs_validation and not has_held_out(outputs())
-            return not is_lacking and self.features.stands(lambda: read_arrays(outputs(), ())[1]["weights"])
+            return not is_lacking and self.features.has_same_weights(lambda: read_arrays(outputs(), ())[1]["weights"])
         except (DamagedFile, SafetensorError):
             return False
 
@@ -106,7 +107,7 @@ class HeadStep(SweepStep):
         run = self.run_of(folder, here)
         key = self._content_key(run, here.features)
         name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
-        model = folder.model_folder(self.dataset, self.target, self.encoder, self.variant, self._share) / name
+        model = folder.model_file(f"{self.model_folder}/{self._share}", name)
         outputs = folder.path("outputs", key)
         encoder = _keep_encoder(folder, here.weights)
         is_there = is_whole(model, "model") and is_whole(outputs)
@@ -119,14 +120,14 @@ class HeadStep(SweepStep):
         paths = {"model": str(model.relative_to(folder.out)), "outputs": str(outputs.relative_to(folder.out))}
         return Outcome([model, outputs, *filter(None, [encoder])], result=paths)
 
-    def mending(self, folder: SweepFolder, here: Resolved, stop: Stop, work: Callable[[], Done]) -> Done:
+    def mending(self, folder: SweepFolder, here: ResolvedFeatures, stop: Stop, work: Callable[[], Done]) -> Done:
         """Makes again what fails its check. After a purge, that is left to the encode tasks, which share it out."""
         try:
             return work()
         except DamagedFile:
             examples, (audit, facts) = folder.cohort(self.cohort).examples, folder.split(self.split)
             store = here.features if self.cached else here.prepared
-            lacking = unsound(store, {facts[row]["sha256"]: examples[row].image.path for row in audit.usable})
+            lacking = missing_from(store, {facts[row]["sha256"]: examples[row].image.path for row in audit.usable})
             # Features from a CPU must not be put among a GPU's.
             if len(lacking) > MOST_MENDED or self.features.device != here.device.type:
                 store.mark_changed(lacking)
@@ -135,7 +136,7 @@ class HeadStep(SweepStep):
         (here.encode if self.cached else here.prepare)(lacking, stop)
         return work()
 
-    def run_of(self, folder: SweepFolder, here: Resolved) -> "Run":
+    def run_of(self, folder: SweepFolder, here: ResolvedFeatures) -> "Run":
         from uwfmil.mil.fit import Part, Problem
         from uwfmil.mil.training import Run
 

@@ -43,9 +43,9 @@ class MergeStep(Step):
     draw: bool
 
     def key(self) -> str:
-        return key_of(self.stage, self.runs, self.asked(), self.draw, code_version())
+        return key_of(self.stage, self.runs, self.table_settings(), self.draw, code_version())
 
-    def asked(self) -> tuple[object, ...]:
+    def table_settings(self) -> tuple[object, ...]:
         """What the tables depend on, besides the runs."""
         is_plain = self.clinical == Clinical() and not self.candidates
         return (self.report,) if is_plain else (self.report, self.clinical, self.candidates)
@@ -66,7 +66,7 @@ class PlannedSweep:
     def __init__(self, ledger: Ledger, plan: Plan, last: MergeStep) -> None:
         self.ledger, self.plan, self.folder, self.last = ledger, plan, SweepFolder(ledger), last
         merged = [task.key for task in plan.tasks if task.stage in (SplitStep.stage, HeadStep.stage)]
-        self._key, self._record = key_of(merged, *last.asked()), ledger.folder / MERGED
+        self._key, self._record = key_of(merged, *last.table_settings()), ledger.folder / MERGED
 
     @classmethod
     def open(cls, out: Path) -> "PlannedSweep":

@@ -1,0 +1,108 @@
+"""Writes into a user's folder without ever replacing or deleting a file that uwfmil did not write."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import naming_full_folder, read_json_if_there, write_json
+from uwfmil.core.keys import hash_file, key_of
+
+RECORDS = ".uwfmil-written"  # a hidden folder, with the hash of each file that was written beside it
+
+
+class OwnFiles:
+    """The files in one folder that uwfmil wrote, and that nobody has changed since.
+
+    Call `require_replaceable` before the work starts, and write inside `writing`. Names are relative to the folder.
+    `recognise` judges a file that has no record, such as one that an earlier release wrote, by its content.
+    """
+
+    def __init__(self, folder: Path, recognise: Callable[[Path], bool] | None = None, flag: str = "--out") -> None:
+        self.folder = folder
+        self.recognise = recognise
+        self.flag = flag
+
+    @cached_property
+    def recorded(self) -> dict[str, set[str]]:
+        """The hashes that have been written under each name."""
+        hashes: dict[str, set[str]] = {}
+        for files in self._records().values():
+            for name, sha256 in files.items():
+                hashes.setdefault(name, set()).add(sha256)
+        return hashes
+
+    def owns(self, name: str) -> bool:
+        path = self.folder / name
+        if not path.is_file():
+            return False
+        if name in self.recorded:
+            return hash_file(path) in self.recorded[name]
+        return self.recognise is not None and self.recognise(path)
+
+    def require_replaceable(self, names: Iterable[str]) -> None:
+        """Raises unless each name is free, an empty file, or a file of our own."""
+        for name in names:
+            path = self.folder / name
+            if not os.path.lexists(path):
+                self._require_folder(path.parent)
+                continue
+            is_empty = path.is_file() and path.stat().st_size == 0
+            if is_empty or self.owns(name):
+                continue
+            reason = "was not written by this command"
+            if name in self.recorded:
+                reason = "has been changed since uwfmil wrote it"
+            raise InputError(f"{path} {reason}, and would be replaced; move it, or choose another {self.flag}.")
+
+    def _require_folder(self, folder: Path) -> None:
+        """The nearest part of the path that exists must be a folder."""
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not nearest.is_dir():
+            raise InputError(f"{nearest} is a file, where a folder is needed; move it, or choose another {self.flag}.")
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yields an empty folder. When the block ends well, its files move to the same names in the real one."""
+        drafts = self.folder / RECORDS / f"{secrets.token_hex(6)}.part"
+        try:
+            with naming_full_folder(self.folder):
+                drafts.mkdir(parents=True)
+                yield drafts
+                self._publish(drafts)
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)
+            with suppress(OSError):
+                drafts.parent.rmdir()  # if nothing has ever been published here
+
+    def _publish(self, drafts: Path) -> None:
+        paths = sorted(path for path in drafts.rglob("*") if path.is_file())
+        files = {path.relative_to(drafts).as_posix(): hash_file(path) for path in paths}
+        self._forget_records()  # the work may have taken hours
+        self.require_replaceable(files)
+
+        # The record comes first, so that a kill cannot leave a file of ours that looks like someone else's.
+        earlier = self._records()
+        record = self.folder / RECORDS / f"{key_of(files)}.json"
+        write_json(record, {"files": files})
+        for name in files:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (drafts / name).replace(self.folder / name)
+
+        for path, names in earlier.items():
+            is_needed = any(name not in files and (self.folder / name).exists() for name in names)
+            if path != record and not is_needed:
+                path.unlink(missing_ok=True)
+        self._forget_records()
+
+    def _records(self) -> dict[Path, dict[str, str]]:
+        """A file for each publication, so that two commands can write into one folder at once."""
+        paths = (self.folder / RECORDS).glob("*.json")
+        return {path: read_json_if_there(path).get("files", {}) for path in paths}
+
+    def _forget_records(self) -> None:
+        vars(self).pop("recorded", None)
