@@ -112,7 +112,8 @@ class Note(Step):
         return Outcome([Path(self.text).absolute()])
 
 
-def test_any_step_is_stored_run_and_found_done():
+def test_any_step_is_stored_run_and_found_done(monkeypatch):
+    monkeypatch.setattr("uwfmil.cluster.graph._step_classes", lambda: {"note": Note})
     steps = [Note(text="a", copies=2), Note(text="b", copies=2), Note(text="c")]
     ledger, plan = Ledger(Path("state")), Plan.of(steps)
     assert [run_locally(ledger, plan, Pool(), lambda _: None) for _ in range(2)] == [3, 0]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from uwfmil.cluster.graph import Task
 from uwfmil.cluster.meter import metered
-from uwfmil.cluster.step import Context
+from uwfmil.cluster.step import Context, step_of
 from uwfmil.core.errors import InputError, Interrupted, WorkError, first_line
 from uwfmil.core.files import DISK_FULL, disk_full_message
 from uwfmil.core.messages import say
@@ -28,7 +28,7 @@ def attempt(task: Task, context: Context, log: Path) -> bool:
             ledger.erase("failed", task.key)
             ledger.write("started", task.key, {"job": context.job})
         with metered(ledger, task, context.rank):
-            outcome = task.step.run(context)
+            outcome = step_of(task).run(context)
         if context.rank == 0:
             ledger.finish(task, *outcome)
     except Interrupted:

@@ -14,7 +14,7 @@ from uwfmil.cluster.graph import Plan, Task, by_group
 from uwfmil.cluster.ledger import Job, Ledger
 from uwfmil.cluster.processes import Worker, end, run_ranks
 from uwfmil.cluster.status import is_active, settled_placements
-from uwfmil.cluster.step import Context
+from uwfmil.cluster.step import Context, unfinished_tasks
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import progress
@@ -33,7 +33,7 @@ class Pool(NamedTuple):
 def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[Task]], None]) -> int:
     """Returns how many tasks there were to do. `before` sees them first, and may refuse them."""
     with claimed(ledger.folder) as token:
-        to_do = ledger.to_do(plan, ledger.keys("done"))
+        to_do = unfinished_tasks(ledger, plan, ledger.keys("done"))
         # On a machine with no Slurm there is nobody to ask, and a second attempt is harmless.
         placed = settled_placements(ledger, {task.key for task in to_do}) if shutil.which("squeue") else {}
         if any(place.alive for place in placed.values()):

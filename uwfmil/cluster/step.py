@@ -1,75 +1,70 @@
-"""A step: one piece of work, whose fields are all that it needs to know."""
+"""A step: one piece of work. To add a stage, subclass `Step` and list it in workflows/stages.py."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import NamedTuple
 
-from uwfmil.core.config import Settings
+from uwfmil.cluster.graph import Needs, Plan, StepSpec, Task
+from uwfmil.cluster.ledger import Ledger
 from uwfmil.core.files import Json
 from uwfmil.core.stop import Stop
 
-if TYPE_CHECKING:
-    from uwfmil.cluster.graph import Plan
-    from uwfmil.cluster.ledger import Ledger
-
-
-class Needs(NamedTuple):
-    runs_in: Literal["thread", "process", "main", "ranks"] = "thread"  # where a local run puts it
-    minutes: int = 60  # this, cpus and memory_gb are what it gets where the profile is silent
-    cpus: int = 2  # a rank
-    memory_gb: float = 8  # a rank
-    gpu: bool = False
-    ranks: int = 1  # on each node
-    nodes: int = 1
-
-    @property
-    def gpus(self) -> int:
-        return self.ranks * self.nodes if self.gpu else 0
+__all__ = ["Context", "Needs", "Outcome", "Step", "step_of", "unfinished_tasks"]
 
 
 class Context(NamedTuple):
-    ledger: "Ledger"
-    plan: "Plan"
+    """What a running step is given besides its own inputs."""
+
+    ledger: Ledger
+    plan: Plan
     stop: Stop
-    job: str  # the name of the submission
+    job: str  # the name of the submission that it runs in
     rank: int = 0
 
 
 class Outcome(NamedTuple):
-    cached: Sequence[Path] = ()
-    published: Sequence[Path] = ()
-    result: Json = {}
+    """What a finished step leaves. It runs again if one of these files is lost or changed."""
+
+    cached: Sequence[Path] = ()  # files that are named by their content, and so are checked by size alone
+    published: Sequence[Path] = ()  # files that another run could overwrite, checked by size and time
+    result: Json = {}  # for later steps, which read it with `Ledger.result`
 
 
-class Step(Settings, ABC):
-    stage: ClassVar[str]
-    default_needs: ClassVar[Needs] = Needs()
-    runs_after_failure: ClassVar[bool] = False  # runs even when some of what it waits for has failed
+class Step(StepSpec):
+    """A piece of work that can run. Its fields are its inputs, and `StepSpec` has the hooks that schedule it."""
 
-    after: tuple[str, ...] = ()  # groups
+    @abstractmethod
+    def run(self, context: Context) -> Outcome: ...
 
-    def group(self) -> str:
-        """Steps of one group wait for the same things and need the same, so they can share an array."""
-        return self.stage
-
-    def name(self) -> str:
-        return self.group()
-
-    def needs(self) -> Needs:
-        return self.default_needs
-
-    def is_still_valid(self, ledger: "Ledger") -> bool:
-        """Whether its finished work still serves, by what its key cannot show. It is asked before each start."""
+    def is_still_valid(self, ledger: Ledger) -> bool:
+        """Whether its finished work can be kept, judged by what its key cannot show. Asked before each launch."""
         return True
 
-    def awaited_folder(self) -> str:
-        """The state folder of another plan, which must end first."""
-        return ""
 
-    @abstractmethod
-    def key(self) -> str:
-        """Changes whenever the step must run again, and is known without reading the data."""
+def step_of(task: Task) -> Step:
+    assert isinstance(task.step, Step)
+    return task.step
 
-    @abstractmethod
-    def run(self, context: "Context") -> Outcome: ...
+
+def unfinished_tasks(ledger: Ledger, plan: Plan, done: set[str]) -> list[Task]:
+    """The tasks that must run for the plan's last one to be up to date. `done` has the keys of those that ran.
+
+    It works back from the last task, so that a purged cache is not rebuilt for runs that have finished.
+    """
+    last = plan.tasks[-1]
+    wanted_groups = {last.group}
+    unfinished = []
+    for task in reversed(plan.tasks):
+        if task.group not in wanted_groups:
+            continue
+        is_finished = task.key in done and ledger.is_intact(task) and step_of(task).is_still_valid(ledger)
+        if not is_finished:
+            unfinished.append(task)
+        # A task that runs after failures may have finished without some of its inputs.
+        if not is_finished or task.runs_after_failure:
+            wanted_groups.update(task.after)
+    unfinished.reverse()
+    if unfinished and unfinished[-1] is not last:
+        unfinished.append(last)
+    return unfinished

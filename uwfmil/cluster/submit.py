@@ -15,6 +15,7 @@ from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.profile import Profile
 from uwfmil.cluster.snapshot import take_snapshot
 from uwfmil.cluster.status import Placement, failure_of, placements, queued_elements, settled_placements
+from uwfmil.cluster.step import unfinished_tasks
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted, say
@@ -39,7 +40,7 @@ class Submission:
         failed = {key for key in ledger.keys("failed") & self.alive.keys() if failure_of(ledger, key, self.alive[key])}
         # A packed job that has failed one task will end in failure, however well its other tasks go.
         self.doomed = {self.alive[key].id for key in failed}
-        self.to_do = ledger.to_do(plan, done)
+        self.to_do = unfinished_tasks(ledger, plan, done)
         self.superseded = {p.id for key, p in self.alive.items() if key not in plan.by_key and key not in done}
         self.outdated = {p.id for p in self.alive.values() if p.job.code != plan.code and p.pending}
         ended = done | failed

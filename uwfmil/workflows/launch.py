@@ -12,6 +12,7 @@ from uwfmil.cluster.local import Pool, run_locally
 from uwfmil.cluster.profile import Profile, load_profile
 from uwfmil.cluster.scheduler import require_slurm
 from uwfmil.cluster.status import poll, read_status
+from uwfmil.cluster.step import unfinished_tasks
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.machine import gpu_names, no_gpu_error
 from uwfmil.core.messages import counted, progress, say
@@ -88,7 +89,7 @@ def start(
 
 
 def _preview(ledger: Ledger, plan: Plan, launch: Launch) -> str:
-    to_do = ledger.to_do(plan, ledger.keys("done"))
+    to_do = unfinished_tasks(ledger, plan, ledger.keys("done"))
     left, jobs, scripts = {task.key for task in to_do}, [[task] for task in to_do], []
     if launch.slurm:
         from uwfmil.cluster.submit import previewed
