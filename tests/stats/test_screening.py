@@ -29,26 +29,84 @@ def drawn(rng, count):
     return Answers(positive, expit(2 * (positive + rng.normal(size=count))), positive)
 
 
+def share_right(kind, answers):
+    counted = answers.positive == (kind == "sensitivity")
+    return (answers.predicted == answers.positive)[counted].mean()
+
+
 @pytest.mark.parametrize("kind", ["sensitivity", "specificity"])
-@pytest.mark.parametrize("cases", [12, 25, 200])
-def test_a_threshold_meets_its_target_on_validation_and_on_average_on_new_cases(kind, cases):
-    rng, reached = np.random.default_rng(0), []
+@pytest.mark.parametrize(("cases", "expected"), [(12, 12 / 13), (25, 24 / 26), (200, 181 / 201)])
+def test_a_threshold_meets_its_target_on_validation_and_on_average_on_new_cases(kind, cases, expected):
+    rng = np.random.default_rng(0)
     new = drawn(rng, 20_000)
-
-    def share(answers):
-        return (answers.predicted == answers.positive)[answers.positive == (kind == "sensitivity")].mean()
-
+    reached = []
     for _ in range(400):
-        threshold, count = threshold_for(kind, 0.9, seen := drawn(rng, 2 * cases))
-        assert count == cases and share(seen.at(threshold)) >= 0.9
-        reached.append(share(new.at(threshold)))
-    assert np.mean(reached) == pytest.approx(0.905, abs=0.012)
+        seen = drawn(rng, 2 * cases)
+        point = threshold_for(kind, 0.9, seen, np.arange(2 * cases))
+        assert (point.cases, point.note) == (cases, "")
+        assert share_right(kind, seen.at(point.threshold)) >= 0.9
+        reached.append(share_right(kind, new.at(point.threshold)))
+    assert np.mean(reached) == pytest.approx(expected, abs=0.01)
+
+
+def clinic(rng, each_class, tail):
+    """Patients with one to four images an eye, which share most of their noise. Also each level's units."""
+    images_an_eye = rng.integers(1, 5, 4 * each_class)
+    eyes = np.repeat(np.arange(4 * each_class), images_an_eye)
+    patients = eyes // 2
+    positive = patients % 2 == 0
+    noise = rng.normal(size=2 * each_class)
+    if tail == "long":  # towards the other class
+        noise = (rng.exponential(size=2 * each_class) - 1) * np.tile([-1, 1], each_class)
+    logits = 3 * (positive - 0.5) + noise[patients] + 0.3 * rng.normal(size=len(eyes))
+    return Answers(positive, expit(logits), positive), {"image": np.arange(len(eyes)), "eye": eyes, "patient": patients}
+
+
+@pytest.mark.parametrize("kind", ["sensitivity", "specificity"])
+@pytest.mark.parametrize("tail", ["normal", "long"])
+@pytest.mark.parametrize("patients", [3, 5, 12, 40])
+def test_the_target_holds_at_each_level_with_few_patients_and_correlated_images(kind, tail, patients):
+    rng = np.random.default_rng(0)
+    everyone, their_units = clinic(rng, 30_000, tail)
+    for level in ("image", "eye", "patient"):
+        thresholds = []
+        for _ in range(200):
+            seen, units = clinic(rng, patients, tail)
+            one_of_each, cases = worst_of_each(seen, units[level])
+            point = threshold_for(kind, 0.9, cases, units["patient"][one_of_each])
+            assert patients > 5 or "too small to hold" in point.note
+            thresholds.append(point.threshold)
+        new = worst_of_each(everyone, their_units[level])[1]
+        reached = {
+            "sensitivity": 1 - share_under(new.score[new.positive], thresholds),
+            "specificity": share_under(new.score[~new.positive], thresholds),
+        }
+        aimed = reached.pop(kind)
+        standard_error = aimed.std() / np.sqrt(len(aimed))
+        assert aimed.mean() + 3 * standard_error >= 0.9, level
+        (other,) = reached.values()
+        assert other.mean() > 0.3, level  # calling everyone one class would meet any target
+
+
+def share_under(scores, thresholds):
+    return np.searchsorted(np.sort(scores), thresholds) / len(scores)
+
+
+@pytest.mark.parametrize("patients", [[], [7], [7, 7, 7]])
+def test_with_under_two_patients_only_calling_everyone_is_safe(patients):
+    count = len(patients)
+    new = Answers(None, np.array([0.0, 0.5, 1.0], np.float32), None)
+    for kind, is_positive, said in (("sensitivity", True, "every case"), ("specificity", False, "no case")):
+        seen = Answers(np.full(count, is_positive), np.linspace(0.4, 0.6, count), None)
+        point = threshold_for(kind, 0.9, seen, np.array(patients))
+        assert new.at(point.threshold).predicted.tolist() == [is_positive] * 3
+        assert point.cases == count and f"{said} is called positive" in point.note
 
 
 def test_tied_scores_still_meet_the_target():
-    answers = Answers(np.arange(40) < 20, np.full(40, 0.5), None)
-    assert answers.at(threshold_for("sensitivity", 0.9, answers)[0]).predicted.all()
-    assert not answers.at(threshold_for("specificity", 0.9, answers)[0]).predicted.any()
+    answers = Answers(np.arange(40) < 20, np.full(40, 0.1), None)
+    assert answers.at(threshold_for("sensitivity", 0.9, answers, np.arange(40)).threshold).predicted.all()
+    assert not answers.at(threshold_for("specificity", 0.9, answers, np.arange(40)).threshold).predicted.any()
 
 
 def test_a_patient_is_their_worst_image_and_net_benefit_is_as_worked():

@@ -1,5 +1,6 @@
-"""The figures of a yes-or-no question, and the threshold that meets a target."""
+"""The answers to a yes-or-no clinical question, and the threshold that meets a sensitivity or a specificity."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,60 +10,163 @@ from uwfmil.core.arrays import Array
 # Each proportion, as the cell that it counts and the other cell of its denominator.
 PROPORTIONS = {"sensitivity": ("tp", "fn"), "specificity": ("tn", "fp"), "ppv": ("tp", "fp"), "npv": ("tn", "fn")}
 MIN_PROBABILITY = 1e-12  # probabilities are kept this far from 0 and 1, so that their logits are finite
+ROUNDING = 1e-9  # 1 - 0.9 is a little under 0.1 in floating point
 
 
 class Answers(NamedTuple):
-    positive: Array
+    """The truth and a model's answer for one yes-or-no question. Each field is [cases]."""
+
+    positive: Array  # the truth
     score: Array  # the probability of yes
     predicted: Array
 
     def at(self, threshold: float) -> "Answers":
-        return self._replace(predicted=self.score >= threshold)
+        return self._replace(predicted=self.score >= np.float64(threshold))
 
     def take(self, kept: Array) -> "Answers":
-        return Answers(*(part[kept] for part in self))
+        return Answers(*(field[kept] for field in self))
 
     def cells(self) -> dict[str, Array]:
-        yes, said = self.positive, self.predicted
-        return {"tp": yes & said, "fp": ~yes & said, "fn": yes & ~said, "tn": ~yes & ~said}
+        """For each cell of the two-by-two table, which cases are in it."""
+        return {
+            "tp": self.positive & self.predicted,
+            "fp": ~self.positive & self.predicted,
+            "fn": self.positive & ~self.predicted,
+            "tn": ~self.positive & ~self.predicted,
+        }
+
+
+class OperatingPoint(NamedTuple):
+    """A threshold that was set for a sensitivity or a specificity. A score at or above it is called positive."""
+
+    threshold: float
+    cases: int  # how many it was set on: the positives for a sensitivity, the negatives for a specificity
+    note: str  # empty, unless the cases were too few and the threshold errs on the safe side
 
 
 def worst_of_each(answers: Answers, units: Array) -> tuple[Array, Answers]:
-    """An eye or a patient is as bad as its worst image. Also returns the place of one image of each."""
+    """Joins the cases of each unit (an eye or a patient), which takes its worst label and its highest score.
+
+    Also returns the index of one case of each unit.
+    """
     order = np.argsort(units, kind="stable")
     starts = np.flatnonzero(np.r_[True, np.diff(units[order]) != 0])
-    return order[starts], Answers(*(np.maximum.reduceat(part[order], starts) for part in answers))
+    worst = Answers(*(np.maximum.reduceat(field[order], starts) for field in answers))
+    return order[starts], worst
 
 
-def threshold_for(kind: str, share: float, answers: Answers) -> tuple[float, int]:
-    """The threshold for a sensitivity or a specificity, and how many cases it rests on. NaN if on none."""
-    if kind == "sensitivity":
-        scores = answers.score[answers.positive]
-        return _keeping(share, scores), len(scores)
-    scores = answers.score[~answers.positive]
-    return float(np.nextafter(-_keeping(share, -scores), np.inf)), len(scores)
+def threshold_for(kind: str, share: float, answers: Answers, patients: Array) -> OperatingPoint:
+    """The threshold at which new cases reach `share`, on average over draws of the held-out cases in `answers`.
 
-
-def _keeping(share: float, scores: Array) -> float:
-    """A cut that `share` of these scores reach, and that the same share of new ones can be expected to.
-
-    The k-th lowest of n scores has k / (n + 1) of new ones below it. The plain quantile would miss more.
+    `kind` is "sensitivity" or "specificity". `patients` has a number for each case: cases that share one
+    are not independent, and count for less.
     """
-    if not len(scores):
-        return float("nan")
-    highest = np.sort(scores)[int((1 - share) * len(scores) + 1e-9)]
-    return float(min(highest, np.quantile(scores, 1 - share, method="weibull")))
+    if kind == "sensitivity":
+        scores = answers.score[answers.positive].astype(np.float64)
+        patients = patients[answers.positive]
+        threshold = _lower_bound(scores, patients, share)
+    else:
+        # The mirror image: negatives must stay strictly under the threshold.
+        scores = answers.score[~answers.positive].astype(np.float64)
+        patients = patients[~answers.positive]
+        bound = 1 - _lower_bound(1 - scores, patients, share)
+        threshold = bound + np.finfo(np.float64).eps
+    return OperatingPoint(float(threshold), len(scores), _shortfall(kind, share, patients, threshold))
 
 
-def cases_needed(share: float) -> int:
-    """With fewer, the threshold hangs on the single most extreme case."""
-    return round(2 / (1 - share))
+def effective_count(patients: Array) -> float:
+    """How many independent cases these are worth if a patient's cases are all alike (Kish's formula)."""
+    if not len(patients):
+        return 0.0
+    sizes = np.unique(patients, return_counts=True)[1]
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def patients_needed(share: float) -> int:
+    """The lowest of n scores has 1 / (n + 1) of new ones under it, so fewer than this cannot reach `share`."""
+    return math.ceil(share / (1 - share) - ROUNDING)
+
+
+def _lower_bound(scores: Array, patients: Array, share: float) -> float:
+    """A probability that `share` of new scores are expected to reach, and that `share` of these do."""
+    count = effective_count(patients)
+    if count < patients_needed(share):
+        return _extrapolated_bound(scores, patients, share)
+
+    # The k-th lowest of n independent scores has k / (n + 1) of new ones under it on average, whatever their
+    # distribution. A plain quantile would miss more. With several scores a patient, a rank spans several scores.
+    rank = max((1 - share) * (count + 1), 1)
+    missed = math.floor((rank - 1) * len(scores) / count + ROUNDING)
+    return float(np.sort(scores)[missed])
+
+
+def _extrapolated_bound(scores: Array, patients: Array, share: float) -> float:
+    """A bound under the lowest score, for patients too few for any of their scores to serve.
+
+    As in Hanson and Koopmans' tolerance limits, it lies a multiple of the logits' range under the lowest logit.
+    That holds for any log-concave distribution function, such as the normal, the logistic or the exponential.
+    With no range to go by, the bound is 0, which every score reaches.
+    """
+    from scipy.optimize import brentq
+
+    count = effective_count(patients)
+    if count < 2:
+        return 0.0
+    lowest_of_each = [scores[patients == patient].min() for patient in np.unique(patients)]
+    lowest = _logit(min(lowest_of_each))
+    spread = _logit(max(lowest_of_each)) - lowest
+    if spread == 0:
+        return 0.0
+
+    def excess_misses(multiple: float) -> float:
+        """Under an exponential tail, which is the worst that is log-concave."""
+        log_ratio = math.lgamma(2 + multiple) + math.lgamma(count) - math.lgamma(count + 1 + multiple)
+        return count / (count + 1) * math.exp(log_ratio) - (1 - share)
+
+    multiple = 0.0
+    if excess_misses(0) > 0:
+        multiple = brentq(excess_misses, 0, 1 / (1 - share))
+    return min(_expit(lowest - multiple * spread), float(scores.min()))
+
+
+def _logit(probability: float) -> float:
+    probability = min(max(probability, MIN_PROBABILITY), 1 - MIN_PROBABILITY)
+    return math.log(probability / (1 - probability))
+
+
+def _expit(logit: float) -> float:
+    return float(np.exp(-np.logaddexp(0, -logit)))
+
+
+def _shortfall(kind: str, share: float, patients: Array, threshold: float) -> str:
+    """What to tell the user where the patients were too few."""
+    count = effective_count(patients)
+    if count >= patients_needed(share):
+        return ""
+    if kind == "sensitivity":
+        cases = "positive"
+        remedy = "the threshold was set under its lowest score to be safe, which costs specificity"
+    else:
+        cases = "negative"
+        remedy = "the threshold was set over its highest score to be safe, which costs sensitivity"
+    if threshold <= 0:
+        remedy = "every case is called positive"
+    elif threshold > 1:
+        remedy = "no case is called positive"
+    has = "has" if count == len(np.unique(patients)) else "is worth"
+    return (
+        f"a validation set is too small to hold a {kind} of {share:g} at any of its own scores (that takes "
+        f"{patients_needed(share)} {cases} patients, and it {has} {math.floor(count)}), so {remedy}"
+    )
 
 
 def net_benefit(answers: Answers, thresholds: Array) -> Array:
-    """Of acting from each probability up, in true positives a case."""
-    hits, alarms = (
-        len(scores) - np.searchsorted(np.sort(scores), thresholds)
-        for scores in (answers.score[answers.positive], answers.score[~answers.positive])
-    )
-    return (hits - alarms * thresholds / (1 - thresholds)) / len(answers.score)
+    """At each threshold, the net benefit of acting on the cases that reach it, in true positives a case."""
+
+    def reaching(scores: Array) -> Array:
+        return len(scores) - np.searchsorted(np.sort(scores), thresholds)
+
+    true_positives = reaching(answers.score[answers.positive])
+    false_positives = reaching(answers.score[~answers.positive])
+    odds = thresholds / (1 - thresholds)
+    return (true_positives - false_positives * odds) / len(answers.score)

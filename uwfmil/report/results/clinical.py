@@ -9,7 +9,7 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.report.results.collected import ArmResults, TargetResults
-from uwfmil.report.results.operating import Screened, aim_of, by_question, levels, shortfall
+from uwfmil.report.results.operating import Screened, by_question, levels, shortfall
 from uwfmil.report.results.subgroups import tested_subgroups
 from uwfmil.stats.bootstrap import mean_of_runs
 from uwfmil.stats.calibration import calibration
@@ -35,7 +35,7 @@ def _rows(data: TargetResults, arm: ArmResults, level: str) -> Iterator[Json]:
         shown = (each for each in tested_subgroups(data) if (each.column, level) != ("eye", "patient"))
         groups |= {f"{each.column}: {each.value}": each.rows for each in shown}
     for question, runs in by_question(data, arm.runs, level).items():
-        note = shortfall(aim_of(data), min(each.cases for each in runs))
+        note = shortfall(runs)
         for group, rows in groups.items():
             if pools := _pools(runs, levels(data)[level], rows):
                 whole = max((pool.answers.positive for pool in pools), key=len)

@@ -1,4 +1,4 @@
-"""What each run says of each image, eye and patient, at thresholds that its validation images fixed."""
+"""Each run's operating points: its thresholds from validation, and what it then says of its test examples."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -10,30 +10,37 @@ from uwfmil.cohort.eyes import side_of
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
-from uwfmil.stats.screening import Answers, cases_needed, threshold_for, worst_of_each
+from uwfmil.stats.screening import Answers, OperatingPoint, threshold_for, worst_of_each
 
 
 class Screened(NamedTuple):
-    """One run's test images, for one question at one level."""
+    """One run's answers for its test examples, to one question, at the threshold of one level."""
 
     run: RunResult
     answers: Answers
-    threshold: float | None = None  # where a target set it; NaN where there was no case to set it on
-    cases: int = 0
+    point: OperatingPoint | None  # None where no sensitivity or specificity was asked for
 
 
 @lru_cache(maxsize=4)
 def levels(data: TargetResults) -> dict[str, Array]:
-    """For each level that the table allows, a number for each image's unit."""
-    examples = data.cohort.examples
-    patients = [example.patient.casefold() or row for row, example in enumerate(examples)]
-    sides = [side_of(example.covariates.get("eye", "")) for example in examples]
-    # An image with no side given is not taken to be of the same eye as any other.
-    eyes = [(patient, side or row) for row, (patient, side) in enumerate(zip(patients, sides, strict=True))]
-    found = {"image": np.arange(len(examples))}
-    if data.has_patients and any(sides):
-        found["eye"] = _numbered(eyes)
-    return found | ({"patient": _numbered(patients)} if data.has_patients else {})
+    """For each level that the table allows (image, eye, patient), the number of each example's unit."""
+    patients: list[object] = []
+    eyes: list[object] = []
+    has_sides = False
+    for row, example in enumerate(data.cohort.examples):
+        # An example with no patient or no side is not taken to share one with any other.
+        patient = example.patient.casefold() or row
+        side = side_of(example.covariates.get("eye", ""))
+        patients.append(patient)
+        eyes.append((patient, side or row))
+        has_sides = has_sides or bool(side)
+
+    found = {"image": np.arange(len(patients))}
+    if data.has_patients:
+        if has_sides:
+            found["eye"] = _numbered(eyes)
+        found["patient"] = _numbered(patients)
+    return found
 
 
 def _numbered(names: Sequence[object]) -> Array:
@@ -42,45 +49,54 @@ def _numbered(names: Sequence[object]) -> Array:
 
 
 def aim_of(data: TargetResults) -> tuple[str, float] | None:
-    return data.clinical.aim if data.cohort.target.screens(data.clinical.referable) else None
+    """What thresholds are set for, such as ("sensitivity", 0.9), if this target can take one."""
+    if not data.cohort.target.screens(data.clinical.referable):
+        return None
+    return data.clinical.aim
 
 
 def screened(data: TargetResults, run: RunResult, level: str) -> dict[str, Screened]:
     """By question."""
-    target, referable = data.cohort.target, data.clinical.referable
-    asked = target.questions(run.tested.scored, referable)
-    if not (aim := aim_of(data)):
-        return {question: Screened(run, answers) for question, answers in asked.items()}
+    target = data.cohort.target
+    tested = target.questions(run.tested.scored, data.clinical.referable)
+    aim = aim_of(data)
+    if aim is None:
+        return {question: Screened(run, answers, None) for question, answers in tested.items()}
+
     assert run.held_out
-    found, units = {}, levels(data)[level][run.held_out.rows]
-    for question, held_out in target.questions(run.held_out.scored, referable).items():
-        threshold, cases = threshold_for(*aim, worst_of_each(held_out, units)[1])
-        found[question] = Screened(run, asked[question].at(threshold) if cases else asked[question], threshold, cases)
+    units = levels(data)[level][run.held_out.rows]
+    patients = np.array(data.audit.groups)[run.held_out.rows]
+    found = {}
+    for question, held_out in target.questions(run.held_out.scored, data.clinical.referable).items():
+        one_of_each, cases = worst_of_each(held_out, units)
+        point = threshold_for(*aim, cases, patients[one_of_each])
+        found[question] = Screened(run, tested[question].at(point.threshold), point)
     return found
 
 
 def by_question(data: TargetResults, runs: list[RunResult], level: str) -> dict[str, list[Screened]]:
-    each = [screened(data, run, level) for run in runs]
-    return {question: [one[question] for one in each] for question in each[0]} if each else {}
+    found: dict[str, list[Screened]] = {}
+    for run in runs:
+        for question, one in screened(data, run, level).items():
+            found.setdefault(question, []).append(one)
+    return found
 
 
-def shortfall(aim: tuple[str, float] | None, cases: int) -> str:
-    """Says so where a validation set is too small to hold the target."""
-    if not aim or cases >= cases_needed(aim[1]):
+def shortfall(runs: list[Screened]) -> str:
+    """The note of the run with the fewest validation cases, among those that had too few."""
+    noted = [run.point for run in runs if run.point and run.point.note]
+    if not noted:
         return ""
-    kind = "positive" if aim[0] == "sensitivity" else "negative"
-    if not cases:
-        return f"a validation set had no {kind} case, so its run kept the default threshold"
-    return (
-        f"a validation set is too small to hold a {aim[0]} of {aim[1]:g}: "
-        f"that takes {cases_needed(aim[1])} {kind} cases, and it has {cases}"
-    )
+    return min(noted, key=lambda point: point.cases).note
 
 
 def threshold_rows(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
-    for level in levels(data) if aim_of(data) else ():
-        for question, each in by_question(data, arm.every_run, level).items():
-            for run, _, threshold, cases in each:
-                keys = {**data.keys, **arm.keys, "seed": run.seed, "fold": run.fold, "question": question}
-                note = shortfall(aim_of(data), cases)
-                yield {**keys, "level": level, "threshold": threshold, "cases": cases, "note": note}
+    """The rows of thresholds.csv."""
+    if aim_of(data) is None:
+        return
+    for level in levels(data):
+        for question, runs in by_question(data, arm.every_run, level).items():
+            for run, _, point in runs:
+                assert point
+                keys = {**data.keys, **arm.keys, "seed": run.seed, "fold": run.fold}
+                yield {**keys, "question": question, "level": level, **point._asdict()}

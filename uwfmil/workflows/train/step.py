@@ -17,7 +17,7 @@ from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted
 from uwfmil.core.version import REVISIONS
 from uwfmil.report.results.collected import TargetResults
-from uwfmil.report.results.operating import aim_of, shortfall
+from uwfmil.report.results.operating import aim_of
 from uwfmil.report.tables.csv_files import write_results
 from uwfmil.stats.screening import threshold_for
 from uwfmil.workflows.sweep.folder import SweepFolder
@@ -101,14 +101,15 @@ def _card(run: "Run", final: "Final", data: TargetResults, epochs: int, code: st
 
     target, aim, referable = run.problem.target, aim_of(data), data.clinical.referable
     questions = target.questions(final.held_out, referable)
-    points = {question: threshold_for(*aim, answers) for question, answers in questions.items()} if aim else {}
-    thresholds = {question: threshold for question, (threshold, cases) in points.items() if cases}
+    patients = np.arange(len(final.held_out.truth))
+    points = {name: threshold_for(*aim, answers, patients) for name, answers in questions.items()} if aim else {}
+    thresholds = {question: point.threshold for question, point in points.items()}
     card = run.card((thresholds and target.with_thresholds(final.decision, thresholds)) or final.decision)
     changes: dict[str, object] = {}
     # Where the threshold does not settle the label, as with grades, the referral is a second answer beside it.
     if referable and target.is_referable(referable) and not target.screens(None):
         changes = {"referable": referable, "referral_threshold": next(iter(thresholds.values()), None)}
-    limits = [f"For {question}, {note}." for question, (_, cases) in points.items() if (note := shortfall(aim, cases))]
+    limits = [f"For {question}, {point.note}." for question, point in points.items() if point.note]
     limits += (
         []
         if data.has_patients
