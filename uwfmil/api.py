@@ -10,14 +10,22 @@ import pandas as pd
 
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError
+from uwfmil.core.messages import say
 from uwfmil.core.spreadsheet import read_csv
 
 if TYPE_CHECKING:
     from uwfmil.mil.saved.ensemble import Ensemble
+    from uwfmil.mil.saved.label_source import LabelSource
 
 StrPath = str | PathLike[str]
-TEXT = {"dataset", "encoder", "variant", "model", "note", "image", "label", "predicted", "patient", "split", "metric"}
-TEXT |= {"encoder_a", "variant_a", "encoder_b", "variant_b", "distinguishable", "target", "chosen"}
+
+# In a sweep's tables. Every other column is a float.
+TEXT_COLUMNS = [
+    *("dataset", "target", "encoder", "variant", "model", "chosen", "note", "metric"),
+    *("image", "label", "predicted", "patient", "split"),
+    *("encoder_a", "variant_a", "encoder_b", "variant_b", "distinguishable"),
+]
+INTEGER_COLUMNS = ["seed", "fold", "n", "planned"]
 
 
 @dataclass(frozen=True)
@@ -34,24 +42,32 @@ class Results:
 
 def load_results(folder: StrPath) -> Results:
     """Reads the tables of the sweep in `folder`."""
-    place = Path(folder)
-    if not (place / "results.csv").is_file():
-        raise InputError(f"There is no {place / 'results.csv'}; give the folder of a sweep that has been merged.")
-    names = ("results", "summary", "predictions", "splits", "comparisons")
-    results = Results(place, *(_frame(place / f"{name}.csv") for name in names))
-    if not results.predictions.columns.str.startswith("p_").any():  # every target is a number
+    sweep = Path(folder)
+    if not (sweep / "results.csv").is_file():
+        raise InputError(f"There is no {sweep / 'results.csv'}; give the folder of a sweep that has been merged.")
+
+    predictions = _read_frame(sweep / "predictions.csv")
+    has_classes = predictions.columns.str.startswith("p_").any()
+    if not has_classes:
         for column in ("label", "predicted"):
-            results.predictions[column] = [float(text) for text in results.predictions[column]]
-    return results
+            predictions[column] = [float(text) for text in predictions[column]]
+    return Results(
+        folder=sweep,
+        runs=_read_frame(sweep / "results.csv"),
+        summary=_read_frame(sweep / "summary.csv"),
+        predictions=predictions,
+        splits=_read_frame(sweep / "splits.csv"),
+        comparisons=_read_frame(sweep / "comparisons.csv"),
+    )
 
 
-def _frame(path: Path) -> pd.DataFrame:
+def _read_frame(path: Path) -> pd.DataFrame:
     header = pd.read_csv(path, nrows=0).columns
     frame = pd.DataFrame(read_csv(path), columns=header)
-    for column in header.difference(list(TEXT)):
+    for column in header.difference(TEXT_COLUMNS):
         # Python's own parser, since pandas' fast one can be a last digit out.
         frame[column] = [float(text or "nan") for text in frame[column]]
-    return frame.astype(dict.fromkeys(header.intersection(["seed", "fold", "n", "planned"]), int))
+    return frame.astype(dict.fromkeys(header.intersection(INTEGER_COLUMNS), int))
 
 
 def run_study(
@@ -73,22 +89,31 @@ def run_study(
     from uwfmil.workflows.sweep.definition import resolve_study
     from uwfmil.workflows.sweep.start import run_sweep
 
-    columns = [targets] if isinstance(targets, str) else list(targets or ())
-    flags = {
-        name: value for name, value in {"source": str(data or ""), "targets": columns, "task": task}.items() if value
-    }
-    definition = resolve_study(Path(study) if study else None, flags, settings or {})
-    launch = Launch(slurm=slurm, wait=True, profile=Path(profile) if profile else None, device=device)
-    run_sweep(definition, Path(out), Path(cache) if cache else None, launch, report)
+    dataset: dict[str, Any] = {}
+    if data:
+        dataset["source"] = str(data)
+    if targets:
+        dataset["targets"] = [targets] if isinstance(targets, str) else list(targets)
+    if task:
+        dataset["task"] = task
+
+    resolved = resolve_study(_optional_path(study), dataset, settings or {})
+    launch = Launch(slurm=slurm, wait=True, profile=_optional_path(profile), device=device)
+    run_sweep(resolved, Path(out), _optional_path(cache), launch, report)
     raise_if_failed(Path(out))
     return load_results(out)
 
 
-class Model:
-    """A trained model or an ensemble of them. Get one from `load_model`."""
+def _optional_path(path: StrPath | None) -> Path | None:
+    return Path(path) if path else None
 
-    def __init__(self, ensemble: "Ensemble") -> None:
+
+class Model:
+    """A trained model, or an ensemble of them. Get one from `load_model`."""
+
+    def __init__(self, ensemble: "Ensemble", labels: "LabelSource | None") -> None:
         self._ensemble = ensemble
+        self._labels = labels
 
     @property
     def classes(self) -> list[str]:
@@ -96,19 +121,29 @@ class Model:
 
     def predict(self, images: StrPath | Sequence[StrPath]) -> pd.DataFrame:
         """The table of `uwfmil predict`, for a folder, a table, an image or a list of images."""
-        from uwfmil.commands.predict import list_inputs, predict_listed
+        from uwfmil.commands.predict.inputs import find_truth, list_inputs
+        from uwfmil.commands.predict.table import predict_table
 
-        sources = [Path(images)] if isinstance(images, str | PathLike) else [Path(image) for image in images]
+        if isinstance(images, str | PathLike):
+            images = [images]
+        sources = [Path(image) for image in images]
         if not sources:
             raise InputError("There are no images to predict; give at least one.")
-        spec, card = Dataset(source=""), self._ensemble.card
-        result = predict_listed(
-            self._ensemble, list_inputs(sources, spec, card.columns), spec, card.method.images, None
-        )
-        numbers = () if card.classes else ("predicted", "label")
-        blank = {column: "" for column in result.columns if not column.startswith("p_") and column not in numbers}
-        blank.pop("referable_probability", None)
-        return pd.DataFrame([blank | row for row in result.rows], columns=result.columns)
+
+        card = self._ensemble.card
+        spec = Dataset(source="")
+        listing = list_inputs(sources, spec, self._labels)
+        truth = find_truth(listing, spec, card.target, self._labels)
+        if truth.note:
+            say(truth.note)
+        table = predict_table(self._ensemble, listing, truth, card.method.images)
+
+        # A missing number is NaN, and missing text is empty.
+        numbers = {"referable_probability", *(f"p_{name}" for name in card.classes)}
+        if not card.classes:
+            numbers |= {"predicted", "label"}
+        blanks = {column: "" for column in table.columns if column not in numbers}
+        return pd.DataFrame([blanks | row for row in table.rows], columns=table.columns)
 
 
 def load_model(
@@ -122,7 +157,8 @@ def load_model(
     target: str | None = None,
 ) -> Model:
     """A model's file, or the ensemble of a sweep's seeds and folds."""
-    from uwfmil.commands.choose import open_models
+    from uwfmil.commands.predict.choose import choose_models
 
     choice = {"dataset": dataset, "encoder": encoder, "variant": variant, "target": target}
-    return Model(open_models(Path(path), choice, device, str(weights) if weights else None))
+    chosen = choose_models(Path(path), choice)
+    return Model(chosen.load(device, str(weights) if weights else None), chosen.labels)

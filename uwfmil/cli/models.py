@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -21,20 +22,19 @@ from uwfmil.cli.options import (
     name_option,
     set_option,
 )
-from uwfmil.cli.printing import summary_tables, text_table
+from uwfmil.cli.printing import text_table
 from uwfmil.core.errors import InputError
 from uwfmil.core.messages import counted, interval_text, say, score_text
-from uwfmil.core.spreadsheet import write_csv
 
 if TYPE_CHECKING:
-    from uwfmil.commands.predict import PredictionTable
+    from uwfmil.commands.predict.table import PredictionTable
 
 
 def train(
     out: Annotated[Path, Option(metavar="MODEL.safetensors", help="The file to write.")],
-    flags: CohortFlags,
-    how: StudyFlags,
-    where: LaunchFlags,
+    cohort_flags: CohortFlags,
+    study_flags: StudyFlags,
+    launch_flags: LaunchFlags,
     study: StudyFile = None,
     data: DataFlag = None,
     dataset: Annotated[str | None, name_option("Which data set of the study.")] = None,
@@ -43,19 +43,22 @@ def train(
     device: Device = "auto",
     workers: Workers = None,
 ) -> None:
-    """Fit one model to all the data, to hand over.
+    """Make one model from all the data, to hand over.
 
     uwfmil train --data labels.csv --encoder vit-b-dinov3 --sensitivity 0.9 --out model.safetensors
     """
+    from uwfmil.mil.saved.model_file import read_card
+    from uwfmil.report.card import expected_scores_in
     from uwfmil.workflows.launch import raise_if_failed
     from uwfmil.workflows.sweep.definition import resolve_study
     from uwfmil.workflows.train.plan import run_training, work_folder
 
-    definition = resolve_study(study, flags.settings(data), how.overrides())
-    if run_training(definition, dataset, variant, out, cache, where.launch(device, workers)):
-        raise_if_failed(folder := work_folder(out))
-        print(summary_tables(folder / "summary.csv"))
-        say(f"Those scores are from cross-validation. Wrote {out}; see `uwfmil card {shlex.quote(str(out))}`.")
+    resolved = resolve_study(study, cohort_flags.settings(data), study_flags.overrides())
+    has_ended = run_training(resolved, dataset, variant, out, cache, launch_flags.launch(device, workers))
+    if has_ended:
+        raise_if_failed(work_folder(out))
+        print(expected_scores_in(read_card(out).description))
+        say(f"Wrote {out}; see `uwfmil card {shlex.quote(str(out))}`.")
 
 
 def card(model: Annotated[Path, Argument(metavar="MODEL", help="A file from `uwfmil train`.")]) -> None:
@@ -67,7 +70,8 @@ def card(model: Annotated[Path, Argument(metavar="MODEL", help="A file from `uwf
 
     if not model.is_file():
         raise InputError(f"There is no file {model}; give one that `uwfmil train` wrote.")
-    if not (description := read_card(model).description):
+    description = read_card(model).description
+    if not description:
         raise InputError(f"{model} is one run of a sweep, whose report describes it; `uwfmil train` writes a card.")
     print(description, end="")
 
@@ -84,13 +88,10 @@ def bundle(
 
     if not model.is_file():
         raise InputError(f"There is no file {model}; give a path from results.csv's model column.")
-    if out.exists():
-        raise InputError(f"{out} is there already; give --out another name.")
-    has_encoder = bundle_model(model, out)
-    say(
-        f"Wrote {out}, "
-        + ("with its encoder." if has_encoder else "without its encoder: predict fetches that, or takes --weights.")
-    )
+    if bundle_model(model, out):
+        say(f"Wrote {out}, with its encoder.")
+    else:
+        say(f"Wrote {out}, without its encoder: predict fetches that, or takes --weights.")
 
 
 def predict(
@@ -109,42 +110,59 @@ def predict(
     uwfmil predict runs/sweep new-images --out graded.csv
     """
     from uwfmil.cohort.settings import Dataset
-    from uwfmil.commands.choose import open_models
-    from uwfmil.commands.predict import decoding_changed, list_inputs, predict_listed
+    from uwfmil.commands.predict.choose import choose_models
+    from uwfmil.commands.predict.inputs import find_truth, list_inputs
+    from uwfmil.commands.predict.outputs import HeatmapFiles, TableFiles
+    from uwfmil.commands.predict.table import predict_table, with_decoding_changes
     from uwfmil.core.config import parse_assignments, validated
+
+    # All that can be refused is checked before the encoder is loaded.
+    spec = validated(Dataset, flags.settings(""), "Settings")
+    chosen = choose_models(model, vars(choice))
+    target = chosen.card.target
+    image_settings = with_decoding_changes(chosen.card.method.images, parse_assignments(changes or ()))
+    listing = list_inputs(images, spec, chosen.labels)
+    truth = find_truth(listing, spec, target, chosen.labels)
+    table_files = TableFiles(out, listing, spec, truth, target)
+    heatmap_files = HeatmapFiles(heatmaps, listing) if heatmaps else None
+
+    ensemble = chosen.load(device, weights)
+    drawing = heatmap_files.drawing(ensemble, image_settings) if heatmap_files else nullcontext()
+    with drawing as draw:
+        table = predict_table(ensemble, listing, truth, image_settings, draw)
+        table_files.write(table)
+
+    graded = counted(table.count("predicted"), "image")
+    say(f"Wrote {out}: {graded} graded by {counted(len(chosen.files), 'model')} on {chosen.card.encoder.name}.")
+    if truth.note:
+        say(truth.note)
+    if table.scores:
+        _print_scores(table, target.title)
+    _warn_of_images(table)
+    has_faults = any(reason.is_fault for reason in table.rejected)
+    return int(has_faults or not table.count("predicted"))
+
+
+def _print_scores(table: "PredictionTable", title: Callable[[str], str]) -> None:
+    rows = [
+        [title(metric), score_text(estimate.value), interval_text(estimate.low, estimate.high)]
+        for metric, estimate in table.scores.items()
+    ]
+    print(text_table([f"On {counted(table.scored, 'labelled image')}", "Score", "95% interval"], rows))
+
+
+def _warn_of_images(table: "PredictionTable") -> None:
     from uwfmil.imaging.reasons import by_reason
 
-    spec = validated(Dataset, flags.settings(""), "Settings")
-    if out.is_dir() or out.suffix.lower() != ".csv":
-        raise InputError(f"{out} is not a CSV file's name; give --out one like predictions.csv.")
-    if out.exists() and any(source.exists() and out.samefile(source) for source in images):
-        raise InputError(f"{out} is the table of images itself; give --out another name.")
-    ensemble = open_models(model, vars(choice), device, weights)
-    decoding = decoding_changed(ensemble.card.method.images, parse_assignments(changes or ()))
-    table = predict_listed(ensemble, list_inputs(images, spec, ensemble.card.columns), spec, decoding, heatmaps)
-    write_csv(out, table.columns, table.rows)
-    graded, models = counted(table.count("predicted"), "image"), counted(len(ensemble.members), "model")
-    say(f"Wrote {out}: {graded} graded by {models} on {ensemble.card.encoder.name}.")
-    if table.scores:
-        _show_scores(table, ensemble.card.target.title, out.with_name(f"{out.stem}-scores.csv"))
-    if seen := table.count("seen_in_training"):
+    seen = table.count("seen_in_training")
+    if seen:
         say(f"Warning: the model was trained on {seen:,} of these images (see seen_in_training): no fair test of it.")
-    if strange := sum(row.get("unfamiliar") == "yes" for row in table.rows):
-        say(f"Warning: {strange:,} of these images are unlike those it trained on (see unfamiliar); check them by eye.")
+    unlike = table.count("unfamiliar", "yes")
+    if unlike:
+        say(f"Warning: {unlike:,} of these images are unlike those it trained on (see unfamiliar); check them by eye.")
     if table.rejected:
-        failed, reasons = counted(len(table.rejected), "image"), by_reason(map(str, table.rejected))
-        say(f"uwfmil: {failed} could not be graded ({reasons}); see the rejected column.")
-    return int(any(reason.is_fault for reason in table.rejected) or not table.count("predicted"))
-
-
-def _show_scores(table: "PredictionTable", title: Callable[[str], str], path: Path) -> None:
-    rows = [{"metric": name, **estimate._asdict(), "images": table.scored} for name, estimate in table.scores.items()]
-    write_csv(path, ("metric", "value", "low", "high", "images"), rows)
-    texts = [
-        [title(name), score_text(value), interval_text(low, high)]
-        for name, (value, low, high, _) in table.scores.items()
-    ]
-    print(text_table([f"On {counted(table.scored, 'labelled image')}", "Score", "95% interval"], texts))
+        failed = counted(len(table.rejected), "image")
+        say(f"uwfmil: {failed} could not be graded ({by_reason(map(str, table.rejected))}); see the rejected column.")
 
 
 def export(

@@ -34,6 +34,7 @@ def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Pat
         "probabilities": decision.probabilities(applied.outputs),
         "predicted": decision.predicted(applied.outputs),
         "held_places": held_out.places,
+        "held_outputs": held_out.outputs,
         "held_probabilities": decision.probabilities(held_out.outputs),
         "held_predicted": decision.predicted(held_out.outputs),
         "vectors": applied.vectors,

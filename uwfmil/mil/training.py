@@ -26,6 +26,7 @@ from uwfmil.mil.bags import Bags, Window, windows_of
 from uwfmil.mil.fit import Checkpointing, Fitted, Problem, Trainer, solve_ridge
 from uwfmil.mil.learners import FrozenLearner, Learner, TuningLearner, apply_head
 from uwfmil.mil.objective import Objective
+from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.mil.saved.model_file import ModelCard
 from uwfmil.mil.saved.out_of_distribution import MAX_IMAGES, fit_ood_detector, mean_features
 
@@ -35,6 +36,7 @@ class Run:
     method: Method
     problem: Problem
     columns: list[str]  # of the table, where --target named them
+    labels: LabelSource
     test_rows: Array  # with no labels: nothing here can learn from them
     groups: Array
     facts: Sequence[Json]  # of every image of the data set
@@ -58,7 +60,7 @@ class Run:
             method=self.method,
             classes=target.classes,
             task=target.task,
-            columns=self.columns,
+            labels=self.labels,
             decision=asdict(decision),
             encoder=self.weights,
             precision=self.precision,

@@ -1,45 +1,143 @@
-"""A model's card: what a colleague must know of it, with no name, path or patient id."""
+"""A model's card: what a colleague must know of it, with no file name, path or patient id."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.messages import interval_text, score_text
 from uwfmil.heads.settings import RIDGE_IGNORES
 from uwfmil.method import dotted
+from uwfmil.report.results.clinical import Cases, pooled_figures
 from uwfmil.report.results.collected import TargetResults
-from uwfmil.report.sections.clinical import clinical_tables
+from uwfmil.report.results.operating import aim_of, levels
 from uwfmil.report.sections.methods import method_text
 from uwfmil.report.sections.participants import participant_tables
-from uwfmil.report.tables.csv_files import summarise
 from uwfmil.report.tables.text_table import TextTable, markdown_text
+from uwfmil.stats.bootstrap import Tested
+from uwfmil.stats.screening import Answers, OperatingPoint, worst_of_each
 
-LIMITS = [
+SCORES_HEADING = "## Expected scores"
+LIMITS_HEADING = "## Limits"
+CLINICAL_TITLES = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
+GENERAL_LIMITS = [
     "It is research software's output, and not a medical device.",
     "Its scores are from cross-validation within one cohort. Expect lower ones at another site or on another device, "
     "and lower ones still if its encoder or settings were chosen by their scores on this cohort.",
     "Its probabilities, PPV and NPV hold at this cohort's prevalence.",
     "It gives every image one of its own labels, whatever disease the image shows.",
-    "The `unfamiliar` column marks images that are far from those it trained on. No mark does not prove a likeness.",
+    "The `unfamiliar` column marks images that are far from those it trained on. An unmarked one can still differ.",
 ]
 
 
-def describe_model(data: TargetResults, fitting: str, limits: Sequence[str], code: str) -> str:
-    """In Markdown. `fitting` says how the final head was fitted, and `limits` are this model's own."""
-    (arm,), target = data.arms, data.cohort.target
-    rows = [summarise(data, arm, metric) for metric in data.metrics]
-    scores = [[target.title(r["metric"]), score_text(r["mean"]), interval_text(r["low"], r["high"])] for r in rows]
-    unused = [f"head.{name}" for name in RIDGE_IGNORES] if arm.method.head.is_ridge else []
-    settings = [[name, str(value).lower()] for name, value in dotted(arm.method).items() if name not in unused]
+class Evaluation(NamedTuple):
+    """The held-out predictions that a card reports, and the thresholds in the model's file."""
+
+    tested: Tested
+    answers: Mapping[str, Answers]  # by question, for each of `tested.rows`
+    points: Mapping[str, OperatingPoint]  # by question. Empty where no sensitivity or specificity was asked for
+
+
+def describe_model(data: TargetResults, evaluation: Evaluation, code: str) -> str:
+    """In Markdown. `data` is the cross-validation whose heads the model holds."""
     flow, _, cohort, _ = participant_tables(data)
     parts = [
-        f"# Model card\n\nMade by uwfmil {code}.",
-        f"## Cohort\n\n{markdown_text(data.cohort.describe(data.audit.usable))}.",
-        *(grid.markdown() for grid in (flow, cohort) if grid.rows),
-        f"## Encoder and method\n\n{markdown_text(method_text(data, [arm], fitting))}",
-        f"## Expected scores\n\nFrom {describe_split(data.cohort)}. Each fold's head had fewer images than this one.",
-        TextTable("", "", ["Score", "Value", "95% interval"], scores).markdown(),
-        *(f"{grid.markdown()}\n{grid.caption}" for grid in list(clinical_tables(data, [arm]))[:1] if grid.rows),
-        "## Limits\n\n" + "\n".join(f"- {line}" for line in (*map(markdown_text, limits), *LIMITS)),
-        "## Settings\n\n" + TextTable("", "", ["Setting", "Value"], settings, labels=2).markdown(),
+        "# Model card",
+        f"Made by uwfmil {code}.",
+        "## Cohort",
+        markdown_text(f"{data.cohort.describe(data.audit.usable)}."),
+        *(table.markdown() for table in (flow, cohort) if table.rows),
+        "## Encoder and method",
+        markdown_text(method_text(data, data.arms)),
+        markdown_text(_joining_text(data, evaluation.points)),
+        SCORES_HEADING,
+        _evaluation_text(data),
+        _scores_table(data, evaluation.tested).markdown(),
+        *_clinical_parts(data, evaluation),
+        LIMITS_HEADING,
+        "\n".join(f"- {line}" for line in _limits(data, evaluation.points)),
+        "## Settings",
+        _settings_table(data).markdown(),
     ]
     return "\n\n".join(part.strip() for part in parts) + "\n"
+
+
+def expected_scores_in(description: str) -> str:
+    """That section of a card, without its heading."""
+    return description.partition(f"\n{SCORES_HEADING}\n")[2].partition(f"\n{LIMITS_HEADING}\n")[0].strip()
+
+
+def _joining_text(data: TargetResults, points: Mapping[str, OperatingPoint]) -> str:
+    text = (
+        f"That was done in each of {len(data.audit.folds)} folds, and the model holds all their heads. "
+        "Its output is the mean of theirs, on a common scale."
+    )
+    if data.cohort.classes:
+        text += (
+            " In place of each head's own, it has one calibration and one set of thresholds or cut points, "
+            "fitted to the pooled out-of-fold outputs."
+        )
+    aim = aim_of(data)
+    if aim:
+        thresholds = ", ".join(f"{point.threshold:.4g} for {question}" for question, point in points.items())
+        text += f" For a {aim[0]} of {aim[1]:g} by image, the threshold is {thresholds}."
+    return text
+
+
+def _evaluation_text(data: TargetResults) -> str:
+    text = f"From {describe_split(data.cohort)}. Each image was scored by the one head that had never seen it"
+    if data.cohort.classes:
+        text += f", with the calibration and thresholds fitted again to other {data.unit} only"
+    return f"{text}. The heads together tend to do a little better. The 95% intervals are over {data.unit}."
+
+
+def _scores_table(data: TargetResults, tested: Tested) -> TextTable:
+    resampled = data.resampled(tested)
+    rows = []
+    for metric in data.metrics:
+        estimate = data.resampler.interval(resampled[metric])
+        title = data.cohort.target.title(metric)
+        rows.append([title, score_text(estimate.value), interval_text(estimate.low, estimate.high)])
+    return TextTable("", "", ["Score", "Value", "95% interval"], rows)
+
+
+def _clinical_parts(data: TargetResults, evaluation: Evaluation) -> Sequence[str]:
+    """The table of sensitivity and specificity, and its caption. None for a target that asks no question."""
+    tested_rows = evaluation.tested.rows
+    rows = []
+    for question, answers in evaluation.answers.items():
+        for level, units in levels(data).items():
+            one_of_each, cases = worst_of_each(answers, units[tested_rows])
+            figures = pooled_figures(data, [Cases(tested_rows[one_of_each], cases)])
+            cells = {row["metric"]: _cell(row["value"], row["low"], row["high"]) for row in figures}
+            positives = f"{cases.positive.sum():,} of {len(cases.positive):,}"
+            rows.append([question, level, positives, *(cells[metric] for metric in CLINICAL_TITLES)])
+    if not rows:
+        return []
+    table = TextTable("", "", ["Positive", "By", "Positives", *CLINICAL_TITLES.values()], rows, labels=2)
+    caption = (
+        "Every row is for the model's own thresholds, as `predict` applies them to each image. "
+        "An eye or a patient counts as its worst image. "
+        "The interval of a figure of 0 or 1 is Clopper and Pearson's, which is wider."
+    )
+    return [table.markdown(), caption]
+
+
+def _cell(value: float, low: float, high: float) -> str:
+    interval = interval_text(low, high)
+    if not interval:
+        return score_text(value)
+    return f"{score_text(value)} ({interval})"
+
+
+def _limits(data: TargetResults, points: Mapping[str, OperatingPoint]) -> list[str]:
+    own = [f"For {question}, {point.note}." for question, point in points.items() if point.note]
+    if not data.has_patients:
+        own.append("The cohort had no patient ids, so its scores may flatter, and a threshold may miss its target.")
+    return [*map(markdown_text, own), *GENERAL_LIMITS]
+
+
+def _settings_table(data: TargetResults) -> TextTable:
+    method = data.arms[0].method
+    unused = [f"head.{name}" for name in RIDGE_IGNORES] if method.head.is_ridge else []
+    rows = [[name, str(value).lower()] for name, value in dotted(method).items() if name not in unused]
+    return TextTable("", "", ["Setting", "Value"], rows, labels=2)

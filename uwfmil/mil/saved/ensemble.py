@@ -1,15 +1,15 @@
-"""Applies stored models to new images, by the same path that the sweep took."""
+"""Applies saved models to new images, by the same path that the sweep took."""
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from uwfmil.core.arrays import Array, read_arrays
+from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
@@ -22,8 +22,18 @@ from uwfmil.features.encode import Features, encode_bags
 from uwfmil.heads.head import Head
 from uwfmil.imaging.tiles import Layout, cut
 from uwfmil.mil.bags import padded
-from uwfmil.mil.learners import Applied, apply_head, through_tail
-from uwfmil.mil.saved.model_file import CARRIED, ModelCard, carrier_of, marks_of, read_card
+from uwfmil.mil.learners import apply_head, through_tail
+from uwfmil.mil.saved.fold_ensemble import combine_outputs, has_softmax
+from uwfmil.mil.saved.model_file import (
+    ENCODER_BYTES,
+    SEEN,
+    ModelCard,
+    image_marks,
+    member_arrays,
+    read_card,
+    read_model_arrays,
+    stored_encoder,
+)
 from uwfmil.mil.saved.out_of_distribution import OodDetector, mean_features
 from uwfmil.targets.base import Label
 
@@ -31,104 +41,163 @@ Tag = TypeVar("Tag")
 
 
 class Prediction(NamedTuple):
-    probabilities: Array
+    """What an ensemble says of one image."""
+
+    probabilities: Array  # [classes]
     predicted: Label
-    tiles: Array | None  # what the pooling shows
-    is_unfamiliar: bool | None  # None where the model cannot tell
+    tiles: Array | None  # [tiles]: attention or evidence. None where the model has no heatmaps
+    is_unfamiliar: bool | None  # None where the model has no out-of-distribution detector
     layout: Layout
 
 
+class _HeadResult(NamedTuple):
+    """What one head gives for one image."""
+
+    outputs: Array  # [1, outputs]
+    tiles: Array | None
+    ood_distance: float | None
+
+
 class _Member:
-    def __init__(self, path: Path, encoder: Encoder) -> None:
-        arrays, card = read_arrays(path, kind="model")[0], read_card(path)
-        how, pooling = card.method.head, card.method.encode.pooling
-        self.decision, self.seen = card.target.decider(card.decision), arrays["seen"]
-        self.detector, self.usual = OodDetector.from_arrays(arrays), arrays.get("usual")
-        self.head = Head(how, len(arrays["head.centre"]), card.target.goal(how.objective).outputs)
+    """One trained head, with the encoder's blocks that were tuned with it."""
+
+    def __init__(self, arrays: Mapping[str, Array], card: ModelCard, encoder: Encoder) -> None:
+        settings = card.method.head
+        self.detector = OodDetector.from_arrays(arrays)
+        self.mean_vector = arrays.get("usual")
+        self.has_heatmaps = settings.pool.has_attention or self.mean_vector is not None
+
+        self.head = Head(settings, len(arrays["head.centre"]), card.target.goal(settings.objective).outputs)
         self.head.to(encoder.device).load_state_dict(to_tensors(arrays, "head."))
-        self.kind = card.method.encode.kind(encoder.pooling)
-        self.tail = encoder.tail(pooling) if encoder.blocks else None
-        if self.tail:
+        self.feature_kind = card.method.encode.kind(encoder.pooling)
+        self.tail = None
+        if encoder.blocks:
+            self.feature_kind = "tokens"
+            self.tail = encoder.tail(card.method.encode.pooling)
             self.tail.blocks.load_state_dict(to_tensors(arrays, "blocks."))
 
-    def __call__(self, features: Features, layout: Layout) -> Applied:
-        bag = [(self._bag(features), layout.positions)]
-        windows = through_tail(self.head, self.tail, bag) if self.tail else [padded(self.head, bag)]
-        return apply_head(self.head, windows, usual=self.usual)
+    def predict(self, features: Features, layout: Layout) -> _HeadResult:
+        bag = features[self.feature_kind]
+        bags = [(bag, layout.positions)]
+        windows = through_tail(self.head, self.tail, bags) if self.tail else [padded(self.head, bags)]
+        applied = apply_head(self.head, windows, usual=self.mean_vector)
+        return _HeadResult(
+            outputs=applied.outputs,
+            tiles=applied.tiles[0] if self.has_heatmaps else None,
+            ood_distance=self.detector.distance(mean_features(bag)).item() if self.detector else None,
+        )
 
-    def _bag(self, features: Features) -> torch.Tensor:
-        return features["tokens" if self.tail else self.kind]
 
-    def strangeness(self, features: Features) -> float | None:
-        return self.detector.distance(mean_features(self._bag(features))).item() if self.detector else None
+class _LoadedModel:
+    """The heads of one model's file, and the decision that is taken on their combined outputs."""
+
+    def __init__(self, path: Path, card: ModelCard, encoder: Encoder) -> None:
+        arrays = read_model_arrays(path)
+        self.card = card
+        self.seen: set[int] = set(arrays[SEEN].tolist())
+        self.decision = card.target.decider(card.decision)
+        self.heads = [_Member(member_arrays(arrays, member), card, encoder) for member in card.members]
+
+    def combine(self, results: Sequence[_HeadResult]) -> Array:
+        is_softmax = has_softmax(self.card.target, self.card.method.head.objective)
+        return combine_outputs(self.card.members, [result.outputs for result in results], is_softmax)
 
 
 class Ensemble:
-    """One model, or the seeds and folds of one encoder and variant. The encoder runs once for them all."""
+    """One model's file, or those of a sweep's seeds and folds. The encoder runs once for them all."""
 
-    def __init__(
-        self, paths: Sequence[Path], device: torch.device, weights: str | None, *, chosen: bool = False
-    ) -> None:
-        """Models that were `chosen` on validation may differ in how their heads were trained."""
-        cards = [read_card(path) for path in paths]
-        if len({_kind(card, chosen) for card in cards}) > 1:
-            remedy = (
-                "pass --variant one of those in results.csv's chosen column" if chosen else "give those of one kind"
-            )
-            raise InputError(f"These models differ in encoder, settings or target; {remedy}.")
-        self.card = cards[0]
+    def __init__(self, paths: Sequence[Path], device: torch.device, weights: str | None) -> None:
+        """The models must have passed `require_alike`. `weights` is a copy on disk of their encoder's."""
+        self.card = read_card(paths[0])
         self.encoder = _load_encoder(paths[0], self.card, device, weights)
-        self.members = [_Member(path, self.encoder) for path in paths]
-        self.has_heatmaps = all(each.head.how.pool.has_attention or each.usual is not None for each in self.members)
-        self.seen = {int(mark) for member in self.members for mark in member.seen}
+        self.models = [_LoadedModel(path, read_card(path), self.encoder) for path in paths]
+        self.has_heatmaps = all(head.has_heatmaps for model in self.models for head in model.heads)
+        self._seen = {mark for model in self.models for mark in model.seen}
 
     def trained_on(self, facts: Json) -> bool:
-        return not self.seen.isdisjoint(marks_of(facts))
+        return not self._seen.isdisjoint(image_marks(facts))
 
     def predict(self, canvases: Iterable[tuple[Tag, Array]]) -> Iterator[tuple[Tag, Prediction]]:
         """Each canvas's tag comes back with its prediction."""
         tags, pixels = itertools.tee(canvases)
-        bags = encode_bags(self.encoder, (cut(canvas, self.card.method.tiles) for _, canvas in pixels))
-        for (tag, _), (features, layout) in zip(tags, bags, strict=True):
-            results = [member(features, layout) for member in self.members]
-            outputs = [result.outputs for result in results]
-            each = [member.decision.probabilities(out)[0] for member, out in zip(self.members, outputs, strict=True)]
-            tiles = np.mean([result.tiles[0] for result in results], axis=0) if self.has_heatmaps else None
-            predicted = self.card.target.agreed([member.decision for member in self.members], outputs)
-            yield tag, Prediction(np.mean(each, axis=0), predicted, tiles, self._is_unfamiliar(features), layout)
+        tiled = (cut(canvas, self.card.method.tiles) for _, canvas in pixels)
+        for (tag, _), (features, layout) in zip(tags, encode_bags(self.encoder, tiled), strict=True):
+            yield tag, self._predict_bag(features, layout)
 
-    def _is_unfamiliar(self, features: Features) -> bool | None:
-        known = [value for member in self.members if (value := member.strangeness(features)) is not None]
-        return bool(np.mean(known) > 1) if known else None
+    def _predict_bag(self, features: Features, layout: Layout) -> Prediction:
+        every_result = []
+        outputs = []
+        probabilities = []
+        for model in self.models:
+            results = [head.predict(features, layout) for head in model.heads]
+            combined = model.combine(results)
+            every_result += results
+            outputs.append(combined)
+            probabilities.append(model.decision.probabilities(combined)[0])
+
+        tiles = [result.tiles for result in every_result if result.tiles is not None]
+        distances = [result.ood_distance for result in every_result if result.ood_distance is not None]
+        return Prediction(
+            probabilities=np.mean(probabilities, axis=0),
+            predicted=self.card.target.agreed([model.decision for model in self.models], outputs),
+            tiles=np.mean(tiles, axis=0) if self.has_heatmaps else None,
+            is_unfamiliar=bool(np.mean(distances) > 1) if distances else None,
+            layout=layout,
+        )
 
 
-def _kind(card: ModelCard, chosen: bool) -> str:
+def require_alike(cards: Sequence[ModelCard], *, from_grid: bool) -> None:
+    """Refuses models that cannot be averaged. Those chosen from a grid may differ in how their heads were trained."""
+    settings = {_settings_key(card, from_grid) for card in cards}
+    columns = {tuple(card.labels.columns) for card in cards if card.labels}
+    if len(settings) == 1 and len(columns) <= 1:
+        return
+    remedy = "give those of one kind"
+    if from_grid:
+        remedy = "pass --variant one of those in results.csv's chosen column"
+    raise InputError(f"These models differ in encoder, settings or target; {remedy}.")
+
+
+def _settings_key(card: ModelCard, from_grid: bool) -> str:
     method = card.method
-    shared = method.images, method.tiles, method.encode, method.finetune.blocks
-    settings = (*shared, method.head.objective, method.head.pool.shows) if chosen else method
-    encoder = identity_of(card.encoder), card.encoder.pooling, card.precision
-    return key_of(settings, card.classes, card.task, card.columns, encoder, card.referable, card.referral_threshold)
+    settings: object = method
+    if from_grid:
+        features = (method.images, method.tiles, method.encode, method.finetune.blocks)
+        settings = (features, method.head.objective, method.head.pool.shows)
+    encoder = (identity_of(card.encoder), card.encoder.pooling, card.precision)
+    return key_of(settings, encoder, card.classes, card.task, card.referable, card.referral_threshold)
 
 
 def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:
-    how = card.precision, card.method.encode.normalise, card.method.finetune.blocks, card.method.encode.depths
-    if carrier := carrier_of(model):
+    """From the model or its sweep if either holds it; else from the path that was `given`; else fetched."""
+
+    def load(weights: Weights) -> Encoder:
+        encode = card.method.encode
+        return Encoder(weights, device, card.precision, encode.normalise, card.method.finetune.blocks, encode.depths)
+
+    stored = stored_encoder(model)
+    if stored:
         with tempfile.NamedTemporaryFile() as file:
-            read_arrays(carrier, (CARRIED,), "model")[0][CARRIED].tofile(file.name)
-            return Encoder(card.encoder.model_copy(update={"path": file.name}), device, *how)
+            stored.pop(ENCODER_BYTES).tofile(file.name)
+            return load(card.encoder.model_copy(update={"path": file.name}))
+
     if not given and source_of(card.encoder).run_folder(card.encoder):
-        given = _where_it_was_named(card.encoder)
+        given = _pretrained_encoder_path(card.encoder)
     weights = pin(card.encoder.model_copy(update={"path": given or ""}))
     if weights.sha256 != card.encoder.sha256:
-        remedy = "name the right copy with --weights"
-        raise InputError(f"These weights of {weights.name} are not those that the model was trained with; {remedy}.")
-    return Encoder(weights, device, *how)
+        raise InputError(
+            f"These weights of {weights.name} are not those that the model was trained with; "
+            "name the right copy with --weights."
+        )
+    return load(weights)
 
 
-def _where_it_was_named(weights: Weights) -> str:
-    if found := source_of(weights).recognise(weights.name, Path.cwd()):
-        return found.path
-    remedy = (
-        "make one file of the two with `uwfmil bundle` where its sweep is, or name the encoder's file with --weights"
-    )
-    raise InputError(f"This model was copied out of its sweep without its encoder, {weights.name}; {remedy}.")
+def _pretrained_encoder_path(weights: Weights) -> str:
+    """An encoder from `uwfmil pretrain` is named after its folder, which may still be here."""
+    found = source_of(weights).recognise(weights.name, Path.cwd())
+    if not found:
+        raise InputError(
+            f"This model was copied out of its sweep without its encoder, {weights.name}; make one file of the two "
+            "with `uwfmil bundle` where its sweep is, or name the encoder's file with --weights."
+        )
+    return found.path

@@ -15,5 +15,8 @@ def encoder_file_name(weights: Weights) -> str:
 
 
 def sweeps_holding(folder: Path) -> list[Path]:
-    """Each folder whose models/ is or holds this resolved one, nearest first. Only the name is looked at."""
+    """The folders that could be the sweep of a model in `folder`, nearest first: the parent of each `models` above it.
+
+    `folder` must be resolved. Only names are looked at.
+    """
     return [above.parent for above in (folder, *folder.parents) if above.name == MODELS]

@@ -1,7 +1,18 @@
-"""A trained model's file, which holds no name or patient id."""
+"""A trained model's file: one head from a sweep, or all the folds' heads from `uwfmil train`.
+
+It is one safetensors file, with a `ModelCard` as its description. It holds no file name or patient id.
+
+| Arrays             | What they are                                                                  |
+| PREFIX head.*      | A head's weights. Each `Member` of the card has its own prefix                 |
+| PREFIX blocks.*    | The encoder's blocks that were tuned with that head                            |
+| PREFIX usual       | The mean bag vector of its training images, against which evidence is drawn    |
+| PREFIX familiar.*  | Its out-of-distribution detector                                               |
+| seen               | Short hashes of the images that any of the heads trained or validated on       |
+| encoder_file       | The bytes of an encoder that cannot be fetched again                           |
+"""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +20,43 @@ import numpy as np
 
 from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.config import Settings, added
+from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.core.version import __version__
 from uwfmil.encoders.checkpoints.sniff import tensor_names
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
+from uwfmil.migrations.model import upgrade_card
+from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.mil.saved.locations import ENCODERS, encoder_file_name, sweeps_holding
 from uwfmil.targets.base import Target
 from uwfmil.targets.registry import TARGETS
 
-CARRIED = "encoder_file"
+ENCODER_BYTES = "encoder_file"
+SEEN = "seen"
+
+
+class Member(Settings):
+    """One head of a model, and the linear map that puts its outputs on the scale that all the model's heads share."""
+
+    prefix: str = ""  # of its arrays' names
+    scale: list[float] = []  # for each output. Empty where the head is the model's only one
+    shift: list[float] = []
 
 
 class ModelCard(Settings):
+    """All that a model's file says of the model, apart from its arrays."""
+
     method: Method
     classes: list[str]
     task: str
-    decision: dict[str, Any]
+    decision: dict[str, Any]  # from the heads' combined outputs to probabilities and a label
     encoder: Weights
     precision: str
     uwfmil: str = __version__
-    columns: list[str] = added([])  # that held its labels
+    members: list[Member] = [Member()]
+    labels: LabelSource | None = None  # None where that was not recorded
     referable: str | None = added(None)  # the grade from which an image is referred
     referral_threshold: float | None = added(None)  # on the probability of that grade or above
     description: str = added("")  # in Markdown, from `uwfmil train`
@@ -40,42 +66,104 @@ class ModelCard(Settings):
         return TARGETS[self.task](self.classes)
 
 
-def marks_of(facts: Json) -> list[int]:
+def read_card(path: Path) -> ModelCard:
+    _, about = read_arrays(path, (), "model")
+    if "card" not in about:
+        raise InputError(f"{path} is an encoder that a sweep's models share, and not a model; see results.csv.")
+    return ModelCard(**upgrade_card(about["card"], about["version"]))
+
+
+def read_model_arrays(path: Path) -> dict[str, Array]:
+    """All but the encoder, which can be hundreds of megabytes."""
+    names = tuple(name for name in tensor_names(path) if name != ENCODER_BYTES)
+    return read_arrays(path, names, "model")[0]
+
+
+def member_arrays(arrays: Mapping[str, Array], member: Member) -> dict[str, Array]:
+    """One head's arrays, named as they are in a model that has no other."""
+    prefix = member.prefix
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def image_marks(facts: Json) -> list[int]:
     """Short hashes of an image's file and of its pixels, by which a model knows what it trained on."""
     return [int(facts[name][:15], 16) for name in ("sha256", "digest")]
-
-
-def carried_encoder(weights: Weights) -> dict[str, Array]:
-    """What a model must hold of an encoder that cannot be fetched again."""
-    packed = source_of(weights).packed(weights)
-    return {CARRIED: np.frombuffer(packed, np.uint8)} if packed else {}
-
-
-def carrier_of(model: Path) -> Path | None:
-    """The file that holds a model's encoder: itself, or the one that its sweep keeps for all its models."""
-    name, hint = encoder_file_name(read_card(model).encoder), read_arrays(model, (), "model")[1].get("encoder_at")
-    places = [model, *(out / ENCODERS / name for out in sweeps_holding(model.resolve().parent))]
-    places += [Path(hint)] if hint and Path(hint).name == name and os.access(hint, os.R_OK) else []
-    return next((place for place in places if is_whole(place, "model") and CARRIED in tensor_names(place)), None)
-
-
-def bundle_model(model: Path, out: Path) -> bool:
-    """Whether the new file holds its encoder. One that does not will fetch it."""
-    (arrays, about), carrier = read_arrays(model, kind="model"), carrier_of(model)
-    carried = read_arrays(carrier, (CARRIED,), "model")[0] if carrier else {}
-    write_arrays(out, arrays | carried, {"card": about["card"]}, "model")
-    return bool(carried)
 
 
 def save_model(
     path: Path, card: ModelCard, arrays: Mapping[str, Array], seen: Iterable[Json], encoder_at: Path | None = None
 ) -> None:
-    """With `encoder_at`, a copy of the model finds its encoder wherever that path can be read."""
-    extra = {"seen": np.unique([mark for facts in seen for mark in marks_of(facts)])}
-    placeless = card.encoder.model_copy(update={"path": "", "stamp": ""})
-    about = {"card": card.model_copy(update={"encoder": placeless}).model_dump(mode="json")}
-    write_arrays(path, {**arrays, **extra}, about | ({"encoder_at": str(encoder_at)} if encoder_at else {}), "model")
+    """Saves one head. With `encoder_at`, a copy of the model finds its encoder wherever that path can be read."""
+    marks = np.unique([mark for facts in seen for mark in image_marks(facts)])
+    _write(path, card, {**arrays, SEEN: marks}, encoder_at)
 
 
-def read_card(path: Path) -> ModelCard:
-    return ModelCard(**read_arrays(path, (), "model")[1]["card"])
+def join_models(path: Path, card: ModelCard, folds: Sequence[Path], encoder: Mapping[str, Array]) -> None:
+    """Saves the heads of one-head models in one file. `card.members` has an entry for each of `folds`."""
+    joined = dict(encoder)
+    marks = []
+    for member, fold in zip(card.members, folds, strict=True):
+        arrays = read_model_arrays(fold)
+        marks.append(arrays.pop(SEEN))
+        joined |= {member.prefix + name: array for name, array in arrays.items()}
+    joined[SEEN] = np.unique(np.concatenate(marks))
+    _write(path, card, joined)
+
+
+def _write(path: Path, card: ModelCard, arrays: Mapping[str, Array], encoder_at: Path | None = None) -> None:
+    # The encoder's path on this machine means nothing on another.
+    encoder = card.encoder.model_copy(update={"path": "", "stamp": ""})
+    about: Json = {"card": card.model_copy(update={"encoder": encoder}).model_dump(mode="json")}
+    if encoder_at:
+        about["encoder_at"] = str(encoder_at)
+    write_arrays(path, arrays, about, "model")
+
+
+def carried_encoder(weights: Weights) -> dict[str, Array]:
+    """The arrays that hold an encoder which cannot be fetched again. Empty for one that can."""
+    packed = source_of(weights).packed(weights)
+    if not packed:
+        return {}
+    return {ENCODER_BYTES: np.frombuffer(packed, np.uint8)}
+
+
+def stored_encoder(model: Path) -> dict[str, Array]:
+    """As `carried_encoder` gave it: from the model itself, or from the file that its sweep keeps for all its models."""
+    name = encoder_file_name(read_card(model).encoder)
+    candidates = [model]
+    candidates += [sweep / ENCODERS / name for sweep in sweeps_holding(model.resolve().parent)]
+    recorded = read_arrays(model, (), "model")[1].get("encoder_at")
+    if recorded and Path(recorded).name == name and os.access(recorded, os.R_OK):
+        candidates.append(Path(recorded))
+
+    for path in candidates:
+        if is_whole(path, "model") and ENCODER_BYTES in tensor_names(path):
+            return read_arrays(path, (ENCODER_BYTES,), "model")[0]
+    return {}
+
+
+def bundle_model(model: Path, out: Path) -> bool:
+    """Copies a model and its encoder to `out`. Returns False where the encoder is one that `predict` fetches."""
+    card = read_card(model)
+    sources = [model]
+    if os.path.lexists(out):
+        if out.is_symlink() or not _is_copy_of(model, out):
+            raise InputError(f"{out} is there already, and is not a copy of this model; give --out another name.")
+        sources.append(out)  # it may by now be the only file that has the encoder
+    encoder = next(filter(None, map(stored_encoder, sources)), {})
+    _write(out, card, read_model_arrays(model) | encoder)
+    return bool(encoder)
+
+
+def _is_copy_of(model: Path, other: Path) -> bool:
+    """Whether `other` is another file that holds the same model, with or without its encoder."""
+    if not other.is_file() or other.samefile(model):
+        return False
+    try:
+        if read_card(other) != read_card(model):
+            return False
+    except InputError:
+        return False
+    ours = read_model_arrays(model)
+    theirs = read_model_arrays(other)
+    return ours.keys() == theirs.keys() and all(ours[name].tobytes() == theirs[name].tobytes() for name in ours)

@@ -41,7 +41,7 @@ def _rows(data: TargetResults, arm: ArmResults, level: str) -> Iterator[Json]:
                 whole = max((pool.answers.positive for pool in pools), key=len)
                 keys = {**data.keys, **arm.keys, "level": level, "group": group, "question": question}
                 known = {"cases": len(whole), "positives": int(whole.sum()), "note": note}
-                yield from (keys | known | figure for figure in _figures(data, pools))
+                yield from (keys | known | figure for figure in pooled_figures(data, pools))
 
 
 def _pools(runs: list[Screened], units: Array, among: list[int] | None) -> list[Cases]:
@@ -56,7 +56,7 @@ def _pools(runs: list[Screened], units: Array, among: list[int] | None) -> list[
     return [Cases(rows, Answers(*parts)) for rows, *parts in joined]
 
 
-def _figures(data: TargetResults, pools: list[Cases]) -> Iterator[Json]:
+def pooled_figures(data: TargetResults, pools: list[Cases]) -> Iterator[Json]:
     each = [_resampled(data, pool) for pool in pools]
     for metric in each[0]:
         value, low, high, _ = data.resampler.interval(mean_of_runs([values[metric] for values in each]))

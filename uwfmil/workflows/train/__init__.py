@@ -1,1 +1,1 @@
-"""`uwfmil train`: a cross-validation, and then one model on all the data."""
+"""`uwfmil train`: a cross-validation, whose heads then become one model."""

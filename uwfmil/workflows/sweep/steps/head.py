@@ -20,6 +20,7 @@ from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.store import ArrayStore
 from uwfmil.migrations.run_outputs import has_held_out
+from uwfmil.mil.saved.label_source import label_source_of
 from uwfmil.workflows.sweep.feature_set import FeatureSet, ResolvedFeatures, missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
@@ -148,6 +149,7 @@ class HeadStep(SweepStep):
             method=here.method,
             problem=Problem(cohort.target.fitted_to(train.labels), train, val, self.seed),
             columns=cohort.columns,
+            labels=label_source_of(cohort, self.target),
             test_rows=np.array(audit.folds[self.fold]["test"]),
             groups=np.array(audit.groups),
             facts=facts,

@@ -1,0 +1,1 @@
+"""`uwfmil predict`: saved models on new images."""

@@ -1,0 +1,117 @@
+"""Finds the models that a path means: one file, a folder of them, or some of a sweep's."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from uwfmil.core.choice import Choice, select_rows
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import DamagedFile
+from uwfmil.core.machine import resolve_device
+from uwfmil.core.spreadsheet import read_csv
+from uwfmil.mil.saved.ensemble import Ensemble, require_alike
+from uwfmil.mil.saved.label_source import LabelSource, label_source_of
+from uwfmil.mil.saved.locations import MODELS, sweeps_holding
+from uwfmil.mil.saved.model_file import ModelCard, read_card
+from uwfmil.report.results.selection import SELECTED
+from uwfmil.workflows.sweep.folder import SweepFolder
+from uwfmil.workflows.sweep.steps.head import HeadStep
+
+RUN_NAME = re.compile(r"seed\d+-fold\d+-")
+
+
+@dataclass(frozen=True)
+class ChosenModels:
+    """The files of the models to predict with, before anything is loaded."""
+
+    files: list[Path]
+    card: ModelCard  # the first's. The others agree with it in all that matters to a prediction
+    labels: LabelSource | None  # None where there is no record of what they were trained on
+
+    def load(self, device: str, weights: str | None) -> Ensemble:
+        return Ensemble(self.files, resolve_device(device), weights or _weights_in_sweep(self.files[0], self.card))
+
+
+def choose_models(path: Path, choice: Choice) -> ChosenModels:
+    files = _model_files(path, choice)
+    cards = [read_card(file) for file in files]
+    require_alike(cards, from_grid=choice.get("variant") == SELECTED)
+    labels = next((card.labels for card in cards if card.labels), None)
+    return ChosenModels(files, cards[0], labels or _labels_in_sweep(files[0]))
+
+
+def _model_files(path: Path, choice: Choice) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"There is no model {path}; give a path from results.csv's model column, or a sweep's folder.")
+
+    folder = path.resolve()
+    for sweep in (folder, *sweeps_holding(folder)):
+        if (sweep / "results.csv").is_file() and (sweep / MODELS).is_dir():
+            files = _current_models(sweep, folder, choice)
+            break
+    else:
+        files = _copied_models(path)
+    if not files:
+        raise InputError(f"{path} holds no finished models; give a path from results.csv's model column.")
+    return files
+
+
+def _current_models(sweep: Path, folder: Path, choice: Choice) -> list[Path]:
+    """Those under `folder` that results.csv names. Others there are of earlier labels or splits."""
+    rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(folder)]
+
+    # The summary lists unfinished encoders and variants too, so a finished one is never taken for the one meant.
+    summary = read_csv(sweep / "summary.csv") if folder == sweep else []
+    if summary:
+        wanted = select_rows(summary, choice)[0]
+        rows = [row for row in rows if all(row.get(column) == wanted.get(column) for column in choice)]
+
+    # With a learning curve, the models are those that had the most labels.
+    max_fraction = max(map(_label_fraction, summary or rows), default=1)
+    rows = [row for row in rows if _label_fraction(row) == max_fraction]
+    if not rows:
+        return []
+    return [sweep / row["model"] for row in select_rows(rows, choice)]
+
+
+def _label_fraction(row: dict[str, str]) -> float:
+    return float(row.get("label_fraction", 1))
+
+
+def _copied_models(folder: Path) -> list[Path]:
+    """A folder copied from a sweep can hold models of earlier labels or splits beside the current ones."""
+    files = sorted(folder.glob("*.safetensors"))
+    runs = [match[0] for match in (RUN_NAME.match(file.name) for file in files) if match]
+    if len(set(runs)) < len(runs):
+        raise InputError(f"{folder} has two models for one seed and fold; keep those that results.csv names.")
+    return files
+
+
+def _weights_in_sweep(model: Path, card: ModelCard) -> str | None:
+    """While a model lies in its sweep, the weights that the sweep pinned serve, with no network."""
+    sweep = SweepFolder.holding(model)
+    if sweep is None:
+        return None
+    plan, _ = sweep.ledger.current()
+    for _, head in plan.steps(HeadStep):
+        weights = head.features.weights
+        if weights.sha256 == card.encoder.sha256 and Path(weights.path).exists():
+            return weights.path
+    return None
+
+
+def _labels_in_sweep(model: Path) -> LabelSource | None:
+    """For a model that does not say what it was trained on. Its sweep still knows."""
+    sweep = SweepFolder.holding(model)
+    if sweep is None:
+        return None
+    name = str(model.resolve().relative_to(sweep.out))
+    with suppress(FileNotFoundError, DamagedFile):  # the sweep's state has been purged
+        plan, _ = sweep.ledger.current()
+        for task, head in plan.steps(HeadStep):
+            if sweep.ledger.result(task.key).get("model") == name:
+                return label_source_of(sweep.cohort(head.cohort).by_target[head.target], head.target)
+    return None

@@ -1,0 +1,122 @@
+"""The files that `predict` writes: its table, its scores and its heatmaps. None replaces a file that is not its own."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from uwfmil.cohort.entries import Entry, Listing
+from uwfmil.cohort.folders import make_picture_folder, without_suffix
+from uwfmil.cohort.settings import Dataset
+from uwfmil.commands.predict.inputs import Truth
+from uwfmil.commands.predict.table import PredictionTable
+from uwfmil.core.errors import InputError
+from uwfmil.core.files import file_name
+from uwfmil.core.keys import key_of
+from uwfmil.core.ownership import OwnFiles
+from uwfmil.core.spreadsheet import write_csv
+from uwfmil.imaging.settings import Images
+from uwfmil.migrations.predictions import is_heatmap, is_predictions_table, is_scores_table
+from uwfmil.mil.saved.ensemble import Ensemble, Prediction
+from uwfmil.targets.base import Target
+
+SCORE_COLUMNS = ("metric", "value", "low", "high", "images")
+HEATMAP_SIZE = 768
+
+
+class TableFiles:
+    """NAME.csv and NAME-scores.csv. Making one checks that both may be written."""
+
+    def __init__(self, out: Path, listing: Listing, spec: Dataset, truth: Truth, target: Target) -> None:
+        if out.is_dir() or out.suffix.lower() != ".csv":
+            raise InputError(f"{out} is not a CSV file's name; give --out one like predictions.csv.")
+        self.table = out
+        self.scores = out.with_name(f"{out.stem}-scores.csv")
+        written = [self.table, self.scores] if truth.labels else [self.table]
+        for path in written:
+            if path.exists() and path.samefile(listing.source):
+                raise InputError(f"{path} is the table of images itself; give --out another name.")
+
+        def recognise(path: Path) -> bool:
+            if path == self.scores:
+                return is_scores_table(path)
+            return is_predictions_table(path, _labels_in_input(listing, spec, truth, target))
+
+        self.own = OwnFiles(out.parent, recognise)
+        self.own.require_replaceable(path.name for path in written)
+        # Other commands record their files too, and a sweep's predictions.csv is not ours to replace.
+        for path in written:
+            if self.own.owns(path.name) and not self._has_our_header(path):
+                raise InputError(f"{path} is another command's, and would be replaced; choose another --out.")
+
+    def _has_our_header(self, path: Path) -> bool:
+        start = b"metric,value," if path == self.scores else b"image,predicted,"
+        with path.open("rb") as file:
+            return file.read(len(start)) == start
+
+    def write(self, table: PredictionTable) -> None:
+        with self.own.writing() as drafts:
+            write_csv(drafts / self.table.name, table.columns, table.rows)
+            if table.scores:
+                rows = [
+                    {"metric": metric, **estimate._asdict(), "images": table.scored}
+                    for metric, estimate in table.scores.items()
+                ]
+                write_csv(drafts / self.scores.name, SCORE_COLUMNS, rows)
+        # An earlier table's scores must not be left beside this one.
+        if not table.scores and self.own.owns(self.scores.name) and self._has_our_header(self.scores):
+            self.scores.unlink()
+
+
+def _labels_in_input(listing: Listing, spec: Dataset, truth: Truth, target: Target) -> dict[str, set[str]]:
+    """By image, as a table shows them. Replacing a table that has only these loses no label."""
+    found: dict[str, set[str]] = {entry.name: set() for entry in listing.entries}
+    label_column = spec.relabelled([entry.label for entry in listing.entries])
+    for index, (entry, text) in enumerate(zip(listing.entries, label_column, strict=True)):
+        labels = [truth.labels.get(index), target.parse(text) if text else None]
+        found[entry.name] |= {str(target.cell(label)) for label in labels if label is not None}
+    return found
+
+
+class HeatmapFiles:
+    """A folder with a picture for each image. Making one checks that they may all be written."""
+
+    def __init__(self, folder: Path, listing: Listing) -> None:
+        self.folder = folder
+        self.listing = listing
+        self.own = OwnFiles(folder, is_heatmap, "--heatmaps")
+        self.own.require_replaceable(map(_heatmap_name, listing.entries))
+
+    @contextmanager
+    def drawing(self, ensemble: Ensemble, images: Images) -> Iterator[Callable[[Entry, Prediction], None]]:
+        """Yields a function that draws one heatmap. They all reach the folder when the block ends."""
+        if not ensemble.has_heatmaps:
+            cause = "has no tiles"
+            if ensemble.card.method.head.pool.shows:
+                cause = "has no attention, and is from a release that drew nothing else"
+            raise InputError(f"This model {cause}; leave --heatmaps out.")
+        make_picture_folder(self.folder)
+        with self.own.writing() as drafts:
+            yield partial(self._draw, drafts, ensemble, images)
+
+    def _draw(self, folder: Path, ensemble: Ensemble, images: Images, entry: Entry, prediction: Prediction) -> None:
+        """Its views side by side, each over its legend."""
+        from uwfmil.report.drawing.heatmaps import VIEWS, backdrop, legend_strip, overlay
+
+        assert prediction.tiles is not None
+        method = ensemble.card.method
+        layout = prediction.layout
+        grey = backdrop(self.listing.path(entry), images, HEATMAP_SIZE)
+        views = []
+        for view in VIEWS[method.head.pool.shows]:
+            picture = overlay(grey, prediction.tiles, layout.coords, method.tiles.size, layout.canvas, view)
+            views.append(np.vstack([picture, legend_strip(view, picture.shape[1])]))
+        Image.fromarray(np.hstack(views)).save(folder / _heatmap_name(entry), "PNG")
+
+
+def _heatmap_name(entry: Entry) -> str:
+    """The hash keeps apart images whose names differ only in what a file's name cannot hold."""
+    return f"{file_name(without_suffix(entry.name))}-{key_of(entry.name)[:6]}.png"
