@@ -9,44 +9,35 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torchmil.models import ABMIL
-from torchmil.utils import Trainer
+from torchmil.utils import Trainer as TorchmilTrainer
 
 from benchmarks import plain
 from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
+from benchmarks.trainers import WIDTH, train_in_order, trainer_for
 from uwfmil.core.machine import resolve_device, reuse_freed_memory
 from uwfmil.features.store import ArrayStore
-from uwfmil.heads.head import Head
-from uwfmil.heads.settings import HeadSettings
-from uwfmil.mil.bags import Bags, windows_of
-from uwfmil.mil.learners import FrozenLearner
-from uwfmil.mil.objective import Objective
-from uwfmil.targets.binary import Binary
+from uwfmil.method import Method
+from uwfmil.mil.examples import CachedFeatures
+from uwfmil.mil.trainer import Trainer
 
-BAGS, WIDTH = 1024, 768
+BAGS = 1024
 
 
-def _ours(setup: Setup, bags: Tensor, labels: np.ndarray, dropout: float) -> FrozenLearner:
+def _ours(setup: Setup, bags: Tensor, labels: np.ndarray, dropout: float) -> Trainer:
     store, hashes = ArrayStore(setup.scratch / "bags"), [f"{number:032}" for number in range(BAGS)]
     with store.writing() as keep:
         for sha256, bag in zip(hashes, bags.cpu().numpy(), strict=True):
             keep(sha256, {"mean": bag, "places": plain.PLACES.numpy()}, {})
-    how = HeadSettings(dropout=dropout, position=0)  # the baselines' bags have it added beforehand too
-    torch.manual_seed(0)
-    held = Bags(store, hashes, "mean", Head(how, WIDTH, 1).to(bags.device))
-    held.hold(np.arange(BAGS))
-    return FrozenLearner(held.head, held, Objective(how, Binary(["0", "1"]), labels, bags.device))
-
-
-def _our_epoch(learner: FrozenLearner, labels: np.ndarray, count: int = BAGS) -> None:
-    for rows in windows_of(np.arange(count)):
-        learner.train(rows, labels[rows], np.random.default_rng(0))
+    # The baselines' bags have their position embedding added beforehand too.
+    method = Method.model_validate({"head": {"dropout": dropout, "position": 0}})
+    return trainer_for(setup, method, CachedFeatures([[sha256] for sha256 in hashes], store, "mean"), labels)
 
 
 def _torchmil_epoch(bags: Tensor, labels: Tensor) -> float:
     model = ABMIL((WIDTH,))
     batches = [TensorDict({"X": bag[None], "Y": label[None]}) for bag, label in zip(bags, labels, strict=True)]
-    trainer = Trainer(
+    trainer = TorchmilTrainer(
         model.to(bags.device),
         torch.optim.Adam(model.parameters(), 1e-3),
         device=str(bags.device),
@@ -63,8 +54,8 @@ def _gap(setup: Setup, bags: Tensor, labels: Tensor) -> float:
     theirs = plain.PlainHead(WIDTH, 1, dropout=0).to(bags.device)
     plain.train_epoch(theirs, torch.optim.Adam(theirs.parameters(), 1e-3), bags, labels, list(range(128)))
     ours = _ours(setup, bags, labels.cpu().numpy(), 0)
-    _our_epoch(ours, labels.cpu().numpy(), 128)
-    outputs = ours.head(bags[-16:], torch.ones(16, 25, dtype=torch.bool, device=bags.device)).outputs
+    train_in_order(ours, 128)
+    outputs = ours.model.head(bags[-16:], torch.ones(16, 25, dtype=torch.bool, device=bags.device)).outputs
     return (outputs - torch.stack([theirs(bag) for bag in bags[-16:]])).abs().max().item()
 
 
@@ -79,8 +70,8 @@ def measure(setup: Setup) -> Iterator[Row]:
     library = _torchmil_epoch(bags, labels)
     reuse_freed_memory()
     torch.set_flush_denormal(True)
-    learner = _ours(setup, bags, labels.cpu().numpy(), 0.3)
-    ours, gap = seconds(lambda: _our_epoch(learner, labels.cpu().numpy())), _gap(setup, bags, labels)
+    trainer = _ours(setup, bags, labels.cpu().numpy(), 0.3)
+    ours, gap = seconds(lambda: train_in_order(trainer, BAGS)), _gap(setup, bags, labels)
     share = share_of_rate(
         BAGS * 4 * 25 * (1 if device.type == "cuda" else 0.7) * WIDTH * 128, ours, device, torch.float32
     )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from benchmarks import plain
 from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
+from benchmarks.trainers import train_in_order, trainer_for
 from benchmarks.weights import plain_timm, vit_b
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
 from uwfmil.core.stop import Stop
@@ -18,12 +19,9 @@ from uwfmil.encoders.positions import sine_cosine
 from uwfmil.features.encode import encode_to_store, read_bag
 from uwfmil.features.prepare import inspect_image
 from uwfmil.features.store import ArrayStore
-from uwfmil.heads.head import Head
-from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Images, Tiles
-from uwfmil.mil.learners import TuningLearner
-from uwfmil.mil.objective import Objective
-from uwfmil.targets.binary import Binary
+from uwfmil.method import Method
+from uwfmil.mil.examples import CachedTokens
 
 BLOCK_MACS = 17.5e9 / 12
 
@@ -60,25 +58,17 @@ def measure(setup: Setup) -> Iterator[Row]:
     )
 
     reuse_freed_memory()
-    encoder, how = (
-        Encoder(weights, device, resolve_precision("auto", device), "paper", blocks=1),
-        HeadSettings(dropout=0),
-    )
+    encoder = Encoder(weights, device, resolve_precision("auto", device), "paper", blocks=1)
     prepared, store = ArrayStore(setup.scratch / "prepared"), ArrayStore(setup.scratch / "tokens")
     with prepared.writing() as keep:
         hashes = [inspect_image(str(path), Images(fast_decode=False), None, keep).facts["sha256"] for path in paths]
     encode_to_store(encoder, prepared, store, hashes, Tiles(), Stop())
-    torch.manual_seed(0)
-    learner = TuningLearner(
-        Head(how, 768, 1).to(device),
-        encoder.tail("cls"),
-        lambda rows: (read_bag(store, hashes[row], "tokens") for row in rows),
-        Objective(how, Binary(["0", "1"]), labels, device),
-        5e-5,
-    )
-    ours = seconds(lambda: learner.train(np.arange(len(paths)), labels, np.random.default_rng(0)), 2)
+    method = Method.model_validate({"head": {"dropout": 0}, "encode": {"pooling": "cls"}, "finetune": {"blocks": 1}})
+    trainer = trainer_for(setup, method, CachedTokens([[sha256] for sha256 in hashes], store), labels, encoder)
+    ours = seconds(lambda: train_in_order(trainer, len(paths)), 2)
+    assert trainer.model.tail is not None
     with torch.no_grad():
-        tuned = learner.tail(read_bag(store, hashes[0], "tokens")[0].to(device))
+        tuned = trainer.model.tail(read_bag(store, hashes[0], "tokens")[0].to(device))
         agreement = torch.cosine_similarity(tuned, vit(tiles[0])).mean().item()
     share = share_of_rate(6 * BLOCK_MACS * 25 * len(paths), ours, device, encoder.dtype)
     check = f"tuned features' cosine {agreement:.4f}; {share}"

@@ -10,10 +10,12 @@ from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import offsets
 
-MOST_TILES = 25_000
+MAX_TILES = 25_000
 
 
 class Method(Settings):
+    """All that decides a prediction, apart from the data and the encoder's weights."""
+
     images: Images = Images()
     tiles: Tiles = Field(Tiles(), validate_default=True)
     encode: Encoding = Encoding()
@@ -28,17 +30,31 @@ class Method(Settings):
             return tiles
         return tiles.resolved(info.data["images"])
 
+    @property
+    def tunes_encoder(self) -> bool:
+        """Whether some of the encoder's blocks train with the head."""
+        return self.finetune.blocks > 0
+
     @model_validator(mode="after")
-    def _feasible(self) -> Self:
-        if self.images.size != "native" and self.tiles.size > self.images.size:
+    def _tiles_fit(self) -> Self:
+        if self.images.size == "native":
+            return self
+        if self.tiles.size > self.images.size:
             raise ValueError("tiles.size is larger than images.size; make the tiles smaller")
-        if self.images.size != "native" and (tiles := len(offsets(self.images.size, self.tiles)) ** 2) > MOST_TILES:
-            raise ValueError(f"an image would have {tiles:,} tiles, over the limit of {MOST_TILES:,}; make them larger")
-        if self.finetune.blocks and (self.head.is_ridge or self.head.standardise):
+        tiles = len(offsets(self.images.size, self.tiles)) ** 2
+        if tiles > MAX_TILES:
+            raise ValueError(f"an image would have {tiles:,} tiles, over the limit of {MAX_TILES:,}; make them larger")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_tuned(self) -> Self:
+        if not self.tunes_encoder:
+            return self
+        if self.head.standardise or not self.head.solver.uses_gradients:
             raise ValueError(
                 "ridge regression and head.standardise need fixed features; use the paper's recipe to fine-tune"
             )
-        if self.finetune.blocks and self.encode.depths > 1:
+        if self.encode.depths > 1:
             raise ValueError("encode.depths joins frozen features; leave it out to fine-tune")
         return self
 
@@ -53,10 +69,11 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 
 def dotted(method: Method) -> dict[str, Any]:
+    """Every setting, by a name like head.epochs."""
     return {f"{section}.{name}": value for section, values in method for name, value in values}
 
 
 def departures(method: Method, base: Method | None = None) -> dict[str, Any]:
     """The settings that differ from `base`, or else from the paper's."""
-    usual = dotted(base or Method())
-    return {name: value for name, value in dotted(method).items() if value != usual[name]}
+    defaults = dotted(base or Method())
+    return {name: value for name, value in dotted(method).items() if value != defaults[name]}

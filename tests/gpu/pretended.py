@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from bag_files import parameters, trainer, write_bags
+from bag_files import parameters, trainer, tuning_trainer, write_bags
 from pretend_cuda import Graph, pretend_cuda
 from pretexts import metrics, shaken, timm_start, tiny_pretext
-from support import CLASSES, SMALL, noise, pinned, predictions, status, target, uwfmil
+from support import CLASSES, SMALL, noise, pinned, predictions, status, uwfmil
 
 from uwfmil import load_model
 from uwfmil.cluster import local
@@ -24,13 +24,9 @@ from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder, Tail
 from uwfmil.features.encode import BATCH, encode_bags
-from uwfmil.heads.head import Head
-from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import cut
-from uwfmil.mil import replay
-from uwfmil.mil.learners import TuningLearner
-from uwfmil.mil.objective import Objective
+from uwfmil.mil.fast_head import replay
 from uwfmil.pretrain.loop.cuda_graph import GraphedSums
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.loop.trainer import Pretrainer
@@ -57,9 +53,9 @@ def in_this_process(monkeypatch):
 
 def first_window(pooling="attention", **changes):
     files, problem = write_bags("graded", ragged=True)
-    learner = trainer(files, problem, device="cuda", pooling=pooling, **changes).learner
-    learner.train(problem.train.rows[:64], problem.train.labels[:64], np.random.default_rng(0))
-    return learner
+    ours = trainer(files, problem, device="cuda", pooling=pooling, **changes)
+    ours.train_window(problem.train.rows[:64], problem.train.labels[:64], np.random.default_rng(0))
+    return ours
 
 
 @pytest.mark.parametrize("pooling", ["attention", "gated", "transformer", "max"])
@@ -78,18 +74,18 @@ def test_a_stale_or_failed_graph_gives_way_to_the_plain_step(fault, monkeypatch)
 
     def stale(self, inputs):
         static, _ = self.graphs[inputs[0].shape]
-        return replayed(self, (*inputs[:3], static[3]))  # the class weights, which change little
+        return replayed(self, inputs._replace(weights=static.weights))  # the class weights, which change little
 
     real, replayed = replay.capture, replay.Replayer._replay
     monkeypatch.setattr(replay, "capture", capture)
     monkeypatch.setattr(replay.Replayer, "_replay", stale)
     files, problem = write_bags("graded", ragged=True)
     cpu = trainer(files, problem)
-    cpu.learner.train(problem.train.rows[:64], problem.train.labels[:64], np.random.default_rng(0))
+    cpu.train_window(problem.train.rows[:64], problem.train.labels[:64], np.random.default_rng(0))
     with pretend_cuda():
-        learner = first_window()
-        found = [parameter.detach().cpu() for parameter in learner.head.parameters()]
-    assert not learner.replayer.trusted
+        ours = first_window()
+        found = parameters(ours)
+    assert not ours.replayer.trusted
     torch.testing.assert_close(found[-2:], parameters(cpu)[-2:], atol=1e-3, rtol=0)
 
 
@@ -118,14 +114,12 @@ def test_fine_tuning_halves_its_tiles_and_takes_the_same_steps(encoder, monkeypa
         return whole(self, tokens)
 
     def tuned():
-        frozen = Encoder(pinned(str(encoder)), device := torch.device("cuda"), "fp32", "paper", blocks=1)
+        frozen = Encoder(pinned(str(encoder)), torch.device("cuda"), "fp32", "paper", blocks=1)
         bag = frozen(torch.from_numpy(np.stack(tiles)))["tokens"].cpu(), layout.positions
-        torch.manual_seed(0)
-        head, labels = Head(HeadSettings(), 96, 1).to(device), np.arange(2)
-        objective = Objective(head.how, target("binary", 2), labels, device)
-        learner = TuningLearner(head, frozen.tail("mean"), lambda rows: (bag for _ in rows), objective, 1e-5)
-        learner.train(labels, labels, np.random.default_rng(0))
-        return learner.optimisers[1].flat_gradient.cpu(), next(iter(learner.windows(labels))).x.cpu()
+        ours = tuning_trainer(frozen, [bag, bag], 1e-5)
+        ours.train_window(*ours.problem.train, np.random.default_rng(0))
+        gradient = torch.cat([parameter.grad.flatten().cpu() for parameter in ours.model.tail.blocks.parameters()])
+        return gradient, next(ours.model.head_inputs(ours.bags.read([0]))).x.cpu()
 
     with pretend_cuda():
         expected = tuned()

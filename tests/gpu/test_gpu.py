@@ -23,8 +23,8 @@ def test_the_graph_is_trusted_and_trains_as_the_cpu_does(pooling):
     files, problem = write_bags("graded", ragged=True)
     cpu, gpu = (trainer(files, problem, device=device, pooling=pooling, epochs=1) for device in ("cpu", "cuda"))
     cpu.fit(), gpu.fit()
-    assert gpu.learner.replayer.trusted
-    assert gpu.learner.replayer.graphs
+    assert gpu.replayer.trusted
+    assert gpu.replayer.graphs
     torch.testing.assert_close(parameters(gpu)[-2:], parameters(cpu)[-2:], atol=2e-3, rtol=0)
 
 

@@ -30,7 +30,7 @@ def test_a_pooling_is_refused_until_it_is_registered_and_then_trains(monkeypatch
     ours = trainer(*write_bags("binary"), pooling="min", epochs=1)
     assert len(ours.fit().about["history"]) == 1
     x = torch.randn(1, 3, 24)
-    assert torch.equal(ours.learner.head(x, torch.tensor([[True, True, False]])).vectors, x[:, :2].amin(dim=1))
+    assert torch.equal(ours.model.head(x, torch.tensor([[True, True, False]])).vectors, x[:, :2].amin(dim=1))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from support import score, target
 
 from uwfmil.stats.bootstrap import Resampler, holm
 from uwfmil.stats.bootstrap import Tested as Predictions
-from uwfmil.stats.decision import best_threshold, fit_decision, log_loss
+from uwfmil.stats.decision import best_threshold, fit_decision
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.ridge import fit_ridge
 
@@ -67,7 +67,8 @@ def test_calibration_undoes_overconfidence():
     truth = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
     plain, scaled = (fit_decision(4 * logits, truth, 3, ordinal=False, calibrate=c) for c in (False, True))
     assert scaled.temperature == pytest.approx(4, rel=0.1)
-    assert log_loss(scaled.probabilities(4 * logits), truth) < log_loss(plain.probabilities(4 * logits), truth)
+    scaled_loss, plain_loss = (reference.log_loss(truth, each.probabilities(4 * logits)) for each in (scaled, plain))
+    assert scaled_loss < plain_loss
 
 
 def test_cut_points_give_each_grade_its_share():
@@ -101,7 +102,7 @@ def test_ridge_past_its_row_limit_reads_each_row_once_and_still_fits_them_all(mo
     rng, asked = np.random.default_rng(0), []
     x, groups = rng.normal(1e6, 2, (300, 16)), np.arange(300) // 2
     y = x[:, :2] - 1e6 + rng.normal(size=(300, 2))
-    ours = fit_ridge(lambda rows: asked.append(rows) or x[rows], y, groups, most_rows=50)
+    ours = fit_ridge(lambda rows: asked.append(rows) or x[rows], y, groups, max_rows=50)
     assert sorted(np.concatenate(asked)) == list(range(300)) and max(map(len, asked)) == len(ours.rows) == 50
     standard, left_out = (x - x.mean(axis=0)) / x.std(axis=0), groups == groups[ours.rows[0]]
     whole = Ridge(ours.penalty).fit(standard, y)

@@ -19,8 +19,8 @@ from uwfmil.heads.settings import HeadSettings
 from uwfmil.method import RECIPES
 from uwfmil.mil.saved.out_of_distribution import fit_ood_detector
 from uwfmil.stats.bootstrap import Resampler
-from uwfmil.stats.calibration import calibration, recalibrated
-from uwfmil.stats.decision import Decision
+from uwfmil.stats.calibration import calibration
+from uwfmil.stats.decision import Decision, recalibrated
 from uwfmil.stats.screening import Answers, net_benefit, threshold_for, worst_of_each
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from bag_files import TRAIN, VAL, parameters, trainer, write_bags
+from bag_files import TRAIN, VAL, parameters, ridge_on_unseen, trainer, write_bags
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
@@ -21,10 +21,8 @@ from uwfmil.cohort.synthetic import GRADES
 from uwfmil.cohort.tables import read_table
 from uwfmil.core.errors import InputError
 from uwfmil.core.spreadsheet import read_csv, write_csv
-from uwfmil.method import RECIPES
-from uwfmil.mil.fit import Part, Problem, solve_ridge
-from uwfmil.mil.learners import apply_head
-from uwfmil.mil.updates import autograd_step
+from uwfmil.mil.problem import Part
+from uwfmil.mil.trainer import Trainer
 from uwfmil.stats.decision import best_f1_threshold
 from uwfmil.stats.metrics import Scored
 from uwfmil.targets.multilabel import Multilabel
@@ -97,7 +95,8 @@ def relabelled(kind):
     grades = np.r_[problem.train.labels, problem.val.labels]
     labels = 500 + 40.0 * grades if kind == "regression" else np.c_[grades > 0, grades > 1].astype(int)
     goal = (Regression([]) if kind == "regression" else Multilabel(["a", "b"])).fitted_to(labels[:TRAIN])
-    return files, Problem(goal, *(Part(rows, labels[rows]) for rows in (np.arange(TRAIN), TRAIN + np.arange(VAL))), 0)
+    train, val = (Part(rows, labels[rows]) for rows in (np.arange(TRAIN), TRAIN + np.arange(VAL)))
+    return files, problem._replace(target=goal, train=train, val=val)
 
 
 @pytest.mark.parametrize("kind", ["regression", "multilabel"])
@@ -107,12 +106,7 @@ def test_both_heads_learn_it_and_the_best_epoch_is_kept(kind):
     fitted = trainer(files, problem, epochs=12, learning_rate=3e-3, position=0, dropout=0).fit()
     scores = [line["val_score"] for line in fitted.about["history"]]
     assert scores[fitted.about["best_epoch"] - 1] == (min if kind == "regression" else max)(scores)
-    learner, unseen = trainer(files, problem, hold=False, **RECIPES["strong"]["head"]).learner, problem.val
-    blind = problem._replace(val=Part(unseen.rows[:0], unseen.labels[:0]))
-    decision = solve_ridge(learner.head, learner.bags, blind, np.arange(len(files))).decision
-    ridge = problem.target.score(
-        decision.scored(apply_head(learner.head, learner.windows(unseen.rows)).outputs, unseen.labels)
-    )
+    ridge = problem.target.score(ridge_on_unseen(files, problem))
     if kind == "regression":  # the mean is 26 out
         assert max(min(scores), ridge["mae"]) < 14
     else:
@@ -121,15 +115,15 @@ def test_both_heads_learn_it_and_the_best_epoch_is_kept(kind):
 
 @pytest.mark.parametrize("kind", ["regression", "multilabel"])
 def test_the_written_out_gradient_is_autograds(kind):
-    fast, plain = (trainer(*relabelled(kind), epochs=1) for _ in range(2))
-    plain.learner.step = autograd_step(plain.learner.head, plain.learner.objective, *plain.learner.optimisers)
+    fast = trainer(*relabelled(kind), epochs=1)
+    plain = trainer(fast.bags, fast.problem, kind=Trainer, epochs=1)
     fast.fit(), plain.fit()
     torch.testing.assert_close(parameters(fast), parameters(plain), atol=5e-4, rtol=0)
 
 
 def test_each_label_is_weighted_by_its_own_rarity():
     training = np.array([[1, 1], [0, 1], [0, 1], [0, 0]])
-    assert Multilabel(["a", "b"]).balance(training)(training[:2]).tolist() == [[2, 4 / 6], [4 / 6, 4 / 6]]
+    assert Multilabel(["a", "b"]).loss_weights(training)(training[:2]).tolist() == [[2, 4 / 6], [4 / 6, 4 / 6]]
 
 
 @pytest.fixture(scope="module")

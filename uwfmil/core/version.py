@@ -8,11 +8,11 @@ from pathlib import Path
 __version__ = "0.1.0"
 
 # Raise a format's number when its layout changes, and go on reading the older ones.
-FORMATS = {"study": 1, "profile": 1, "shards": 2, "checkpoint": 2, "encoder": 2, "model": 3, "state": 2}
+FORMATS = {"study": 1, "profile": 1, "shards": 2, "checkpoint": 3, "encoder": 2, "model": 3, "state": 2}
 
 # Raise a stage's number when a fix changes its results: it is part of that stage's keys.
 # "decode" is in task keys alone: each file is hashed again, and only those whose `content_hash` changed are redone.
-REVISIONS = {"decode": 2, "prepare": 1, "split": 2, "encode": 1, "head": 1, "shard": 1}
+REVISIONS = {"decode": 2, "prepare": 1, "split": 2, "encode": 1, "head": 1, "calibration": 2, "shard": 1}
 
 
 PACKAGE = Path(__file__).parents[1]

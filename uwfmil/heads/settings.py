@@ -1,33 +1,34 @@
 """The settings of a head."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from uwfmil.core.config import Count, Rate, Settings, SmallCount, one_of
+from uwfmil.core.config import Count, Rate, Settings, SmallCount, added, one_of
 from uwfmil.heads.pooling.base import Pooling
 from uwfmil.heads.pooling.registry import POOLINGS
-
-RIDGE_IGNORES = ("width", "dropout", "learning_rate", "class_weights", "epochs", "patience")
+from uwfmil.heads.solvers import SOLVERS, Solver
 
 
 class HeadSettings(Settings):
+    """A study's [head] table: how a bag is pooled, and how the head is fitted."""
+
     pooling: Annotated[str, one_of(POOLINGS)] = "attention"
-    objective: Literal["classes", "ordinal", "ridge"] = "classes"
+    objective: Annotated[str, one_of(SOLVERS)] = "classes"
     width: SmallCount = 128
     position: Annotated[float, Field(ge=0, le=1000)] = 1.0
     standardise: bool = False
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
     learning_rate: Rate = 1e-3
+    batch_size: SmallCount = added(1)
     class_weights: bool = True
     epochs: Count = 100
     patience: Count = 15
     calibrate: bool = False
 
     @property
-    def is_ridge(self) -> bool:
-        """Solved in closed form, where the others are trained."""
-        return self.objective == "ridge"
+    def solver(self) -> Solver:
+        return SOLVERS[self.objective]
 
     @property
     def pool(self) -> Pooling:
@@ -35,8 +36,8 @@ class HeadSettings(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.is_ridge and self.pool.has_attention:
-            raise ValueError('ridge regression cannot learn a pooling; set head.pooling = "mean-max"')
+        if self.pool.has_attention and not self.solver.uses_gradients:
+            raise ValueError(f'{self.solver.phrase} cannot learn a pooling; set head.pooling = "mean-max"')
         if self.width % self.pool.width_step:
             raise ValueError(f"for {self.pooling} pooling, make head.width a multiple of {self.pool.width_step}")
         return self

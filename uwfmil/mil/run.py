@@ -1,6 +1,9 @@
-"""One run: trains a head on one fold, and leaves its model and its outputs."""
+"""One run: fits a model on one fold, tests it, and writes the model and its outputs."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,63 +12,140 @@ import torch
 
 from uwfmil.core.arrays import Array, write_arrays
 from uwfmil.core.errors import WorkError
-from uwfmil.features.encode import read_layout
-from uwfmil.features.prepare import read_pixels
-from uwfmil.imaging.tiles import Layout, cut
-from uwfmil.mil.fit import Checkpointing
-from uwfmil.mil.learners import Applied, apply_head
-from uwfmil.mil.saved.model_file import save_model
-from uwfmil.mil.training import Run, training_of
+from uwfmil.core.files import Json
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.weights import Weights
+from uwfmil.features.encode import stored_kind
+from uwfmil.features.store import ArrayStore
+from uwfmil.mil.examples import BagSource, CachedFeatures, CachedTokens, ComputedTokens
+from uwfmil.mil.fitting import fit
+from uwfmil.mil.model import MilModel
+from uwfmil.mil.problem import Checkpointing, Fitted, Problem
+from uwfmil.mil.saved.label_source import LabelSource
+from uwfmil.mil.saved.model_file import ModelCard, save_model
+from uwfmil.mil.saved.out_of_distribution import MAX_IMAGES, fit_ood_detector, mean_features
+from uwfmil.stats.decision import Decider
 
-MOST_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
+MAX_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
 
 
-def execute(run: Run, saving: Checkpointing, model_path: Path, outputs_path: Path, encoder_at: Path | None) -> None:
-    training = training_of(run)
-    decision, held_out, about = training.fit(saving)
-    step, model = math.ceil(len(run.test_rows) / MOST_VECTORS), training.arrays()
-    applied = apply_head(training.head, training.windows(run.test_rows), step=step, usual=model.get("usual"))
-    if not np.isfinite(applied.outputs).all():
+@dataclass(frozen=True)
+class Run:
+    """All that one encoder, variant, seed and fold needs. A row is an example's number in its cohort."""
+
+    problem: Problem
+    test_rows: Array  # with no labels, so that nothing here can learn from them
+    image_facts: Sequence[Sequence[Json]]  # for each example, the hashes and size of each of its images
+    columns: list[str]  # those that --target named
+    labels: LabelSource
+    weights: Weights
+    precision: str
+    prepared: ArrayStore
+    features: ArrayStore | None  # None where fine-tuning computes the frozen blocks again in each epoch
+    load_encoder: Callable[[], Encoder]
+    device: torch.device
+
+    @cached_property
+    def hashes(self) -> list[list[str]]:
+        """For each example, the hash of each of its images."""
+        return [[facts["sha256"] for facts in images] for images in self.image_facts]
+
+    @property
+    def seen_rows(self) -> Array:
+        """The examples that the model trains or is validated on."""
+        return np.concatenate([self.problem.train.rows, self.problem.val.rows])
+
+    def facts_of(self, rows: Iterable[int]) -> list[Json]:
+        """Those of every image of these examples."""
+        return [facts for row in rows for facts in self.image_facts[row]]
+
+    def card(self, decision: Decider) -> ModelCard:
+        return ModelCard(
+            method=self.problem.method,
+            classes=self.problem.target.classes,
+            task=self.problem.target.task,
+            labels=self.labels,
+            decision=asdict(decision),  # type: ignore[call-overload]
+            encoder=self.weights,
+            precision=self.precision,
+        )
+
+
+def execute(
+    run: Run, checkpointing: Checkpointing, model_path: Path, outputs_path: Path, encoder_at: Path | None
+) -> None:
+    method = run.problem.method
+    encoder = run.load_encoder() if method.tunes_encoder else None
+    bags = _open_bags(run, encoder)
+    first_bag = next(bags.read(run.problem.train.rows[:1]))
+    torch.manual_seed(run.problem.seed)
+    model = MilModel.untrained(method, run.problem.target, first_bag.tiles.shape[-1], encoder, run.device)
+
+    fitted = fit(model, bags, run.problem, checkpointing)
+
+    # A sample of the training examples tells what an ordinary one looks like.
+    sample = np.sort(np.random.default_rng(0).permutation(run.seen_rows)[:MAX_IMAGES])
+    if method.head.pool.shows == "evidence":
+        model.mean_vector = model.vectors(bags.read(sample)).mean(axis=0)
+    summaries = torch.stack([mean_features(bag.tiles) for bag in bags.read(sample)])
+    detector = fit_ood_detector(summaries, run.problem.groups[sample])
+
+    outputs = _test(run, model, bags, fitted)
+
+    card = run.card(fitted.decision)
+    model_arrays = model.arrays()
+    if detector:
+        model_arrays |= detector.arrays()
+    save_model(model_path, card, model_arrays, run.facts_of(run.seen_rows), encoder_at)
+    write_arrays(outputs_path, outputs, fitted.about | {"decision": card.decision} | _provenance(run))
+    checkpointing.path.unlink(missing_ok=True)
+
+
+def _open_bags(run: Run, tuned_encoder: Encoder | None) -> BagSource:
+    method = run.problem.method
+    if tuned_encoder and run.features is None:
+        return ComputedTokens(run.hashes, run.prepared, tuned_encoder, method.tiles)
+    assert run.features is not None
+    if tuned_encoder:
+        return CachedTokens(run.hashes, run.features)
+    any_image = run.hashes[run.problem.train.rows[0]][0]
+    kind = stored_kind(run.features, any_image, method.encode, run.weights)
+    return CachedFeatures(run.hashes, run.features, kind)
+
+
+def _test(run: Run, model: MilModel, bags: BagSource, fitted: Fitted) -> dict[str, Array]:
+    """The arrays of the run's outputs file, which the report reads."""
+    vector_step = math.ceil(len(run.test_rows) / MAX_VECTORS)
+    outputs, vectors, tile_scores = model.predict(bags.read(run.test_rows), vector_step)
+    if not np.isfinite(outputs).all():
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")
-    card = run.card(decision)
-    save_model(model_path, card, model, (run.facts[row] for row in run.seen), encoder_at)
+    decision, held_out, _ = fitted
     arrays = {
-        "outputs": applied.outputs,
-        "probabilities": decision.probabilities(applied.outputs),
-        "predicted": decision.predicted(applied.outputs),
-        "held_places": held_out.places,
+        "outputs": outputs,
+        "probabilities": decision.probabilities(outputs),
+        "predicted": decision.predicted(outputs),
+        "held_places": held_out.indices,
         "held_outputs": held_out.outputs,
         "held_probabilities": decision.probabilities(held_out.outputs),
         "held_predicted": decision.predicted(held_out.outputs),
-        "vectors": applied.vectors,
-        "vector_places": np.arange(0, len(run.test_rows), step),
+        "vectors": vectors,
+        "vector_places": np.arange(0, len(run.test_rows), vector_step),
     }
-    made_with = {
-        "decision": card.decision,
+    if tile_scores:
+        layouts = bags.layouts(run.test_rows)
+        # All the bags' tiles lie end to end, and `counts` parts them again.
+        arrays["counts"] = np.array([len(scores) for scores in tile_scores])
+        arrays[run.problem.method.head.pool.shows] = np.concatenate(tile_scores)
+        arrays["coords"] = np.concatenate([layout.coords for layout in layouts])
+        arrays["black"] = np.concatenate([layout.black for layout in layouts])
+        arrays["canvas"] = np.stack([layout.canvas for layout in layouts])
+    return arrays
+
+
+def _provenance(run: Run) -> Json:
+    return {
         "precision": run.precision,
         "weights": run.weights.sha256,
         "device": torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else "CPU",
         "versions": {name: version(name) for name in ("torch", "timm", "numpy")},
-    }
-    write_arrays(outputs_path, arrays | _tile_arrays(run, applied), about | made_with)
-    saving.path.unlink(missing_ok=True)
-
-
-def _layouts(run: Run) -> list[Layout]:
-    if run.features:
-        return [read_layout(run.features, sha256) for sha256 in run.hashes(run.test_rows)]
-    return [cut(read_pixels(run.prepared, sha256), run.method.tiles)[1] for sha256 in run.hashes(run.test_rows)]
-
-
-def _tile_arrays(run: Run, applied: Applied) -> dict[str, Array]:
-    """All the bags end to end, with `counts` to part them again."""
-    if not applied.tiles:
-        return {}
-    layouts = _layouts(run)
-    return {
-        "counts": np.array([len(values) for values in applied.tiles]),
-        run.method.head.pool.shows: np.concatenate(applied.tiles),
-        "coords": np.concatenate([layout.coords for layout in layouts]),
-        "black": np.concatenate([layout.black for layout in layouts]),
-        "canvas": np.stack([layout.canvas for layout in layouts]),
     }

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.messages import interval_text, score_text
-from uwfmil.heads.settings import RIDGE_IGNORES
 from uwfmil.method import dotted
 from uwfmil.report.results.clinical import Cases, pooled_figures
 from uwfmil.report.results.collected import TargetResults
@@ -138,6 +137,6 @@ def _limits(data: TargetResults, points: Mapping[str, OperatingPoint]) -> list[s
 
 def _settings_table(data: TargetResults) -> TextTable:
     method = data.arms[0].method
-    unused = [f"head.{name}" for name in RIDGE_IGNORES] if method.head.is_ridge else []
+    unused = [f"head.{name}" for name in method.head.solver.ignored_settings]
     rows = [[name, str(value).lower()] for name, value in dotted(method).items() if name not in unused]
     return TextTable("", "", ["Setting", "Value"], rows, labels=2)

@@ -1,19 +1,20 @@
 """Ridge regression whose penalty is chosen by leaving out one patient at a time, in closed form."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from uwfmil.core.arrays import Array
 
-# Times the number of features, which is the scale of a standardised row's squared length.
+# Each is multiplied by the number of features, which is the scale of a standardised row's squared length.
 PENALTIES = np.geomspace(1e-3, 30, 19)
-BLOCK = 2048
+BLOCK = 2048  # rows that are worked on at once
 
 
 class Ridge(NamedTuple):
+    """A fitted regression, and what it gave for the rows that were left out."""
+
     weight: Array  # [outputs, features], on the features as they were given
     bias: Array
     penalty: float
@@ -22,47 +23,59 @@ class Ridge(NamedTuple):
 
 
 class _Spectrum(NamedTuple):
-    """For standardised features X and centred targets Y."""
+    """The eigendecomposition of XᵀX, for standardised features X and centred targets Y. It serves every penalty."""
 
-    mean: Array
+    mean: Array  # with `scale`, what standardised the features
     scale: Array
-    energy: Array  # the eigenvalues of XᵀX
-    basis: Array  # and its eigenvectors
-    projected: Array  # XᵀY in that basis
+    eigenvalues: Array  # [components]
+    eigenvectors: Array  # [features, components]
+    projected: Array  # [components, outputs]: XᵀY in the eigenvectors' basis
 
 
-def fit_ridge(read: Callable[[Array], Array], targets: Array, groups: Array, most_rows: int = 10_000) -> Ridge:
-    """`read` gives the features of some rows. Each row is read once, and about `most_rows` of them are held."""
-    rows, centred = _whole_groups(groups, most_rows), targets - targets.mean(axis=0)
-    sample, rest = read(rows), np.setdiff1d(np.arange(len(targets)), rows)
-    if len(rest) or len(rows) >= sample.shape[1]:
-        streamed = ((read(rest[part]), centred[rest[part]]) for part in _parts(len(rest)))
-        held = ((sample[part], centred[rows[part]]) for part in _parts(len(rows)))
-        spectrum = _of_many_rows(chain(held, streamed), sample.mean(axis=0, dtype=np.float64), targets.shape)
+def fit_ridge(read: Callable[[Array], Array], targets: Array, groups: Array, max_rows: int = 10_000) -> Ridge:
+    """`read` gives the features of some rows. Each row is read once, and about `max_rows` of them are held.
+
+    Every row trains. Only those that are held take turns to be left out.
+    """
+    centred = targets - targets.mean(axis=0)
+    rows = _sample_whole_groups(groups, max_rows)
+    features = read(rows)
+    other_rows = np.setdiff1d(np.arange(len(targets)), rows)
+
+    def every_block() -> Iterator[tuple[Array, Array]]:
+        for block in _blocks(len(rows)):
+            yield features[block], centred[rows[block]]
+        for block in _blocks(len(other_rows)):
+            yield read(other_rows[block]), centred[other_rows[block]]
+
+    if len(other_rows) or len(rows) >= features.shape[1]:
+        spectrum = _spectrum_of_many_rows(every_block(), features.mean(axis=0, dtype=np.float64), targets.shape)
     else:
-        spectrum = _of_few_rows(sample, centred)
-    mean, scale, energy, basis, projected = spectrum
-    coordinates = np.concatenate([(sample[part] - mean) / scale @ basis for part in _parts(len(rows))])
-    blocks = _blocks_by_size(groups[rows])
+        spectrum = _spectrum_of_few_rows(features, centred)
+    mean, scale, eigenvalues, eigenvectors, projected = spectrum
+    # [rows, components]
+    coordinates = np.concatenate([(features[block] - mean) / scale @ eigenvectors for block in _blocks(len(rows))])
+    groups_by_size = _groups_by_size(groups[rows])
 
     def held_out_errors(penalty: float) -> Array:
-        shrink = 1 / (energy + penalty)
-        residuals = centred[rows] - coordinates @ (shrink[:, None] * projected)
+        shrinkage = 1 / (eigenvalues + penalty)
+        residuals = centred[rows] - coordinates @ (shrinkage[:, None] * projected)
         errors = np.empty_like(residuals)
-        for block in blocks:
-            # A group's errors, had it been left out, are (I - H)⁻¹ times its residuals.
-            own = coordinates[block]
-            leverage = (own * shrink) @ own.transpose(0, 2, 1) + 1 / len(targets)
-            errors[block] = np.linalg.solve(np.eye(block.shape[1]) - leverage, residuals[block])
+        for members in groups_by_size:
+            # Had a group been left out, its errors would be (I - H)⁻¹ times its residuals. H is its leverage.
+            own = coordinates[members]  # [groups, size, components]
+            leverage = (own * shrinkage) @ own.transpose(0, 2, 1) + 1 / len(targets)
+            errors[members] = np.linalg.solve(np.eye(members.shape[1]) - leverage, residuals[members])
         return errors
 
-    trials = {float(penalty): held_out_errors(penalty) for penalty in PENALTIES * len(mean)}
-    penalty = min(trials, key=lambda trial: float((trials[trial] ** 2).sum()))
-    weight = (basis @ (projected / (energy + penalty)[:, None])).T / scale
-    return Ridge(weight, targets.mean(axis=0) - weight @ mean, penalty, rows, targets[rows] - trials[penalty])
+    errors = {float(penalty): held_out_errors(penalty) for penalty in PENALTIES * len(mean)}
+    penalty = min(errors, key=lambda each: float((errors[each] ** 2).sum()))
+    weight = (eigenvectors @ (projected / (eigenvalues + penalty)[:, None])).T / scale
+    bias = targets.mean(axis=0) - weight @ mean
+    return Ridge(weight, bias, penalty, rows, targets[rows] - errors[penalty])
 
 
-def _parts(count: int) -> list[slice]:
+def _blocks(count: int) -> list[slice]:
     return [slice(start, start + BLOCK) for start in range(0, count, BLOCK)]
 
 
@@ -71,20 +84,26 @@ def _floored(spread: Array) -> Array:
     return np.maximum(spread, max(0.05 * float(spread.mean()), 1e-12))
 
 
-def _of_few_rows(features: Array, targets: Array) -> _Spectrum:
+def _spectrum_of_few_rows(features: Array, targets: Array) -> _Spectrum:
     """Through XXᵀ, which is then the smaller matrix."""
-    mean, scale = features.mean(axis=0, dtype=np.float64), _floored(features.std(axis=0, dtype=np.float64))
+    mean = features.mean(axis=0, dtype=np.float64)
+    scale = _floored(features.std(axis=0, dtype=np.float64))
     x = (features - mean) / scale
-    energy, left = np.linalg.eigh(x @ x.T)
-    kept = energy > 1e-10 * max(energy[-1], 1)
-    basis = x.T @ left[:, kept] / np.sqrt(energy[kept])
-    return _Spectrum(mean, scale, energy[kept], basis, basis.T @ (x.T @ targets))
+    eigenvalues, row_vectors = np.linalg.eigh(x @ x.T)
+    kept = eigenvalues > 1e-10 * max(eigenvalues[-1], 1)
+    eigenvectors = x.T @ row_vectors[:, kept] / np.sqrt(eigenvalues[kept])
+    return _Spectrum(mean, scale, eigenvalues[kept], eigenvectors, eigenvectors.T @ (x.T @ targets))
 
 
-def _of_many_rows(blocks: Iterable[tuple[Array, Array]], origin: Array, shape: tuple[int, ...]) -> _Spectrum:
+def _spectrum_of_many_rows(
+    blocks: Iterable[tuple[Array, Array]], origin: Array, targets_shape: tuple[int, ...]
+) -> _Spectrum:
     """In one pass. The sums are taken about an `origin` near the mean, so that centring them loses no digits."""
-    (count, outputs), width = shape, len(origin)
-    total, gram, moment = np.zeros(width), np.zeros((width, width)), np.zeros((width, outputs))
+    count, outputs = targets_shape
+    width = len(origin)
+    total = np.zeros(width)
+    gram = np.zeros((width, width))  # XᵀX
+    moment = np.zeros((width, outputs))  # XᵀY
     for features, targets in blocks:
         x = features - origin
         total += x.sum(axis=0)
@@ -92,18 +111,21 @@ def _of_many_rows(blocks: Iterable[tuple[Array, Array]], origin: Array, shape: t
         moment += x.T @ targets
     gram -= np.outer(total, total) / count
     scale = _floored(np.sqrt(np.maximum(gram.diagonal(), 0) / count))
-    energy, basis = np.linalg.eigh(gram / np.outer(scale, scale))
-    return _Spectrum(origin + total / count, scale, np.maximum(energy, 0), basis, basis.T @ (moment / scale[:, None]))
+    eigenvalues, eigenvectors = np.linalg.eigh(gram / np.outer(scale, scale))
+    projected = eigenvectors.T @ (moment / scale[:, None])
+    return _Spectrum(origin + total / count, scale, np.maximum(eigenvalues, 0), eigenvectors, projected)
 
 
-def _whole_groups(groups: Array, most: int) -> Array:
-    """About `most` rows. More would cost memory, and choose the penalty no better."""
-    names = np.random.default_rng(0).permutation(np.unique(groups))
-    return np.flatnonzero(np.isin(groups, names[: max(2, len(names) * most // len(groups))]))
+def _sample_whole_groups(groups: Array, max_rows: int) -> Array:
+    """About `max_rows` rows. More would cost memory, and choose the penalty no better."""
+    shuffled = np.random.default_rng(0).permutation(np.unique(groups))
+    count = max(2, len(shuffled) * max_rows // len(groups))
+    return np.flatnonzero(np.isin(groups, shuffled[:count]))
 
 
-def _blocks_by_size(groups: Array) -> list[Array]:
-    """Row numbers as [groups, size] arrays, one for each size of group."""
+def _groups_by_size(groups: Array) -> list[Array]:
+    """Row numbers as [groups, size] arrays, one for each size of group, so that like groups are solved together."""
     order = np.argsort(groups, kind="stable")
-    split = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-    return [np.stack([rows for rows in split if len(rows) == size]) for size in {len(rows) for rows in split}]
+    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    sizes = {len(rows) for rows in members}
+    return [np.stack([rows for rows in members if len(rows) == size]) for size in sizes]

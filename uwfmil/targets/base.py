@@ -1,9 +1,12 @@
-"""What the rest of uwfmil asks of a kind of target."""
+"""What the rest of uwfmil asks of a kind of target.
+
+A new kind must write the abstract methods. The others have answers that suit a target with no classes.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,148 +18,176 @@ from uwfmil.stats.decision import Decider
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.screening import Answers
 from uwfmil.targets.labels import Cells, FlagWriter
+from uwfmil.targets.losses import Loss
 
-Label = Any  # an image's, in its target's own form, which JSON can hold
-
-
-class Goal(NamedTuple):
-    """What a head's outputs are trained towards."""
-
-    loss: Literal["softmax", "sigmoid", "squared"]
-    outputs: int
-    wanted: Callable[[Array], Array]  # labels to [images, outputs]
-    phrase: str  # the loss, as Methods names it
+Label = Any  # an example's label, in its target's own form, which JSON can hold
 
 
 @dataclass(frozen=True)
 class Target(ABC):
-    classes: list[str]  # each has a probability
+    """The thing that is predicted: how its labels are read, split, trained on, decided and scored."""
 
-    task: ClassVar[str]
+    classes: list[str]  # each gets a probability
+
+    task: ClassVar[str]  # the kind's name, as --task takes it
+    has_classes: ClassVar[bool] = False
+    label_is_number: ClassVar[bool] = False  # in a table of predictions
+    joins_columns: ClassVar[bool] = False  # several columns of 0 and 1 make one such target
+
     metrics: ClassVar[tuple[str, ...]]  # the first is the primary one
-    average: ClassVar[str] = "Class-weighted"  # how its F1, precision and recall join the classes' own
+    error_metrics: ClassVar[tuple[str, ...]] = ()  # those of which less is better
     class_metrics: ClassVar[tuple[str, ...]] = ()  # those that are given for each class too
-    joins_columns: ClassVar[bool] = False  # several 0/1 columns make one such target
+    average: ClassVar[str] = "Class-weighted"  # how its F1, precision and recall join the classes' own
+
+    # Reading labels
 
     @classmethod
     @abstractmethod
     def of(cls, cells: Cells) -> Self:
-        """Refuses labels that do not suit this kind."""
+        """The target that a column of labels describes. It refuses labels that do not suit this kind."""
 
     @abstractmethod
-    def parse(self, text: str) -> Label | None: ...
+    def parse(self, text: str) -> Label | None:
+        """The label in a cell, or None if the cell holds no label of this target."""
 
     @abstractmethod
     def cell(self, label: Label) -> str | float:
         """A label as a table shows it."""
 
     def expected(self) -> str:
+        """What a cell should hold, for the message about one that does not."""
         return f"one of {listed(self.classes)}"
 
     @abstractmethod
-    def groups(self, labels: Sequence[Label]) -> tuple[list[str], Array]:
-        """A few named groups, and each image's, for pictures and the shortcut audit."""
-
-    def strata(self, labels: Sequence[Label]) -> list[list[int]]:
-        """For each image, what splits keep in proportion."""
-        return self.groups(labels)[1][:, None].tolist()
-
-    def tally(self, labels: Sequence[Label]) -> dict[str, int]:
-        """The images of each class."""
-        return {}
-
-    def split_fault(self, part: str, labels: Sequence[Label], whole: Sequence[Label]) -> str:
-        """What one part of a split lacks to be trained, validated or tested on."""
-        return "has too few images" if len(labels) < 2 else ""
-
-    @abstractmethod
-    def describe(self, labels: Sequence[Label]) -> str: ...
+    def describe(self, labels: Sequence[Label]) -> str:
+        """The kind and a summary of these labels, in a few words."""
 
     def advice(self, flag: FlagWriter) -> str:
         """A choice that was made for the user, and how to change it."""
         return ""
 
-    def fitted_to(self, training: Array) -> Self:
-        """With whatever its goal takes from the training labels."""
+    # Splitting
+
+    @abstractmethod
+    def groups(self, labels: Sequence[Label]) -> tuple[list[str], Array]:
+        """The names of a few groups, and the number of each example's group. Figures are coloured by them."""
+
+    def strata(self, labels: Sequence[Label]) -> list[list[int]]:
+        """For each example, the strata that it counts in. Splits keep each stratum in proportion."""
+        _, numbers = self.groups(labels)
+        return numbers[:, None].tolist()
+
+    def stratified_by(self) -> str:
+        """The word for a stratum."""
+        return "class"
+
+    def tally(self, labels: Sequence[Label]) -> dict[str, int]:
+        """How many examples each class has."""
+        return {}
+
+    def split_fault(self, part: str, labels: Sequence[Label], whole: Sequence[Label]) -> str:
+        """Why one part of a split cannot be trained, validated or tested on. It is empty if it can."""
+        if len(labels) < 2:
+            return "has too few images"
+        return ""
+
+    # Training
+
+    def fitted_to(self, training_labels: Array) -> Self:
+        """The target with whatever its loss takes from the training labels, such as their mean."""
         return self
 
     @abstractmethod
-    def goal(self, objective: str) -> Goal: ...
+    def loss(self, *, ordinal: bool = False) -> Loss:
+        """What gradient descent minimises. `ordinal` asks to use the order of the classes, if they have one."""
 
-    def balance(self, training: Array) -> Callable[[Array], Array] | None:
-        """Labels to the weights of their losses, as [images, 1] or [images, outputs]."""
+    def least_squares_loss(self) -> Loss:
+        """What a least-squares solver fits. It uses only the outputs that the loss wants."""
+        return self.loss(ordinal=True)
+
+    def loss_weights(self, training_labels: Array) -> Callable[[Array], Array] | None:
+        """A function from labels to weights that balance the classes: [examples, 1] or [examples, outputs]."""
         return None
 
-    def calibrates(self, objective: str, asked: bool) -> bool:
-        """Ridge regression on one-hot targets gives no probabilities until it is calibrated."""
-        return asked or (objective == "ridge" and self.goal(objective).loss != "squared")
+    # From a model's outputs to a prediction
 
     @abstractmethod
-    def decide(self, outputs: Array, labels: Array, objective: str, calibrate: bool) -> Decider:
-        """From held-out images."""
+    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> Decider:
+        """Fits the decision rule to the outputs for examples that the model did not train on."""
 
     @abstractmethod
-    def decider(self, stored: Json) -> Decider: ...
+    def decider(self, stored: Json) -> Decider:
+        """The decision rule that a model's file holds."""
 
     @abstractmethod
     def agreed(self, deciders: Sequence[Any], outputs: Sequence[Array]) -> Label:
-        """What an ensemble says of one image."""
+        """What an ensemble says of one example, from each member's rule and outputs."""
 
     def recalibrated(self, decider: Any, outputs: Array, labels: Array) -> Decider:
-        """Fully calibrated, which takes as many held-out images as cross-validation gives."""
+        """The rule, fully calibrated. That takes as many held-out examples as cross-validation gives."""
         return decider
 
     def with_thresholds(self, decider: Any, thresholds: Mapping[str, float]) -> Decider | None:
-        """One that predicts by a threshold for each of its questions. None where those do not settle a label."""
+        """The rule with a threshold for each of its questions, or None where thresholds do not settle a label."""
         return None
 
     def thresholds(self, stored: Json) -> Json:
-        """As columns of results.csv."""
+        """A stored rule's thresholds, as columns of results.csv."""
         return {}
 
-    def decision_sentence(self, objective: str, held_out: str) -> str:
+    def decision_sentence(self, loss: Loss, held_out: str) -> str:
+        """How the rule was fitted, for Methods. `held_out` names the examples that it was fitted to."""
         return ""
 
-    def stratified_by(self) -> str:
-        return "class"
+    # Scoring
 
     @property
     def primary(self) -> str:
+        """The metric that stops training and ranks encoders."""
         return self.metrics[0]
 
+    def higher_is_better(self, metric: str) -> bool:
+        return metric not in self.error_metrics
+
     def title(self, metric: str) -> str:
-        """An average over classes says so, or its recall would be read as a sensitivity."""
-        name = metric_title(metric)
-        is_average = metric in ("f1", "precision", "recall")
-        return f"{self.average} {name if metric == 'f1' else metric}" if is_average else name
+        """A metric's heading. An average over classes says so, or its recall would be read as a sensitivity."""
+        if metric == "f1":
+            return f"{self.average} F1"
+        if metric in ("precision", "recall"):
+            return f"{self.average} {metric}"
+        return metric_title(metric)
 
     def details(self) -> list[str]:
-        """Scores that are given beside the metrics."""
+        """The names of the scores that are given for each class."""
         return [f"{metric}_{name}" for metric in self.class_metrics for name in self.classes]
 
     @abstractmethod
     def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
-        """Each metric and detail under each row of `weights`, which is [weightings, images]."""
+        """Each metric and detail under each row of `weights`, which is [resamples, examples]."""
 
     def score(self, scored: Scored) -> dict[str, float]:
-        return {name: float(value[0]) for name, value in self.scores(scored, np.ones((1, len(scored.truth)))).items()}
+        """Each metric and detail, with every example counted once."""
+        once = np.ones((1, len(scored.truth)))
+        return {name: float(values[0]) for name, values in self.scores(scored, once).items()}
 
-    def baseline(self, training: Array, truth: Array) -> Scored | None:
-        """What could be said of these images without looking at them."""
+    def baseline(self, training_labels: Array, truth: Array) -> Scored | None:
+        """What could be said of these examples without looking at them."""
         return None
 
+    # Clinical figures
+
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
-        """Each yes-or-no question that a clinic could put to it."""
+        """Each yes-or-no question that a clinic could put to the model, with its answers."""
         return {}
 
     def is_referable(self, name: str) -> bool:
-        """Whether it is a class from which a scale can be cut."""
+        """Whether the scale can be cut at this class, into those who are referred and those who are not."""
         return False
 
     def screens(self, referable: str | None) -> bool:
-        """Whether its questions are ones that a threshold can be set for."""
+        """Whether a threshold can be set for its questions."""
         return False
 
     def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
-        """What curves are drawn of: who is positive, and each image's score."""
+        """What ROC curves are drawn from: who is positive, and each example's score."""
         return {name: (answers.positive, answers.score) for name, answers in self.questions(scored).items()}

@@ -8,13 +8,15 @@ from uwfmil.core.arrays import Array
 from uwfmil.stats.decision import Decision
 from uwfmil.stats.metrics import Scored, detection_scores
 from uwfmil.stats.screening import Answers
-from uwfmil.targets.base import Goal
 from uwfmil.targets.labels import Cells, FlagWriter, class_names
-from uwfmil.targets.one_class import OneClass, wrong_count
+from uwfmil.targets.losses import BinaryCrossEntropy, Loss
+from uwfmil.targets.one_class import OneClass, squared_error_on_grade, wrong_count
 from uwfmil.targets.wording import negative_then_positive
 
 
 class Binary(OneClass):
+    """A target with a negative class and a positive one, in that order."""
+
     task = "binary"
     metrics = ("auroc", "aupr", "accuracy", "f1", "kappa", "precision", "recall")
 
@@ -31,19 +33,21 @@ class Binary(OneClass):
     def advice(self, flag: FlagWriter) -> str:
         return f"To make {self.classes[0]} the positive one, pass {flag('classes', self.classes[::-1])}"
 
-    def goal(self, objective: str) -> Goal:
-        if objective == "ridge":
-            return self.regressed(objective)
-        return Goal("sigmoid", 1, lambda labels: labels[:, None], "cross-entropy")
+    def loss(self, *, ordinal: bool = False) -> Loss:
+        return BinaryCrossEntropy(1, lambda labels: labels[:, None], "cross-entropy")
 
-    def decision_sentence(self, objective: str, held_out: str) -> str:
+    def least_squares_loss(self) -> Loss:
+        return squared_error_on_grade()
+
+    def decision_sentence(self, loss: Loss, held_out: str) -> str:
         return f"The threshold maximised accuracy on {held_out}."
 
     def ranking_scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
         return detection_scores(scored.truth == 1, scored.probabilities[:, 1], weights)
 
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
-        return {self.classes[1]: super().questions(scored)[self.classes[1]]}
+        positive = self.classes[1]
+        return {positive: super().questions(scored)[positive]}
 
     def is_referable(self, name: str) -> bool:
         return self.parse(name) == 1

@@ -8,45 +8,59 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.screening import Answers
-from uwfmil.targets.base import Goal
 from uwfmil.targets.labels import Cells, are_numbers, class_names
-from uwfmil.targets.one_class import OneClass, wrong_count
+from uwfmil.targets.losses import Loss
+from uwfmil.targets.one_class import OneClass, squared_error_on_grade, wrong_count
 
 
 class Graded(OneClass):
+    """A target such as the severity of a disease, whose classes run from lowest to highest."""
+
     task = "graded"
     metrics = ("qwk", "auroc", "accuracy", "f1", "kappa", "precision", "recall")
-    between = " < "
+    separator = " < "
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        if len(classes := class_names(cells, on_a_scale=True)) == 2:
+        classes = class_names(cells, on_a_scale=True)
+        if len(classes) == 2:
             raise wrong_count(cls.task, classes)
         if not (cells.declared or are_numbers(classes)):
             example = cells.flag("classes", classes)
             raise InputError(f"The grades {listed(classes)} have no order; give it, lowest first, as in {example}")
         return cls(classes)
 
-    def goal(self, objective: str) -> Goal:
-        return super().goal(objective) if objective == "classes" else self.regressed(objective)
+    def loss(self, *, ordinal: bool = False) -> Loss:
+        if ordinal:
+            # An untrained head's output is near zero, so zero stands for the middle grade.
+            return squared_error_on_grade(centre=(len(self.classes) - 1) / 2)
+        return super().loss()
 
-    def decision_sentence(self, objective: str, held_out: str) -> str:
-        return "" if objective == "classes" else f"Cut points gave each grade its share of {held_out}."
+    def least_squares_loss(self) -> Loss:
+        return squared_error_on_grade()
+
+    def decision_sentence(self, loss: Loss, held_out: str) -> str:
+        if loss.gives_logits:
+            return ""
+        return f"Cut points gave each grade its share of {held_out}."
 
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
-        """Whether an image reaches the referable grade or, with none, each grade in turn."""
-        truth, said, shares = scored
-        asked = self.parse(referable or "")
-        return {
-            f"{self.classes[n]} or above": Answers(truth >= n, np.minimum(shares[:, n:].sum(axis=1), 1), said >= n)
-            for n in ([asked] if asked else range(1, len(self.classes)))
-        }
+        """Whether an example reaches the referable grade or, with none, each grade in turn."""
+        truth, predicted, probabilities = scored
+        referable_grade = self.parse(referable or "")
+        grades = [referable_grade] if referable_grade else range(1, len(self.classes))
+        questions = {}
+        for grade in grades:
+            at_least = np.minimum(probabilities[:, grade:].sum(axis=1), 1)  # rounding can take the sum over 1
+            questions[f"{self.classes[grade]} or above"] = Answers(truth >= grade, at_least, predicted >= grade)
+        return questions
 
     def is_referable(self, name: str) -> bool:
-        return bool(self.parse(name))
+        return self.parse(name) not in (None, 0)
 
     def screens(self, referable: str | None) -> bool:
         return self.is_referable(referable or "")
 
     def detections(self, scored: Scored) -> dict[str, tuple[Array, Array]]:
-        return {name: (each.positive, each.score) for name, each in super().questions(scored).items()}
+        """Each grade against the others."""
+        return {name: (answers.positive, answers.score) for name, answers in super().questions(scored).items()}

@@ -7,11 +7,14 @@ from uwfmil.targets.one_class import OneClass, wrong_count
 
 
 class Multiclass(OneClass):
+    """A target such as a diagnosis, whose classes are not ranked."""
+
     task = "multiclass"
     metrics = ("auroc", "accuracy", "f1", "kappa", "precision", "recall")
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        if len(classes := class_names(cells, on_a_scale=False)) == 2:
+        classes = class_names(cells, on_a_scale=False)
+        if len(classes) == 2:
             raise wrong_count(cls.task, classes)
         return cls(classes)

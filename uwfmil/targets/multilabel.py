@@ -1,23 +1,31 @@
-"""Any number of findings in one image. A label is a 0 or 1 for each."""
+"""Any number of findings in one example. A label is a 0 or 1 for each."""
 
 import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
-from uwfmil.stats.calibration import recalibrated
-from uwfmil.stats.decision import Decider, Decision, agreed_class, best_f1_threshold, fit_decision
+from uwfmil.stats.decision import (
+    PROBABILITY_FLOOR,
+    Decider,
+    Decision,
+    agreed_class,
+    best_f1_threshold,
+    fit_decision,
+    recalibrated,
+)
 from uwfmil.stats.metrics import Scored, label_scores
 from uwfmil.stats.screening import Answers
-from uwfmil.targets.base import Goal, Label, Target
+from uwfmil.targets.base import Label, Target
 from uwfmil.targets.labels import Cells, commonest_spellings, identity, spelling
+from uwfmil.targets.losses import BinaryCrossEntropy, Loss, SquaredError
 from uwfmil.targets.one_class import class_weights
 from uwfmil.targets.wording import JOINERS, NAMED_NEGATIVE, negativity
 
@@ -29,13 +37,17 @@ _MISTYPED_FLAGS = re.compile(r"\[.*\b0\b.*\b0\b.*\]")  # a list of findings woul
 
 @dataclass(frozen=True)
 class EachLabel(Decider):
+    """A binary decision rule for each finding. Rule n reads the model's nth output."""
+
     each: list[Decision]
 
     def probabilities(self, outputs: Array) -> Array:
-        return np.stack([one.probabilities(outputs[:, [n]])[:, 1] for n, one in enumerate(self.each)], axis=1)
+        columns = [rule.probabilities(outputs[:, [n]])[:, 1] for n, rule in enumerate(self.each)]
+        return np.stack(columns, axis=1)
 
     def predicted(self, outputs: Array) -> Array:
-        return np.stack([one.predicted(outputs[:, [n]]) for n, one in enumerate(self.each)], axis=1)
+        columns = [rule.predicted(outputs[:, [n]]) for n, rule in enumerate(self.each)]
+        return np.stack(columns, axis=1)
 
 
 def _names_in(text: str, separator: str) -> list[str]:
@@ -50,16 +62,24 @@ def _is_no_finding(name: str) -> bool:
 
 def _separator(texts: Collection[str]) -> str:
     """A space parts labels only where the parts turn up elsewhere, since `macular hole` is one."""
-    if sign := next((sign for sign in JOINERS[:-1] if any(sign in text for text in texts)), ""):
-        return sign
+    for sign in JOINERS[:-1]:
+        if any(sign in text for text in texts):
+            return sign
     cells = {tuple(map(identity, _names_in(text, " "))) for text in texts}
     counts = Counter(part for cell in cells for part in set(cell))
     parts = [part for cell in cells if len(cell) > 1 for part in cell]
-    return " " if any((part,) in cells for part in parts) or all(counts[part] > 1 for part in parts) else JOINERS[0]
+    one_stands_alone = any((part,) in cells for part in parts)
+    all_recur = all(counts[part] > 1 for part in parts)
+    if one_stands_alone or all_recur:
+        return " "
+    return JOINERS[0]
 
 
 class Multilabel(Target):
+    """A target of several findings, each of which an example has or lacks."""
+
     task = "multilabel"
+    has_classes = True
     metrics = ("auroc", "aupr", "f1", "accuracy", "precision", "recall")
     class_metrics = ("auroc", "aupr", "f1")
     average = "Mean"
@@ -68,9 +88,10 @@ class Multilabel(Target):
     @classmethod
     def of(cls, cells: Cells) -> Self:
         texts = Counter(cells.texts)
+        commonest = max(texts, key=texts.__getitem__, default="")
         if cells.declared:
             classes = [spelling(name) for name in cells.declared]
-        elif texts and _FLAGS.fullmatch(commonest := texts.most_common(1)[0][0]):
+        elif _FLAGS.fullmatch(commonest):
             classes = [str(number + 1) for number in range(len(re.findall("[01]", commonest)))]
         else:
             separator = _separator(texts)
@@ -84,7 +105,8 @@ class Multilabel(Target):
 
     def parse(self, text: str) -> list[int] | None:
         if _FLAGS.fullmatch(text):
-            return flags if len(flags := list(map(int, re.findall("[01]", text)))) == len(self.classes) else None
+            flags = [int(digit) for digit in re.findall("[01]", text)]
+            return flags if len(flags) == len(self.classes) else None
         if _MISTYPED_FLAGS.fullmatch(text):
             return None
         known = list(map(identity, self.classes))
@@ -104,7 +126,7 @@ class Multilabel(Target):
         return np.array(labels, int).reshape(-1, len(self.classes))
 
     def groups(self, labels: Sequence[Label]) -> tuple[list[str], Array]:
-        """By each image's first finding."""
+        """By each example's first finding."""
         flags = self._flags(labels)
         return [NO_FINDING, *self.classes], np.where(flags.any(axis=1), flags.argmax(axis=1) + 1, 0)
 
@@ -115,53 +137,69 @@ class Multilabel(Target):
         return dict(zip(self.classes, self._flags(labels).sum(axis=0).tolist(), strict=True))
 
     def split_fault(self, part: str, labels: Sequence[Label], whole: Sequence[Label]) -> str:
-        return "" if len({tuple(label) for label in labels}) > 1 else "has no two images that differ in their labels"
+        if len({tuple(label) for label in labels}) < 2:
+            return "has no two images that differ in their labels"
+        return ""
 
     def describe(self, labels: Sequence[Label]) -> str:
-        return f"multilabel ({listed((f'{name} {count:,}' for name, count in self.tally(labels).items()), 20)})"
+        counts = [f"{name} {count:,}" for name, count in self.tally(labels).items()]
+        return f"multilabel ({listed(counts, 20)})"
 
     def stratified_by(self) -> str:
         return "label"
 
-    def goal(self, objective: str) -> Goal:
-        loss: Any = "squared" if objective == "ridge" else "sigmoid"
-        return Goal(loss, len(self.classes), lambda labels: labels.astype(np.float64), "cross-entropy on each label")
+    def loss(self, *, ordinal: bool = False) -> Loss:
+        return BinaryCrossEntropy(len(self.classes), _as_floats, "cross-entropy on each label")
 
-    def balance(self, training: Array) -> Callable[[Array], Array]:
-        weights = np.stack([class_weights(column, 2) for column in training.T])  # [labels, no or yes]
-        return lambda labels: weights[np.arange(len(weights)), labels]
+    def least_squares_loss(self) -> Loss:
+        return SquaredError(len(self.classes), _as_floats, "squared error on each label")
 
-    def decide(self, outputs: Array, labels: Array, objective: str, calibrate: bool) -> EachLabel:
-        ordinal = objective == "ridge"
+    def loss_weights(self, training_labels: Array) -> Callable[[Array], Array]:
+        weights = np.stack([class_weights(column, 2) for column in training_labels.T])  # [findings, absent or present]
+        findings = np.arange(len(weights))
+        return lambda labels: weights[findings, labels]
+
+    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> EachLabel:
+        ordinal = not loss.gives_logits
         return EachLabel([_decision(outputs[:, [n]], truth, ordinal, calibrate) for n, truth in enumerate(labels.T)])
 
     def decider(self, stored: Json) -> EachLabel:
-        return EachLabel([Decision(**one) for one in stored["each"]])
+        return EachLabel([Decision(**rule) for rule in stored["each"]])
 
     def agreed(self, deciders: Sequence[EachLabel], outputs: Sequence[Array]) -> list[int]:
-        return [
-            agreed_class([one.each[n] for one in deciders], [output[:, [n]] for output in outputs])
-            for n in range(len(self.classes))
-        ]
+        flags = []
+        for n in range(len(self.classes)):
+            rules = [decider.each[n] for decider in deciders]
+            flags.append(agreed_class(rules, [output[:, [n]] for output in outputs]))
+        return flags
 
     def thresholds(self, stored: Json) -> Json:
         return {f"threshold_{name}": one["threshold"] for name, one in zip(self.classes, stored["each"], strict=True)}
 
-    def decision_sentence(self, objective: str, held_out: str) -> str:
+    def decision_sentence(self, loss: Loss, held_out: str) -> str:
         return f"Each label's threshold maximised its F1 on {held_out}, and scores are means over the labels."
 
     def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
-        columns = zip(*(part.T for part in scored), strict=True)
-        each = [label_scores(truth == 1, said == 1, shares, weights) for truth, said, shares in columns]
-        # A label is left out of the mean of a score that it does not have here.
+        by_finding = [
+            label_scores(answers.positive, scored.predicted[:, n] == 1, answers.score, weights)
+            for n, answers in enumerate(self.questions(scored).values())
+        ]
+        scores = {}
+        # A finding is left out of the mean of a score that it does not have here.
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            means = {metric: np.nanmean([one[metric] for one in each], axis=0) for metric in self.metrics}
-        details = (one[metric] for metric in self.class_metrics for one in each)
-        return means | dict(zip(self.details(), details, strict=True))
+            for metric in self.metrics:
+                scores[metric] = np.nanmean([own[metric] for own in by_finding], axis=0)
+        for metric in self.class_metrics:
+            for name, own in zip(self.classes, by_finding, strict=True):
+                scores[f"{metric}_{name}"] = own[metric]
+        return scores
 
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
-        truth, said, shares = scored
-        return {name: Answers(truth[:, n] == 1, shares[:, n], said[:, n] == 1) for n, name in enumerate(self.classes)}
+        truth, predicted, probabilities = scored
+        return {
+            name: Answers(truth[:, n] == 1, probabilities[:, n], predicted[:, n] == 1)
+            for n, name in enumerate(self.classes)
+        }
 
     def screens(self, referable: str | None) -> bool:
         return True
@@ -174,10 +212,16 @@ class Multilabel(Target):
         return EachLabel([_recalibrated(one, outputs[:, [n]], labels[:, n]) for n, one in enumerate(decider.each)])
 
 
+def _as_floats(labels: Array) -> Array:
+    return labels.astype(np.float64)
+
+
 def _decision(outputs: Array, truth: Array, ordinal: bool, calibrate: bool) -> Decision:
-    """By F1, since for a rare label the most accurate threshold finds nobody."""
-    if truth.min() == truth.max():
-        return Decision(threshold=0.5, slopes=[0, 4], offsets=[0, -2]) if ordinal else Decision(threshold=0.5)
+    """The threshold has the best F1, since for a rare finding the most accurate one finds nobody."""
+    if truth.min() == truth.max():  # nothing can be fitted, so the rule cuts half way
+        if ordinal:
+            return Decision(threshold=0.5, slopes=[0, 4], offsets=[0, -2], floor=PROBABILITY_FLOOR)
+        return Decision(threshold=0.5)
     decision = fit_decision(outputs, truth, 2, ordinal=ordinal, calibrate=calibrate)
     return replace(decision, threshold=best_f1_threshold(decision.probabilities(outputs)[:, 1], truth))
 

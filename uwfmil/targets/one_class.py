@@ -1,4 +1,4 @@
-"""What the kinds of target share in which an image has one class of several. A label is its number."""
+"""What the binary, graded and multiclass targets share."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,22 +9,33 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
-from uwfmil.stats.calibration import recalibrated
-from uwfmil.stats.decision import Decision, agreed_class, best_threshold, fit_decision
+from uwfmil.stats.decision import Decision, agreed_class, best_threshold, fit_decision, recalibrated
 from uwfmil.stats.metrics import Scored, agreement_scores, auroc_against_rest
 from uwfmil.stats.screening import Answers
-from uwfmil.targets.base import Goal, Target
+from uwfmil.targets.base import Target
 from uwfmil.targets.labels import identity
+from uwfmil.targets.losses import Loss, SoftmaxCrossEntropy, SquaredError
 
 
 class OneClass(Target):
-    between = ", "
+    """A target for which each example has exactly one class. A label is the number of that class."""
+
+    has_classes = True
+    separator = ", "  # between the classes, where they are listed
 
     def parse(self, text: str) -> int | None:
-        return next((number for number, name in enumerate(self.classes) if identity(name) == identity(text)), None)
+        wanted = identity(text)
+        for number, name in enumerate(self.classes):
+            if identity(name) == wanted:
+                return number
+        return None
 
     def cell(self, label: int) -> str:
         return self.classes[label]
+
+    def describe(self, labels: Sequence[int]) -> str:
+        counts = [f"{name} {count:,}" for name, count in self.tally(labels).items()]
+        return f"{self.task} ({self.separator.join(counts)})"
 
     def groups(self, labels: Sequence[int]) -> tuple[list[str], Array]:
         return self.classes, np.array(labels, int)
@@ -35,28 +46,22 @@ class OneClass(Target):
 
     def split_fault(self, part: str, labels: Sequence[int], whole: Sequence[int]) -> str:
         absent = sorted(set(whole) - set(labels))
-        if not absent or (part == "val" and len(set(labels)) > 1):
+        if not absent:
+            return ""
+        if part == "val" and len(set(labels)) > 1:  # two classes are enough to choose an epoch by
             return ""
         return f"has no image of {self.classes[absent[0]]}: the class is too rare"
 
-    def describe(self, labels: Sequence[int]) -> str:
-        return f"{self.task} ({self.between.join(f'{name} {count:,}' for name, count in self.tally(labels).items())})"
+    def loss(self, *, ordinal: bool = False) -> Loss:
+        one_hot = np.eye(len(self.classes))
+        return SoftmaxCrossEntropy(len(self.classes), lambda labels: one_hot[labels], "cross-entropy")
 
-    def goal(self, objective: str) -> Goal:
-        return Goal("softmax", count := len(self.classes), lambda labels: np.eye(count)[labels], "cross-entropy")
-
-    def regressed(self, objective: str) -> Goal:
-        """One score for the class number. Ridge regression centres its own."""
-        middle = 0.0 if objective == "ridge" else (len(self.classes) - 1) / 2
-        return Goal("squared", 1, lambda labels: labels[:, None] - middle, "squared error on the grade")
-
-    def balance(self, training: Array) -> Callable[[Array], Array]:
-        weights = class_weights(training, len(self.classes))
+    def loss_weights(self, training_labels: Array) -> Callable[[Array], Array]:
+        weights = class_weights(training_labels, len(self.classes))
         return lambda labels: weights[labels, None]
 
-    def decide(self, outputs: Array, labels: Array, objective: str, calibrate: bool) -> Decision:
-        ordinal = self.goal(objective).loss == "squared"
-        return fit_decision(outputs, labels, len(self.classes), ordinal=ordinal, calibrate=calibrate)
+    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> Decision:
+        return fit_decision(outputs, labels, len(self.classes), ordinal=not loss.gives_logits, calibrate=calibrate)
 
     def decider(self, stored: Json) -> Decision:
         return Decision(**stored)
@@ -68,7 +73,8 @@ class OneClass(Target):
         decision = recalibrated(decider, outputs, labels)
         if decision.threshold is None:
             return decision
-        return replace(decision, threshold=best_threshold(decision.probabilities(outputs)[:, 1], labels))
+        positive = decision.probabilities(outputs)[:, 1]
+        return replace(decision, threshold=best_threshold(positive, labels))
 
     def thresholds(self, stored: Json) -> Json:
         return {"threshold": stored["threshold"]}
@@ -79,15 +85,25 @@ class OneClass(Target):
         return {name: values[name] for name in self.metrics}
 
     def ranking_scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
+        """The metrics that come from the probabilities, and need no threshold."""
         return {"auroc": auroc_against_rest(scored, weights)}
 
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
-        truth, said, shares = scored
-        return {name: Answers(truth == n, shares[:, n], said == n) for n, name in enumerate(self.classes)}
+        """Whether an example is of each class in turn."""
+        truth, predicted, probabilities = scored
+        return {
+            name: Answers(truth == number, probabilities[:, number], predicted == number)
+            for number, name in enumerate(self.classes)
+        }
+
+
+def squared_error_on_grade(centre: float = 0.0) -> Loss:
+    """One output, which is trained towards the class's number less `centre`."""
+    return SquaredError(1, lambda labels: labels[:, None] - centre, "squared error on the grade")
 
 
 def class_weights(labels: Array, classes: int) -> Array:
-    """n / (classes × n of the class), over the classes that have images."""
+    """n / (classes × n of the class), over the classes that have examples."""
     counts = np.bincount(labels, minlength=classes)
     return len(labels) / (np.count_nonzero(counts) * np.maximum(counts, 1))
 

@@ -13,21 +13,27 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.stats.decision import Decider
 from uwfmil.stats.metrics import Scored, value_scores
-from uwfmil.targets.base import Goal, Target
+from uwfmil.targets.base import Target
 from uwfmil.targets.labels import Cells
+from uwfmil.targets.losses import Loss, SquaredError
 
-QUANTILES, LEAST_IN_A_QUANTILE = 5, 8
+MAX_QUANTILES = 5
+MIN_IN_A_QUANTILE = 8
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # or three decimals: there is no telling
 
 
 def number_in(text: str) -> float | None:
     plain = unicodedata.normalize("NFKC", text).replace("−", "-")
-    return float(plain.replace(",", ".")) if _NUMBER.fullmatch(plain) and not _THOUSANDS.fullmatch(plain) else None
+    if not _NUMBER.fullmatch(plain) or _THOUSANDS.fullmatch(plain):
+        return None
+    return float(plain.replace(",", "."))
 
 
 @dataclass(frozen=True)
 class Unscaling(Decider):
+    """The rule that turns a standardised output back into the label's own units."""
+
     centre: float
     scale: float
 
@@ -40,11 +46,15 @@ class Unscaling(Decider):
 
 @dataclass(frozen=True)
 class Regression(Target):
+    """A target that is a number. It is learned standardised, by the training labels' `centre` and `scale`."""
+
     centre: float = 0.0
     scale: float = 1.0
 
     task = "regression"
+    label_is_number = True
     metrics = ("mae", "rmse", "r2", "pearson")
+    error_metrics = ("mae", "rmse")
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
@@ -64,7 +74,7 @@ class Regression(Target):
         return "a plain number, with no unit or thousands separator"
 
     def groups(self, labels: Sequence[float]) -> tuple[list[str], Array]:
-        count = min(QUANTILES, max(1, len(labels) // LEAST_IN_A_QUANTILE))
+        count = min(MAX_QUANTILES, max(1, len(labels) // MIN_IN_A_QUANTILE))
         tops = np.unique(np.quantile(labels, np.arange(1, count + 1) / count))
         return [f"up to {top:.3g}" for top in tops], np.searchsorted(tops[:-1], labels)
 
@@ -74,24 +84,25 @@ class Regression(Target):
     def stratified_by(self) -> str:
         return "quantile"
 
-    def fitted_to(self, training: Array) -> Self:
-        return replace(self, centre=float(training.mean()), scale=float(training.std()) or 1.0)
+    def fitted_to(self, training_labels: Array) -> Self:
+        return replace(self, centre=float(training_labels.mean()), scale=float(training_labels.std()) or 1.0)
 
-    def goal(self, objective: str) -> Goal:
+    def loss(self, *, ordinal: bool = False) -> Loss:
         phrase = "squared error on the standardised value"
-        return Goal("squared", 1, lambda labels: (labels[:, None] - self.centre) / self.scale, phrase)
+        return SquaredError(1, lambda labels: (labels[:, None] - self.centre) / self.scale, phrase)
 
-    def decide(self, outputs: Array, labels: Array, objective: str, calibrate: bool) -> Unscaling:
+    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> Unscaling:
         return Unscaling(self.centre, self.scale)
 
     def decider(self, stored: Json) -> Unscaling:
         return Unscaling(**stored)
 
     def agreed(self, deciders: Sequence[Unscaling], outputs: Sequence[Array]) -> float:
-        return float(np.mean([each.predicted(output) for each, output in zip(deciders, outputs, strict=True)]))
+        values = [decider.predicted(output) for decider, output in zip(deciders, outputs, strict=True)]
+        return float(np.mean(values))
 
     def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
         return value_scores(scored.truth, scored.predicted, weights)
 
-    def baseline(self, training: Array, truth: Array) -> Scored:
-        return Scored(truth, np.full(len(truth), training.mean()), np.zeros((len(truth), 0)))
+    def baseline(self, training_labels: Array, truth: Array) -> Scored:
+        return Scored(truth, np.full(len(truth), training_labels.mean()), np.zeros((len(truth), 0)))

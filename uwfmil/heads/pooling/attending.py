@@ -9,7 +9,11 @@ if TYPE_CHECKING:
 
 
 class Attending(Pooling):
-    name, phrase, has_attention = "attention", "pooled by attention", True
+    """The paper's pooling: a mean of the tiles, weighted by attention."""
+
+    name = "attention"
+    phrase = "pooled by attention"
+    has_attention = True
     gated = False
 
     def layers(self, features: int, hidden: int) -> "dict[str, nn.Module]":
@@ -17,17 +21,25 @@ class Attending(Pooling):
 
         return {"attention": Attention(features, hidden, self.gated)}
 
-    def pool(self, head: Any, x: "Tensor", keep: "Tensor") -> "tuple[Tensor, Tensor]":
-        attention = head.attention(x, keep)
-        return (attention[:, None] @ x).squeeze(1), attention
+    def pool(self, head: Any, x: "Tensor", mask: "Tensor") -> "tuple[Tensor, Tensor]":
+        attention = head.attention(x, mask)
+        vectors = (attention[:, None] @ x).squeeze(1)  # [bags, 1, tiles] @ [bags, tiles, features]
+        return vectors, attention
 
 
 class Gated(Attending):
-    name, phrase, gated = "gated", "pooled by gated attention", True
+    """Attention whose hidden layer is multiplied by a learned gate."""
+
+    name = "gated"
+    phrase = "pooled by gated attention"
+    gated = True
 
 
 class Transformer(Attending):
-    name, phrase = "transformer", "mixed by one transformer block and pooled by attention"
+    """Attention over tiles that have first seen each other."""
+
+    name = "transformer"
+    phrase = "mixed by one transformer block and pooled by attention"
     width_step = 4  # it has four heads
 
     def width(self, features: int, hidden: int) -> int:
@@ -38,5 +50,5 @@ class Transformer(Attending):
 
         return {"mixer": Mixer(features, hidden), **super().layers(hidden, hidden)}
 
-    def pool(self, head: Any, x: "Tensor", keep: "Tensor") -> "tuple[Tensor, Tensor]":
-        return super().pool(head, head.mixer(x, keep), keep)
+    def pool(self, head: Any, x: "Tensor", mask: "Tensor") -> "tuple[Tensor, Tensor]":
+        return super().pool(head, head.mixer(x, mask), mask)

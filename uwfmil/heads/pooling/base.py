@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 
 class Pooling(ABC):
+    """A way to make one vector of a bag's tiles."""
+
     name: ClassVar[str]
     phrase: ClassVar[str]  # for Methods: "The features were ..."
     has_attention: ClassVar[bool] = False
@@ -17,16 +19,20 @@ class Pooling(ABC):
     @property
     def shows(self) -> str:
         """What its heatmaps are of; empty where a bag has one tile."""
-        return "attention" if self.has_attention else "" if self.whole_image else "evidence"
+        if self.has_attention:
+            return "attention"
+        if self.whole_image:
+            return ""
+        return "evidence"
 
     def width(self, features: int, hidden: int) -> int:
-        """Of the bag vector. `hidden` is head.width."""
+        """The length of the bag vector. `hidden` is head.width."""
         return features
 
     def layers(self, features: int, hidden: int) -> "dict[str, nn.Module]":
-        """What it learns. The head keeps them under these names."""
+        """The layers that it learns. The head keeps them under these names."""
         return {}
 
     @abstractmethod
-    def pool(self, head: Any, x: "Tensor", keep: "Tensor") -> "tuple[Tensor, Tensor | None]":
+    def pool(self, head: Any, x: "Tensor", mask: "Tensor") -> "tuple[Tensor, Tensor | None]":
         """[bags, tiles, features] to [bags, width], and any attention as [bags, tiles]."""

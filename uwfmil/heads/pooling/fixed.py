@@ -10,30 +10,45 @@ if TYPE_CHECKING:
 
 
 class Mean(Pooling):
-    name, phrase = "mean", "averaged"
+    """Each feature's mean over the tiles."""
 
-    def pool(self, head: Any, x: "Tensor", keep: "Tensor") -> "tuple[Tensor, None]":
-        return (x * keep[..., None]).sum(dim=1) / keep.sum(dim=1, keepdim=True), None
+    name = "mean"
+    phrase = "averaged"
+
+    def pool(self, head: Any, x: "Tensor", mask: "Tensor") -> "tuple[Tensor, None]":
+        return (x * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True), None
 
 
 class Whole(Mean):
-    name, phrase, whole_image = "global", "used as they were", True
+    """No pooling: the whole image is the only tile."""
+
+    name = "global"
+    phrase = "used as they were"
+    whole_image = True
 
 
 class Max(Pooling):
-    name, phrase = "max", "pooled by their maximum"
+    """Each feature's maximum over the tiles."""
 
-    def pool(self, head: Any, x: "Tensor", keep: "Tensor") -> "tuple[Tensor, None]":
-        return x.masked_fill(~keep[..., None], -math.inf).amax(dim=1), None
+    name = "max"
+    phrase = "pooled by their maximum"
+
+    def pool(self, head: Any, x: "Tensor", mask: "Tensor") -> "tuple[Tensor, None]":
+        return x.masked_fill(~mask[..., None], -math.inf).amax(dim=1), None
 
 
 class MeanMax(Pooling):
-    name, phrase = "mean-max", "pooled by their mean and maximum"
+    """The mean and the maximum, side by side."""
+
+    name = "mean-max"
+    phrase = "pooled by their mean and maximum"
 
     def width(self, features: int, hidden: int) -> int:
         return 2 * features
 
-    def pool(self, head: Any, x: "Tensor", keep: "Tensor") -> "tuple[Tensor, None]":
+    def pool(self, head: Any, x: "Tensor", mask: "Tensor") -> "tuple[Tensor, None]":
         import torch
 
-        return torch.cat([part.pool(head, x, keep)[0] for part in (Mean(), Max())], dim=1), None
+        mean, _ = Mean().pool(head, x, mask)
+        maximum, _ = Max().pool(head, x, mask)
+        return torch.cat([mean, maximum], dim=1), None

@@ -13,16 +13,14 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
-from uwfmil.core.tensors import to_tensors
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.registry import identity_of, source_of
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import Features, encode_bags
-from uwfmil.heads.head import Head
 from uwfmil.imaging.tiles import Layout, cut
-from uwfmil.mil.bags import padded
-from uwfmil.mil.learners import apply_head, through_tail
+from uwfmil.mil.examples import Bag
+from uwfmil.mil.model import MilModel
 from uwfmil.mil.saved.fold_ensemble import combine_outputs, has_softmax
 from uwfmil.mil.saved.model_file import (
     ENCODER_BYTES,
@@ -62,29 +60,18 @@ class _Member:
     """One trained head, with the encoder's blocks that were tuned with it."""
 
     def __init__(self, arrays: Mapping[str, Array], card: ModelCard, encoder: Encoder) -> None:
-        settings = card.method.head
+        self.model = MilModel.from_arrays(arrays, card.method, card.target, encoder)
         self.detector = OodDetector.from_arrays(arrays)
-        self.mean_vector = arrays.get("usual")
-        self.has_heatmaps = settings.pool.has_attention or self.mean_vector is not None
-
-        self.head = Head(settings, len(arrays["head.centre"]), card.target.goal(settings.objective).outputs)
-        self.head.to(encoder.device).load_state_dict(to_tensors(arrays, "head."))
-        self.feature_kind = card.method.encode.kind(encoder.pooling)
-        self.tail = None
-        if encoder.blocks:
-            self.feature_kind = "tokens"
-            self.tail = encoder.tail(card.method.encode.pooling)
-            self.tail.blocks.load_state_dict(to_tensors(arrays, "blocks."))
+        self.has_heatmaps = self.model.has_tile_scores
+        self.feature_kind = "tokens" if card.method.tunes_encoder else card.method.encode.kind(encoder.pooling)
 
     def predict(self, features: Features, layout: Layout) -> _HeadResult:
-        bag = features[self.feature_kind]
-        bags = [(bag, layout.positions)]
-        windows = through_tail(self.head, self.tail, bags) if self.tail else [padded(self.head, bags)]
-        applied = apply_head(self.head, windows, usual=self.mean_vector)
+        bag = Bag(features[self.feature_kind], layout.positions)
+        result = self.model.predict([bag])
         return _HeadResult(
-            outputs=applied.outputs,
-            tiles=applied.tiles[0] if self.has_heatmaps else None,
-            ood_distance=self.detector.distance(mean_features(bag)).item() if self.detector else None,
+            outputs=result.outputs,
+            tiles=result.tile_scores[0] if self.has_heatmaps else None,
+            ood_distance=self.detector.distance(mean_features(bag.tiles)).item() if self.detector else None,
         )
 
 
@@ -99,7 +86,7 @@ class _LoadedModel:
         self.heads = [_Member(member_arrays(arrays, member), card, encoder) for member in card.members]
 
     def combine(self, results: Sequence[_HeadResult]) -> Array:
-        is_softmax = has_softmax(self.card.target, self.card.method.head.objective)
+        is_softmax = has_softmax(self.card.method.head.solver.loss(self.card.target))
         return combine_outputs(self.card.members, [result.outputs for result in results], is_softmax)
 
 

@@ -19,6 +19,7 @@ from uwfmil.stats.decision import Decider
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.screening import Answers, OperatingPoint, threshold_for
 from uwfmil.targets.base import Target
+from uwfmil.targets.losses import Loss, SoftmaxCrossEntropy
 
 ALIGNMENT_ROUNDS = 10
 MIN_SHARED = 4  # images that a head must share with the others, for a spread or a correlation to be taken from them
@@ -105,8 +106,8 @@ def combine_outputs(members: Sequence[Member], outputs: Sequence[Array], is_soft
     return np.mean(aligned, axis=0)
 
 
-def has_softmax(target: Target, objective: str) -> bool:
-    return target.goal(objective).loss == "softmax"
+def has_softmax(loss: Loss) -> bool:
+    return isinstance(loss, SoftmaxCrossEntropy)
 
 
 def _comparable(outputs: Array, is_softmax: bool) -> Array:
@@ -167,7 +168,7 @@ class RuleSettings:
     """What a model's rule is fitted for."""
 
     target: Target
-    objective: str
+    loss: Loss  # that the heads were fitted by
     referable: str | None  # the grade from which an image is referred
     aim: tuple[str, float] | None  # such as ("sensitivity", 0.9)
 
@@ -189,7 +190,7 @@ class CrossFitted(NamedTuple):
 def fit_rule(settings: RuleSettings, outputs: Array, labels: Array, patients: Array) -> Rule:
     """From held-out outputs. Thresholds are set by image, since `predict` answers for one image at a time."""
     target = settings.target
-    decision = target.decide(outputs, labels, settings.objective, False)
+    decision = target.decide(outputs, labels, settings.loss, calibrate=False)
     decision = target.recalibrated(decision, outputs, labels)
     if settings.aim is None:
         return Rule(decision, {})

@@ -18,6 +18,7 @@ from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE, PretrainedSource
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import encode_bags
+from uwfmil.heads.solvers import RidgeRegression
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.pixels import content_hash, unreadable_source
 from uwfmil.imaging.settings import Images, Tiles
@@ -49,9 +50,10 @@ def effective_rank(gram: Array) -> float:
 def ridge_scores(images: ProbeSet, vectors: Array) -> Array:
     """The target's primary metric, with each group of images predicted by a ridge head that did not train on it."""
     target, labels = images.target, np.array(images.labels)
-    goal = target.goal("ridge")
-    ridge = fit_ridge(lambda rows: vectors[rows], goal.wanted(labels), np.array(images.groups), most_rows=len(labels))
-    scored = target.decide(ridge.held_out, labels, "ridge", target.calibrates("ridge", False)).scored(
+    solver = RidgeRegression()
+    loss = solver.loss(target)
+    ridge = fit_ridge(lambda rows: vectors[rows], loss.wanted(labels), np.array(images.groups), max_rows=len(labels))
+    scored = target.decide(ridge.held_out, labels, loss, solver.calibrates(target, asked=False)).scored(
         ridge.held_out, labels
     )
     return _resampler(images).scores(target.scores, Tested(ridge.rows, scored))[target.primary]

@@ -175,26 +175,7 @@ def _pooling(head: HeadSettings) -> str:
 
 
 def _fitting(data: TargetResults, head: HeadSettings) -> str:
-    target = data.cohort.target
-    held_out = "those left-out predictions" if head.is_ridge else "the validation set"
-    if head.is_ridge:
-        text = (
-            "Ridge regression on the standardised result was fitted to the training and validation images, "
-            f"with its penalty chosen by {data.leaving_out}."
-        )
-    else:
-        loss = (
-            f"{'class-weighted ' if head.class_weights and target.classes else ''}{target.goal(head.objective).phrase}"
-        )
-        text = (
-            "The head, ending in layer normalisation and a linear layer, was trained with Adam (learning rate "
-            f"{head.learning_rate:g}, one bag a step, instance dropout {head.dropout:g}) on {loss} for at most "
-            f"{head.epochs} epochs, stopping after {head.patience} without a better validation "
-            f"{metric_title(target.primary)}; only the best epoch was tested."
-        )
-    if target.classes and target.calibrates(head.objective, head.calibrate):
-        text += f" Probabilities were temperature-scaled on {held_out}."
-    return f"{text} {target.decision_sentence(head.objective, held_out)}".strip()
+    return head.solver.methods_sentences(head, data.cohort.target, data.leaving_out)
 
 
 def _settings_text(settings: dict[str, object]) -> str:

@@ -83,14 +83,14 @@ def _joined_card(data: TargetResults, fold_card: ModelCard, code: str) -> ModelC
     """The card of all the folds' heads together. `fold_card` is any one's."""
     from uwfmil.report.card import Evaluation, describe_model
 
-    objective = fold_card.method.head.objective
+    loss = fold_card.method.head.solver.loss(data.cohort.target)
     target = data.cohort.target.fitted_to(data.labels(data.audit.usable))
-    alignment = align_heads([_fold_outputs(run) for run in data.arms[0].runs], has_softmax(target, objective))
+    alignment = align_heads([_fold_outputs(run) for run in data.arms[0].runs], has_softmax(loss))
     labels = data.labels(alignment.rows)
     patients = np.array(data.audit.groups)[alignment.rows]
 
     referable = data.clinical.referable
-    settings = RuleSettings(target, objective, referable, aim_of(data))
+    settings = RuleSettings(target, loss, referable, aim_of(data))
     rule = fit_rule(settings, alignment.outputs, labels, patients)
     held_out = cross_fit(settings, alignment.outputs, labels, patients)
     evaluation = Evaluation(Tested(alignment.rows, held_out.scored), held_out.answers, rule.points)

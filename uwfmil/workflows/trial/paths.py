@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import timm
 import torch
+from accelerate.state import AcceleratorState
 from safetensors.torch import save_file
 
 from uwfmil.core.errors import first_line
 from uwfmil.core.files import Json
 from uwfmil.core.machine import cores, resolve_device, resolve_precision
 from uwfmil.core.messages import Finding
+from uwfmil.core.stop import Stop
 from uwfmil.core.version import code_version
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.pinning import pin
@@ -23,13 +25,14 @@ from uwfmil.encoders.sources.registry import parse_encoder
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import encode_bags
 from uwfmil.features.store import ArrayStore
-from uwfmil.heads.head import Head
-from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import cut
-from uwfmil.mil.bags import WINDOW, Bags
-from uwfmil.mil.learners import FrozenLearner, Learner, TuningLearner
-from uwfmil.mil.objective import Objective
+from uwfmil.method import Method
+from uwfmil.mil.examples import BagSource, CachedFeatures, CachedTokens
+from uwfmil.mil.fast_head.trainer import FastHeadTrainer
+from uwfmil.mil.model import MilModel
+from uwfmil.mil.problem import Checkpointing, Part, Problem
+from uwfmil.mil.trainer import WINDOW, Trainer
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.methods.pretext import build_pretext
 from uwfmil.pretrain.methods.registry import PRETEXTS
@@ -94,37 +97,50 @@ class Trial:
         bags = [(self.tiles, self.layout)] * self.scale.images
         return self._timed(lambda: [*encode_bags(encoder, bags)][-1][0]["mean"], len(bags) * len(tiles))
 
-    def _head(self, width: int) -> tuple[Head, Objective]:
-        torch.manual_seed(0)
-        head = Head(HeadSettings(learning_rate=1e-4), width, 1).to(self.device)
-        return head, Objective(head.how, Binary(["0", "1"]), np.arange(2), self.device)
+    def _stored_bags(self, name: str, kind: str, bags: np.ndarray) -> tuple[list[list[str]], ArrayStore]:
+        """Puts the bags in a store. Returns each example's image hashes, and the store."""
+        store = ArrayStore(self.scratch / name)
+        hashes = [f"{number:032}" for number in range(len(bags))]
+        with store.writing() as keep:
+            for sha256, bag in zip(hashes, bags, strict=True):
+                keep(sha256, {kind: bag, "places": self.layout.positions}, {})
+        return [[sha256] for sha256 in hashes], store
 
-    def _training(self, learner: Learner, bags: int) -> Form:
-        rows = np.arange(bags)
-        return self._timed(lambda: learner.train(rows, rows % 2, np.random.default_rng(0)), bags)
+    def _trainer(self, kind: type[Trainer], bags: BagSource, encoder: Encoder | None = None) -> Trainer:
+        """One that trains on all the bags, whose labels alternate."""
+        finetune = {"blocks": 1 if encoder else 0, "learning_rate": 1e-6}
+        method = Method.model_validate({"head": {"learning_rate": 1e-4}, "finetune": finetune})
+        rows = np.arange(len(bags.hashes))
+        problem = Problem(method, Binary(["0", "1"]), Part(rows, rows % 2), Part(rows[:0], rows[:0]), rows, seed=0)
+        width = next(bags.read([0])).tiles.shape[-1]
+        torch.manual_seed(0)
+        model = MilModel.untrained(method, problem.target, width, encoder, self.device)
+        return kind(model, bags, problem, Checkpointing(self.scratch / "unused", float("inf"), Stop()))
+
+    def _training(self, trainer: Trainer) -> Form:
+        rows, labels = trainer.problem.train
+        return self._timed(lambda: trainer.train_window(rows, labels, np.random.default_rng(0)), len(rows))
 
     def head(self, fast: bool) -> Form:
-        store, hashes = ArrayStore(self.scratch / f"bags-{fast}"), [f"{number:032}" for number in range(WINDOW)]
         features = np.random.default_rng(0).normal(size=(WINDOW, len(self.tiles), WIDTH)).astype(np.float32)
-        with store.writing() as keep:
-            for sha256, bag in zip(hashes, features, strict=True):
-                keep(sha256, {"mean": bag, "places": self.layout.positions}, {})
-        head, objective = self._head(WIDTH)
-        (bags := Bags(store, hashes, "mean", head)).hold(np.arange(WINDOW))
-        form = self._training(learner := FrozenLearner(head, bags, objective, fast=fast), WINDOW)
-        return form._replace(gave_way=bool(fast and learner.replayer and not learner.replayer.trusted))
+        bags = CachedFeatures(*self._stored_bags(f"features-{fast}", "mean", features), "mean")
+        trainer = self._trainer(FastHeadTrainer if fast else Trainer, bags)
+        form = self._training(trainer)
+        if isinstance(trainer, FastHeadTrainer) and trainer.replayer:
+            return form._replace(gave_way=not trainer.replayer.trusted)
+        return form
 
     def tuning(self, fast: bool) -> Form:
         encoder = self._encoder(self.scale.vit, fast, blocks=1)
-        bag = encoder(torch.from_numpy(np.stack(self.tiles)))["tokens"].cpu(), self.layout.positions
-        head, objective = self._head(bag[0].shape[-1])
-        learner = TuningLearner(head, encoder.tail("auto"), lambda rows: (bag for _ in rows), objective, 1e-6)
-        return self._training(learner, 2)
+        tokens = encoder(torch.from_numpy(np.stack(self.tiles)))["tokens"].float().cpu().numpy()
+        bags = CachedTokens(*self._stored_bags(f"tokens-{fast}", "tokens", np.stack([tokens, tokens])))
+        return self._training(self._trainer(Trainer, bags, encoder))
 
     def pretraining(self, method: str, fast: bool) -> Form:
         asked = {"method": method, "cuda_graph": fast, "learning_rate": 1e-4, "warmup_epochs": 0}
         how = Pretraining.model_validate(asked | self.scale.pretraining)
         crops = min(how.batch_size, how.micro_batch)
+        AcceleratorState._reset_state(reset_partial_state=True)  # the trainer's was in another precision
         ranks = Ranks(how, self.device.type, 1, self.scratch)
         torch.manual_seed(0)
         pretext = build_pretext(how, None, 1).to(ranks.device)

@@ -1,8 +1,8 @@
-"""Trains and tests the head of one seed and fold."""
+"""The stage that fits and tests the model of one seed and fold."""
 
-from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import SafetensorError
@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Needs, Outcome
 from uwfmil.cohort.subsets import fitted_rows
-from uwfmil.core.arrays import is_whole, read_arrays, write_arrays
-from uwfmil.core.files import DamagedFile
+from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
+from uwfmil.core.files import DamagedFile, Json
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted, say
@@ -20,19 +20,18 @@ from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.store import ArrayStore
 from uwfmil.migrations.run_outputs import has_held_out
-from uwfmil.mil.saved.label_source import label_source_of
 from uwfmil.workflows.sweep.feature_set import FeatureSet, ResolvedFeatures, missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 if TYPE_CHECKING:
-    from uwfmil.mil.training import Run
+    from uwfmil.mil.run import Run
 
-
-Done = TypeVar("Done")
-MOST_MENDED = 512
+MAX_REPAIRED = 512  # images. After a larger loss the encode tasks make them again, since they share the work out
 
 
 class HeadStep(SweepStep):
+    """One run of a sweep: an encoder and variant, on one fold, with one seed."""
+
     stage = "head"
     default_needs = Needs("process", minutes=120)
 
@@ -59,121 +58,181 @@ class HeadStep(SweepStep):
 
     @property
     def device(self) -> str:
-        """Ridge regression is NumPy's work."""
-        return "cpu" if self.features.method.head.is_ridge else self.features.device
+        if self.features.method.head.solver.uses_gpu:
+            return self.features.device
+        return "cpu"
 
     def group(self) -> str:
-        return self.family() + ("" if self.device == self.features.device else "-cpu")
+        if self.device == self.features.device:
+            return self.family()
+        return f"{self.family()}-cpu"
 
     def family(self) -> str:
-        """The heads that read the same features."""
-        return f"head/{self.dataset}/{self.encoder}/{self.features.key()[:6]}{'' if self.cached else '-recomputed'}"
+        """Names the heads that read the same features."""
+        family = f"head/{self.dataset}/{self.encoder}/{self.features.key()[:6]}"
+        if self.cached:
+            return family
+        return f"{family}-recomputed"
 
     def name(self) -> str:
-        data = f"{self.dataset}/{self.target}" if self.target else self.dataset
-        variant = "/".join(filter(None, (self.variant, self._share)))
-        return f"head/{data}/{self.encoder}/{variant}/seed{self.seed}/fold{self.fold}"
+        parts = ["head", self.dataset, self.target, self.encoder, self.variant, self._fraction_name]
+        return "/".join([*filter(None, parts), f"seed{self.seed}", f"fold{self.fold}"])
 
     @property
-    def _share(self) -> str:
-        return f"fraction{self.fraction:g}" if self.fraction < 1 else ""
+    def _fraction_name(self) -> str:
+        if self.fraction < 1:
+            return f"fraction{self.fraction:g}"
+        return ""
 
     def needs(self) -> Needs:
         return self.default_needs._replace(gpu=self.device != "cpu")
 
     def key(self) -> str:
-        return key_of(self.name(), key_of(REVISIONS["head"], self.data, self.features.key(), self._recipe()))
+        inputs = key_of(REVISIONS["head"], self.data, self.features.key(), self._head_settings())
+        return key_of(self.name(), inputs, *self._calibration_revision())
+
+    def _head_settings(self) -> tuple[object, ...]:
+        """The settings that change a head and not its features."""
+        method = self.features.method
+        return method.head, method.encode.pooling, method.finetune.learning_rate
+
+    def _calibration_revision(self) -> list[int]:
+        """It is in the keys of those heads alone whose probabilities are fitted, so the others are never redone."""
+        settings = self.features.method.head
+        if settings.calibrate or settings.solver.fits_probabilities:
+            return [REVISIONS["calibration"]]
+        return []
 
     def is_still_valid(self, ledger: Ledger) -> bool:
         def outputs() -> Path:
             return Path(ledger.folder.parent, ledger.result(self.key())["outputs"])
 
+        def weights_hash() -> str:
+            _, about = read_arrays(outputs(), ())
+            return about["weights"]
+
         try:
-            is_lacking = self.needs_validation and not has_held_out(outputs())
-            return not is_lacking and self.features.has_same_weights(lambda: read_arrays(outputs(), ())[1]["weights"])
+            if self.needs_validation and not has_held_out(outputs()):
+                return False
+            return self.features.has_same_weights(weights_hash)
         except (DamagedFile, SafetensorError):
             return False
-
-    def _recipe(self) -> tuple[object, ...]:
-        method = self.features.method
-        return method.head, method.encode.pooling, method.finetune.learning_rate
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         import torch
 
-        from uwfmil.mil.fit import Checkpointing
+        from uwfmil.mil.problem import Checkpointing
         from uwfmil.mil.run import execute
 
-        here = self.features.resolve(folder, self.device)
-        run = self.run_of(folder, here)
-        key = self._content_key(run, here.features)
-        name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
-        model = folder.model_file(f"{self.model_folder}/{self._share}", name)
+        resolved = self.features.resolve(folder, self.device)
+        run = self.run_of(folder, resolved)
+        training_key = self._training_key(run, resolved.features)
+        key = training_key
+        if self._calibration_revision():
+            key = key_of(training_key, *self._calibration_revision())
+        model_name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
+        model = folder.model_file(f"{self.model_folder}/{self._fraction_name}", model_name)
         outputs = folder.path("outputs", key)
-        encoder = _keep_encoder(folder, here.weights)
-        is_there = is_whole(model, "model") and is_whole(outputs)
-        if not is_there or (self.needs_validation and not has_held_out(outputs)):
-            # One thread is the fastest for steps this small, and gives the same bits in any allocation.
-            torch.set_num_threads(cores() if here.method.finetune.blocks else 1)
-            checkpoint = folder.path("checkpoints", key_of(self.name(), key))
-            saving = Checkpointing(checkpoint, self.checkpoint_seconds, stop)
-            self.mending(folder, here, stop, lambda: execute(run, saving, model, outputs, encoder))
+        encoder = _keep_encoder(folder, resolved.weights)
+
+        if not self._is_written(model, outputs):
+            # One thread is the fastest for a head's small steps, and gives the same bits in any allocation.
+            torch.set_num_threads(cores() if resolved.method.tunes_encoder else 1)
+            checkpoint = folder.path("checkpoints", key_of(self.name(), training_key))
+            checkpointing = Checkpointing(checkpoint, self.checkpoint_seconds, stop)
+            try:
+                execute(run, checkpointing, model, outputs, encoder)
+            except DamagedFile:
+                if not self._repair_cache(folder, resolved, stop):
+                    raise
+                execute(run, checkpointing, model, outputs, encoder)
+
         paths = {"model": str(model.relative_to(folder.out)), "outputs": str(outputs.relative_to(folder.out))}
         return Outcome([model, outputs, *filter(None, [encoder])], result=paths)
 
-    def mending(self, folder: SweepFolder, here: ResolvedFeatures, stop: Stop, work: Callable[[], Done]) -> Done:
-        """Makes again what fails its check. After a purge, that is left to the encode tasks, which share it out."""
-        try:
-            return work()
-        except DamagedFile:
-            examples, (audit, facts) = folder.cohort(self.cohort).examples, folder.split(self.split)
-            store = here.features if self.cached else here.prepared
-            lacking = missing_from(store, {facts[row]["sha256"]: examples[row].image.path for row in audit.usable})
-            # Features from a CPU must not be put among a GPU's.
-            if len(lacking) > MOST_MENDED or self.features.device != here.device.type:
-                store.mark_changed(lacking)
-                raise
-        say(f"The cache failed its check for {counted(len(lacking), 'image')}; making that again.")
-        (here.encode if self.cached else here.prepare)(lacking, stop)
-        return work()
+    def _is_written(self, model: Path, outputs: Path) -> bool:
+        if not (is_whole(model, "model") and is_whole(outputs)):
+            return False
+        return not self.needs_validation or has_held_out(outputs)
 
-    def run_of(self, folder: SweepFolder, here: ResolvedFeatures) -> "Run":
-        from uwfmil.mil.fit import Part, Problem
-        from uwfmil.mil.training import Run
+    def _repair_cache(self, folder: SweepFolder, resolved: ResolvedFeatures, stop: Stop) -> bool:
+        """Makes again the cached images that fail their check. Returns false if it leaves that to the encode tasks."""
+        examples = folder.cohort(self.cohort).examples
+        audit, _ = folder.split(self.split)
+        image_facts = self._image_facts(folder)
+        paths = {
+            facts["sha256"]: image.path
+            for row in audit.usable
+            for image, facts in zip(examples[row].images, image_facts[row], strict=True)
+        }
+        store = resolved.features if self.cached else resolved.prepared
+        damaged = missing_from(store, paths)
+        # Features from a CPU must not be put among a GPU's.
+        if len(damaged) > MAX_REPAIRED or self.features.device != resolved.device.type:
+            store.mark_changed(damaged)
+            return False
+        say(f"The cache failed its check for {counted(len(damaged), 'image')}; making that again.")
+        if self.cached:
+            resolved.encode(damaged, stop)
+        else:
+            resolved.prepare(damaged, stop)
+        return True
 
-        cohort, (audit, facts) = folder.cohort(self.cohort).by_target[self.target], folder.split(self.split)
-        audit = audit.of(cohort)
-        parts = fitted_rows(cohort, audit, self.fold, self.seed, self.fraction)
-        train, val = (Part(np.array(rows), np.array(cohort.labels(rows))) for rows in parts)
+    def _image_facts(self, folder: SweepFolder) -> list[list[Json]]:
+        """For each example, the facts of its images. The split keeps them in one list."""
+        _, facts = folder.split(self.split)
+        remaining = iter(facts)
+        return [list(islice(remaining, len(example.images))) for example in folder.cohort(self.cohort).examples]
+
+    def run_of(self, folder: SweepFolder, resolved: ResolvedFeatures) -> "Run":
+        from uwfmil.mil.problem import Part, Problem
+        from uwfmil.mil.run import Run
+        from uwfmil.mil.saved.label_source import label_source_of
+
+        cohort = folder.cohort(self.cohort).by_target[self.target]
+        shared_audit, _ = folder.split(self.split)
+        audit = shared_audit.of(cohort)
+        train_rows, val_rows = fitted_rows(cohort, audit, self.fold, self.seed, self.fraction)
+        train = Part(np.array(train_rows), np.array(cohort.labels(train_rows)))
+        val = Part(np.array(val_rows), np.array(cohort.labels(val_rows)))
+        target = cohort.target.fitted_to(train.labels)
         return Run(
-            method=here.method,
-            problem=Problem(cohort.target.fitted_to(train.labels), train, val, self.seed),
+            problem=Problem(resolved.method, target, train, val, np.array(audit.groups), self.seed),
+            test_rows=np.array(audit.folds[self.fold]["test"]),
+            image_facts=self._image_facts(folder),
             columns=cohort.columns,
             labels=label_source_of(cohort, self.target),
-            test_rows=np.array(audit.folds[self.fold]["test"]),
-            groups=np.array(audit.groups),
-            facts=facts,
-            weights=here.weights,
-            precision=here.precision,
-            prepared=here.prepared,
-            features=here.features if self.cached else None,
-            encoder=here.encoder,
-            device=here.device,
+            weights=resolved.weights,
+            precision=resolved.precision,
+            prepared=resolved.prepared,
+            features=resolved.features if self.cached else None,
+            load_encoder=resolved.encoder,
+            device=resolved.device,
         )
 
-    def _content_key(self, run: "Run", features: ArrayStore) -> str:
-        target, train, val, seed = run.problem
-        fitted = [(run.hashes(rows), labels.tolist()) for rows, labels in (train, val)]
-        groups = np.unique(run.groups[run.seen], return_inverse=True)[1]
-        data = fitted, groups.tolist(), run.hashes(run.test_rows), target.classes, target.task, *run.columns
-        return key_of(REVISIONS["head"], features.key, run.weights.pooling, self._recipe(), data, seed)
+    def _training_key(self, run: "Run", features: ArrayStore) -> str:
+        """It comes from content alone, so a moved or renamed study finds its finished runs."""
+        problem = run.problem
+
+        def images_of(rows: Array) -> list[str]:
+            return ["+".join(run.hashes[row]) for row in rows]
+
+        fitted = [(images_of(part.rows), part.labels.tolist()) for part in (problem.train, problem.val)]
+        _, groups = np.unique(problem.groups[run.seen_rows], return_inverse=True)
+        target = problem.target
+        data = fitted, groups.tolist(), images_of(run.test_rows), target.classes, target.task, *run.columns
+        return key_of(REVISIONS["head"], features.key, run.weights.pooling, self._head_settings(), data, problem.seed)
 
 
 def _keep_encoder(folder: SweepFolder, weights: Weights) -> Path | None:
+    """Keeps one copy, for all the sweep's models, of an encoder that cannot be fetched again."""
     from uwfmil.mil.saved.model_file import carried_encoder
 
-    if not is_whole(path := folder.encoder_file(weights), "model"):
-        if not (carried := carried_encoder(weights)):
-            return None
-        write_arrays(path, carried, {}, "model")
+    path = folder.encoder_file(weights)
+    if is_whole(path, "model"):
+        return path
+    carried = carried_encoder(weights)
+    if not carried:
+        return None
+    write_arrays(path, carried, {}, "model")
     return path

@@ -1,0 +1,176 @@
+"""The model: the encoder's last blocks or none, then a pooling and an output layer."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from uwfmil.core.arrays import Array
+from uwfmil.core.backoff import MemoryBackoff
+from uwfmil.core.tensors import to_arrays, to_tensors
+from uwfmil.encoders.encoder import Encoder, Tail
+from uwfmil.heads.head import Head, Pooled
+from uwfmil.method import Method
+from uwfmil.mil.examples import Bag, in_batches
+from uwfmil.targets.base import Target
+
+PREDICTION_BATCH = 64  # bags through the head at once, and tiles through the tuned blocks
+MEAN_VECTOR = "usual"  # its name in a model's file
+
+
+class HeadInput(NamedTuple):
+    """A batch of bags as the head takes them: embedded, and padded to one length."""
+
+    x: Tensor  # [bags, tiles, features]
+    mask: Array  # [bags, tiles], false for padding. It stays on the host, so reading it never waits for a GPU
+
+    def mask_on_device(self) -> Tensor:
+        return torch.from_numpy(self.mask).to(self.x.device)
+
+
+class ModelOutputs(NamedTuple):
+    """What a model gives for some bags, before any decision rule."""
+
+    outputs: Array  # [bags, outputs]
+    vectors: Array  # [bags that were kept, width]
+    tile_scores: list[Array]  # for each bag, its tiles' attention or evidence; empty if the model has neither
+
+
+class MilModel(nn.Module):
+    """All that a run trains. The frozen part of the encoder is not in it: bags come with that work done."""
+
+    def __init__(self, head: Head, tail: Tail | None = None) -> None:
+        super().__init__()
+        self.head = head
+        self.tail = tail  # the encoder's last blocks, where they are tuned
+        self.mean_vector: Array | None = None  # of the training bags; evidence is measured from it
+        self._prediction_backoff = MemoryBackoff("the tuned encoder", PREDICTION_BATCH)
+
+    @classmethod
+    def untrained(
+        cls, method: Method, target: Target, features: int, encoder: Encoder | None, device: torch.device
+    ) -> "MilModel":
+        """`features` is the encoder's width. The encoder itself is needed only where it is tuned."""
+        outputs = method.head.solver.loss(target).outputs
+        head = Head(method.head, features, outputs).to(device)
+        if encoder is None or not method.tunes_encoder:
+            return cls(head)
+        return cls(head, encoder.tail(method.encode.pooling))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array], method: Method, target: Target, encoder: Encoder) -> "MilModel":
+        model = cls.untrained(method, target, len(arrays["head.centre"]), encoder, encoder.device)
+        model.head.load_state_dict(to_tensors(arrays, "head."))
+        if model.tail is not None:
+            model.tail.blocks.load_state_dict(to_tensors(arrays, "blocks."))
+        model.mean_vector = arrays.get(MEAN_VECTOR)
+        return model
+
+    def arrays(self) -> dict[str, Array]:
+        """What a model's file holds of it."""
+        arrays = to_arrays(self.head.state_dict(), "head.")
+        if self.tail is not None:
+            arrays |= to_arrays(self.tail.blocks.state_dict(), "blocks.")
+        if self.mean_vector is not None:
+            arrays[MEAN_VECTOR] = self.mean_vector
+        return arrays
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.centre.device
+
+    @property
+    def has_tile_scores(self) -> bool:
+        return self.head.settings.pool.has_attention or self.mean_vector is not None
+
+    def forward(self, bags: Sequence[Bag], tiles_at_once: int) -> Pooled:
+        batch = self.head_input([self._encode(bag, tiles_at_once) for bag in bags])
+        return self.head(batch.x, batch.mask_on_device())
+
+    def _encode(self, bag: Bag, tiles_at_once: int) -> Bag:
+        """Takes a bag of tokens through the tuned blocks. A bag of frozen features is already encoded."""
+        if self.tail is None:
+            return bag
+        pieces = bag.tiles.split(tiles_at_once)
+        if len(pieces) > 1 and torch.is_grad_enabled():
+            # Each piece is run again for its gradient, so the step is still that of the whole bag.
+            run = partial(checkpoint, self.tail, use_reentrant=False, preserve_rng_state=False)
+        else:
+            run = partial(self.tail)
+        features = torch.cat([run(piece.to(self.device)) for piece in pieces])  # [tiles, width]
+        return Bag(features, bag.positions)
+
+    def head_input(self, bags: Sequence[Bag]) -> HeadInput:
+        """Joins encoded bags into one batch."""
+        features = pad_sequence([bag.tiles for bag in bags], batch_first=True)  # [bags, tiles, width]
+        positions = pad_sequence([torch.from_numpy(bag.positions) for bag in bags], batch_first=True)
+        x = self.head.embed(features.to(self.device), positions.to(self.device))
+        return HeadInput(x, padding_mask([len(bag.tiles) for bag in bags], x.shape[1]))
+
+    @torch.no_grad()
+    def head_inputs(self, bags: Iterable[Bag]) -> Iterator[HeadInput]:
+        """Batches for predicting. Each bag is encoded as it comes, so only one bag's tokens are held at a time."""
+        encoded = (self._prediction_backoff.run(partial(self._encode, bag), len(bag.tiles)) for bag in bags)
+        for batch in in_batches(encoded, PREDICTION_BATCH):
+            yield self.head_input(batch)
+
+    @torch.no_grad()
+    def outputs(self, batches: Iterable[HeadInput]) -> Array:
+        """[bags, outputs]"""
+        return np.concatenate([self.head(batch.x, batch.mask_on_device()).outputs.cpu().numpy() for batch in batches])
+
+    @torch.no_grad()
+    def vectors(self, bags: Iterable[Bag]) -> Array:
+        """[bags, width]"""
+        batches = self.head_inputs(bags)
+        return np.concatenate([self.head(batch.x, batch.mask_on_device()).vectors.cpu().numpy() for batch in batches])
+
+    @torch.no_grad()
+    def predict(self, bags: Iterable[Bag], vector_step: int = 1) -> ModelOutputs:
+        """It keeps the vector of the first bag, and of every `vector_step`th after it."""
+        outputs = []
+        vectors = []
+        tile_scores = []
+        seen = 0
+        for batch in self.head_inputs(bags):
+            mask = batch.mask_on_device()
+            pooled = self.head(batch.x, mask)
+            outputs.append(pooled.outputs.cpu().numpy())
+
+            first = -seen % vector_step  # the count runs on across batches
+            vectors.append(pooled.vectors[first::vector_step].cpu().numpy().copy())
+            seen += len(batch.x)
+
+            scores = pooled.attention
+            if self.mean_vector is not None:
+                scores = self.head.evidence(batch.x, mask, torch.from_numpy(self.mean_vector).to(self.device))
+            if scores is not None:
+                tile_scores += [row[is_tile] for row, is_tile in zip(scores.cpu().numpy(), batch.mask, strict=True)]
+        return ModelOutputs(np.concatenate(outputs), np.concatenate(vectors), tile_scores)
+
+    def standardise_on(self, bags: Iterable[Bag]) -> None:
+        """Sets the head's centre and spread from the tiles of these bags."""
+        count = 0
+        total = torch.zeros(1).double()
+        squares = torch.zeros(1).double()
+        for batch in in_batches(bags, PREDICTION_BATCH):
+            tiles = torch.cat([bag.tiles for bag in batch]).double()
+            count += len(tiles)
+            total = total + tiles.sum(dim=0)
+            squares = squares + tiles.square().sum(dim=0)
+        mean = total / count
+        spread = (squares / count - mean**2).clamp(min=0).sqrt()
+        # A feature that barely varies in training would otherwise be magnified without bound on new images.
+        floor = max(0.05 * spread.mean().item(), 1e-12)
+        self.head.centre.copy_(mean)
+        self.head.spread.copy_(spread.clamp(min=floor))
+
+
+def padding_mask(tile_counts: Sequence[int] | Array, length: int) -> Array:
+    """[bags, length]: true for a bag's own tiles."""
+    return np.arange(length) < np.asarray(tile_counts)[:, None]

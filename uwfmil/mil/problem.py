@@ -1,0 +1,53 @@
+"""What every solver is given, and what it gives back."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from uwfmil.core.arrays import Array
+from uwfmil.core.files import Json
+from uwfmil.core.stop import Stop
+from uwfmil.method import Method
+from uwfmil.stats.decision import Decider
+from uwfmil.targets.base import Target
+
+
+class Part(NamedTuple):
+    """The training or the validation examples of a fold."""
+
+    rows: Array  # their numbers in the cohort
+    labels: Array
+
+
+class Problem(NamedTuple):
+    """What a model is fitted to. It has no test examples, so no solver can learn from them."""
+
+    method: Method
+    target: Target
+    train: Part
+    val: Part
+    groups: Array  # for each example of the cohort, a number that a patient's examples share
+    seed: int
+
+
+class Checkpointing(NamedTuple):
+    """Where and when a solver saves its progress."""
+
+    path: Path
+    seconds: float  # between saves
+    stop: Stop  # it saves and stops when this asks
+
+
+class HeldOut(NamedTuple):
+    """The outputs that a decision rule was fitted to, each from a model that had not trained on that example."""
+
+    indices: Array  # among the training examples and then the validation ones
+    outputs: Array
+    labels: Array
+
+
+class Fitted(NamedTuple):
+    """A solver's result, beside the weights that it leaves in the model."""
+
+    decision: Decider
+    held_out: HeldOut
+    about: Json  # how the fit went, for the report

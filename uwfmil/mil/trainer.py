@@ -1,0 +1,219 @@
+"""The training loop: Adam, an early stop on the validation set, and checkpoints that resume exactly."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
+from uwfmil.core.backoff import MemoryBackoff
+from uwfmil.core.errors import WorkError
+from uwfmil.core.messages import say
+from uwfmil.core.tensors import optimiser_arrays, restore_optimiser, to_arrays
+from uwfmil.migrations.head_checkpoints import upgrade_head_checkpoint
+from uwfmil.mil.examples import Bag, BagSource, drop_tiles, in_batches
+from uwfmil.mil.model import MilModel
+from uwfmil.mil.problem import Checkpointing, Fitted, HeldOut, Problem
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+# An epoch is taken in windows of this many examples, and can be saved after any of them. A window's random numbers
+# come from the seed, the epoch and its own number, so a checkpoint needs no generator's state.
+WINDOW = 64
+
+
+@dataclass
+class FitProgress:
+    """How far training has come."""
+
+    epoch: int = 0  # how many are finished
+    window: int = 0  # and how many windows of the next
+    best_epoch: int = 0  # counted from 1
+    history: list[dict[str, float]] = field(default_factory=list)  # a line for each epoch
+
+
+class Trainer:
+    """Fits a model by gradient descent. Read `fit`, then `train_epoch`, `train_window` and `train_step`."""
+
+    def __init__(self, model: MilModel, bags: BagSource, problem: Problem, checkpointing: Checkpointing) -> None:
+        self.model = model
+        self.bags = bags
+        self.problem = problem
+        self.checkpointing = checkpointing
+        self.settings = problem.method.head
+        self.loss = self.settings.solver.loss(problem.target)
+        self.weights_of = problem.target.loss_weights(problem.train.labels) if self.settings.class_weights else None
+
+        self.parameters: list[nn.Parameter] = [each for group in self._parameter_groups() for each in group["params"]]
+        self.optimiser = self.make_optimiser()
+        self.backoff = MemoryBackoff("fine-tuning", sys.maxsize)
+
+        self.progress = FitProgress()
+        self.epoch_loss = torch.zeros((), device=model.device)
+        self.best_parameters = [parameter.detach().clone() for parameter in self.parameters]
+        self.saved_at = time.monotonic()
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        groups = [{"params": list(self.model.head.parameters()), "lr": self.settings.learning_rate}]
+        if self.model.tail is not None:
+            tuned = list(self.model.tail.blocks.parameters())
+            groups.append({"params": tuned, "lr": self.problem.method.finetune.learning_rate})
+        return groups
+
+    def make_optimiser(self) -> Any:
+        self.accelerator = _accelerator_for(self.model.device)
+        return self.accelerator.prepare(torch.optim.Adam(self._parameter_groups(), fused=True))
+
+    def fit(self) -> Fitted:
+        """Trains until the validation score stops improving, and leaves the best epoch's weights in the model."""
+        self.restore()
+        while not self._is_finished():
+            train_loss = self.train_epoch()
+            self._keep_if_best(train_loss)
+        _copy(self.best_parameters, into=self.parameters)
+
+        train, val = self.problem.train, self.problem.val
+        outputs = self.validation_outputs()
+        decision = self.problem.target.decide(outputs, val.labels, self.loss, self.settings.calibrate)
+        held_out = HeldOut(len(train.rows) + np.arange(len(val.rows)), outputs, val.labels)
+        return Fitted(decision, held_out, {"best_epoch": self.progress.best_epoch, "history": self.progress.history})
+
+    def train_epoch(self) -> float:
+        """Takes what is left of the epoch. Returns its mean loss."""
+        rows, labels = self.problem.train
+        progress = self.progress
+        order = np.random.default_rng([self.problem.seed, progress.epoch]).permutation(len(rows))
+        size = self.settings.batch_size * math.ceil(WINDOW / self.settings.batch_size)  # whole batches
+        for start in range(progress.window * size, len(order), size):
+            window = order[start : start + size]
+            rng = np.random.default_rng([self.problem.seed, progress.epoch, 1 + progress.window])
+            self.epoch_loss += self.train_window(rows[window], labels[window], rng)
+            progress.window += 1
+            self._save_if_due()
+
+        mean_loss = self.epoch_loss.item() / len(rows)
+        if not math.isfinite(mean_loss):
+            raise WorkError(f"The loss is not finite in epoch {progress.epoch + 1}; lower the learning rate.")
+        progress.epoch += 1
+        progress.window = 0
+        self.epoch_loss.zero_()
+        return mean_loss
+
+    def train_window(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:
+        """Takes a step for each batch of these examples. Returns the sum of their losses."""
+        size = self.settings.batch_size
+        bags = (drop_tiles(bag, self.settings.dropout, rng) for bag in self.bags.read(rows))
+        wanted, weights = self.loss_inputs(labels)
+        batches = zip(in_batches(bags, size), wanted.split(size), weights.split(size), strict=True)
+        return torch.cat([self.train_step(*batch) for batch in batches]).sum()
+
+    def train_step(self, bags: Sequence[Bag], wanted: Tensor, weights: Tensor) -> Tensor:
+        """One step of Adam on one batch. Returns each bag's loss."""
+
+        def forward_and_backward(tiles_at_once: int) -> Tensor:
+            self.optimiser.zero_grad()
+            outputs = self.model(bags, tiles_at_once).outputs  # [bags, outputs]
+            losses = self.loss(outputs, wanted, weights)  # [bags]
+            self.accelerator.backward(losses.mean())
+            return losses.detach()
+
+        # If the GPU runs out of memory, the pass is tried again with fewer tiles at a time.
+        losses = self.backoff.run(forward_and_backward, max(len(bag.tiles) for bag in bags))
+        self.optimiser.step()
+        return losses
+
+    def loss_inputs(self, labels: Array) -> tuple[Tensor, Tensor]:
+        """The outputs that are wanted for these labels, and the weights of their losses."""
+        weights = self.weights_of(labels) if self.weights_of else np.ones((len(labels), 1))
+        to_device = partial(_as_tensor, device=self.model.device)
+        return to_device(self.loss.wanted(labels)), to_device(weights)
+
+    def validation_outputs(self) -> Array:
+        return self.model.outputs(self.model.head_inputs(self.bags.read(self.problem.val.rows)))
+
+    def _is_finished(self) -> bool:
+        epochs_since_best = self.progress.epoch - self.progress.best_epoch
+        return self.progress.epoch >= self.settings.epochs or epochs_since_best >= self.settings.patience
+
+    def _keep_if_best(self, train_loss: float) -> None:
+        target = self.problem.target
+        labels = self.problem.val.labels
+        outputs = self.validation_outputs()
+        decision = target.decide(outputs, labels, self.loss, calibrate=False)
+        score = target.score(decision.scored(outputs, labels))[target.primary]
+        self.progress.history.append({"epoch": self.progress.epoch, "train_loss": train_loss, "val_score": score})
+        if self._beats_the_best(score):
+            self.progress.best_epoch = self.progress.epoch
+            _copy(self.parameters, into=self.best_parameters)
+
+    def _beats_the_best(self, score: float) -> bool:
+        if not self.progress.best_epoch:
+            return True
+        best = self.progress.history[self.progress.best_epoch - 1]["val_score"]
+        if self.problem.target.higher_is_better(self.problem.target.primary):
+            return score > best
+        return score < best
+
+    def _save_if_due(self) -> None:
+        must_stop = self.checkpointing.stop.requested  # read once: a signal can come at any moment
+        if must_stop or time.monotonic() - self.saved_at >= self.checkpointing.seconds:
+            self.save()
+        if must_stop:
+            self.checkpointing.stop.check()
+
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds, but for the optimiser's state."""
+        tensors = {"epoch_loss": self.epoch_loss}
+        tensors |= {f"parameter.{number}": tensor for number, tensor in enumerate(self.parameters)}
+        tensors |= {f"best.{number}": tensor for number, tensor in enumerate(self.best_parameters)}
+        return tensors
+
+    def save(self) -> None:
+        arrays = to_arrays(self._saved_tensors()) | optimiser_arrays(self.optimiser)
+        write_arrays(self.checkpointing.path, arrays, {"progress": asdict(self.progress)}, "checkpoint")
+        self.saved_at = time.monotonic()
+
+    def restore(self) -> None:
+        """Takes up the checkpoint, if there is one."""
+        if not is_whole(self.checkpointing.path, "checkpoint"):
+            return
+        arrays, about = read_arrays(self.checkpointing.path, kind="checkpoint")
+        shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in self._parameter_groups()]
+        arrays = upgrade_head_checkpoint(arrays, about["version"], shapes)
+        tensors = self._saved_tensors()
+        _copy([torch.from_numpy(arrays[name]) for name in tensors], into=list(tensors.values()))
+        restore_optimiser(self.optimiser, arrays)
+        self.progress = FitProgress(**about["progress"])
+        say(f"Resuming in epoch {self.progress.epoch + 1}.")
+
+
+@torch.no_grad()
+def _copy(tensors: Sequence[Tensor], into: Sequence[Tensor]) -> None:
+    for source, destination in zip(tensors, into, strict=True):
+        destination.copy_(source)
+
+
+def _as_tensor(values: Array, device: torch.device) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32)).to(device, non_blocking=True)
+
+
+def _accelerator_for(device: torch.device) -> "Accelerator":
+    """One for this process alone. Runs are spread over GPUs by being separate tasks, and never share a model."""
+    from accelerate import Accelerator  # slow to import, and the fast head has no use for it
+    from accelerate.state import AcceleratorState
+    from accelerate.utils import patch_environment
+
+    AcceleratorState._reset_state(reset_partial_state=True)  # it outlives the last task that this worker ran
+    # A launcher's variables would make it wait for other ranks, or scale the loss.
+    alone = {"world_size": 1, "pmi_size": 1, "ompi_comm_world_size": 1, "mv2_comm_world_size": 1, "local_rank": -1}
+    with patch_environment(**alone, accelerate_gradient_accumulation_steps=1):
+        # The tuned blocks set their own precision, and the head is always in fp32.
+        return Accelerator(cpu=device.type == "cpu", mixed_precision="no", device_placement=False)
