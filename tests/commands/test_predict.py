@@ -31,22 +31,9 @@ COLUMNS = [f"p_{grade}" for grade in GRADES]
 def swept(cohort, tmp_path_factory):
     folder = tmp_path_factory.mktemp("swept")
     variants = ("variants.strong.recipe=strong", "variants.tuned.finetune.blocks=1", "variants.tuned.head.epochs=1")
-    flags = [part for variant in variants for part in ("--set", variant)]
-    uwfmil(
-        "sweep",
-        "--data",
-        cohort,
-        *CLASSES,
-        *SMALL,
-        *flags,
-        "--encoder",
-        write_encoder(folder / "mae"),
-        "--seeds=1",
-        "--folds=2",
-        "--no-report",
-        "--out",
-        folder / "out",
-    )
+    study = ("--data", cohort, *CLASSES, *SMALL, *(f"--set={variant}" for variant in variants), "--folds=2")
+    encoder = write_encoder(folder / "mae")
+    uwfmil("sweep", *study, "--encoder", encoder, "--seeds=1", "--no-report", "--workers=1", "--out", folder / "out")
     return folder / "out"
 
 
