@@ -18,10 +18,11 @@ from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.keys import key_of
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.features.store import ArrayStore
+from uwfmil.migrations.cache_layout import entry_file
 from uwfmil.workflows.sweep.definition import resolve_study
 from uwfmil.workflows.sweep.plan import SweepPlanner
-from uwfmil.workflows.sweep.preflight import check_cohorts, read_cohorts
-from uwfmil.workflows.sweep.stamps import Stamps
+from uwfmil.workflows.sweep.preflight import read_cohorts
+from uwfmil.workflows.sweep.stamps import ImageStamps
 
 IMAGES, SEEDS = 10_000, 200
 ENCODERS = ["timm:resnet18.a1_in1k", "timm:resnet50.a1_in1k"]
@@ -77,8 +78,8 @@ def _read_bags(folder: Path) -> Row:
                 "places": np.zeros((25, 2))
             }
             keep(sha256, arrays, {})
-            write_arrays(single.single_file(sha256), arrays, {})
-    theirs = seconds(lambda: [read_arrays(single.single_file(each), ("mean", "places")) for each in hashes])
+            write_arrays(entry_file(single.folder, sha256), arrays, {})
+    theirs = seconds(lambda: [read_arrays(entry_file(single.folder, each), ("mean", "places")) for each in hashes])
     ours = seconds(
         lambda: [store.read(each, ("mean", "places")) for store in [ArrayStore(packed.folder)] for each in hashes]
     )
@@ -112,9 +113,10 @@ def measure(setup: Setup) -> Iterator[Row]:
     definition = resolve_study(
         None, {"source": str(table)}, {"sweep.encoders": ENCODERS, "sweep.seeds": list(range(SEEDS))}
     )
-    cohorts = (stamps := Stamps(out / "state")).traced(read_cohorts(definition.datasets))
+    stamps = ImageStamps(out / "state")
+    cohorts = stamps.trace(read_cohorts(definition.datasets))
     planner = SweepPlanner(definition, cohorts, stamps, out, out / "cache", "cpu")
-    _half_finish(Ledger(out / "state"), planner.plan(check_cohorts(definition, cohorts), False))
+    _half_finish(Ledger(out / "state"), planner.plan(with_report=False))
     yield Row("Their status", _uwfmil("status", out), "s")
     yield from (_schedule(setup.scratch, count) for count in (4000, 40_000))
     yield _read_bags(setup.scratch)

@@ -87,7 +87,7 @@ def test_the_first_worker_settles_the_precision(encoder, monkeypatch):
     def resolved(asked, here):
         monkeypatch.setattr("uwfmil.workflows.sweep.feature_set.resolve_precision", lambda *_: here)
         method = Method(encode={"precision": asked})
-        features = FeatureSet(weights=pinned(str(encoder)), token="t", method=method, cache="c", device="cpu")
+        features = FeatureSet(weights=pinned(str(encoder)), weights_id="t", method=method, cache="c", device="cpu")
         return features.resolve(SweepFolder(Ledger(Path("state")))).precision
 
     assert [resolved("auto", "bf16"), resolved("auto", "fp32"), resolved("fp32", "bf16")] == ["bf16", "bf16", "fp32"]

@@ -25,6 +25,7 @@ from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.resize import resize_grey
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import cut, offsets
+from uwfmil.migrations.cache_layout import entry_file
 
 RGB = np.array(draw_eye(0, size=(320, 256))) * np.array([1, 1, 0], np.uint8)
 GREY = np.asarray(Image.fromarray(RGB).convert("L"))
@@ -232,6 +233,6 @@ def test_what_an_older_decoder_cached_is_not_trusted():
     EXACT["tiff with a thumbnail first"](Path("a.tif"))
     write_dicom("a.dcm", GREY, "MONOCHROME2", SeriesDescription="FAG")
     for name in ("a.tif", "a.dcm"):
-        write_arrays(store.single_file(hash_file(name)), {"signature": np.zeros(1)}, {"facts": {"width": 40}})
+        write_arrays(entry_file(store.folder, hash_file(name)), {"signature": np.zeros(1)}, {"facts": {"width": 40}})
     assert inspect_image("a.tif", Images(), store).facts["width"] == 320
     assert "angiography" in inspect_image("a.dcm", Images(), store).facts["rejected"]

@@ -11,7 +11,7 @@ from uwfmil.cli.printing import text_table
 from uwfmil.core.messages import say
 
 if TYPE_CHECKING:
-    from uwfmil.commands.cache import Holding
+    from uwfmil.commands.cache import StoreSummary
 
 
 def cache(
@@ -24,34 +24,40 @@ def cache(
     """
     from rich.filesize import decimal
 
-    from uwfmil.commands.cache import find_cache, holdings, remove
+    from uwfmil.commands.cache import find_cache, list_stores, remove_store
     from uwfmil.features.cache import DEFAULT_CACHE, named_cache
 
-    place = find_cache(named_cache(folder) or DEFAULT_CACHE)
-    held = holdings(place)
-    rows = [
-        [
-            f"{h.folder.parent.name}/{h.folder.name[:8]}",
-            h.what,
-            _users(h),
-            f"{h.images:,}",
-            f"{h.files:,}",
-            decimal(h.size),
-        ]
-        for h in held
-    ]
-    print(text_table(["Folder", "Holds", "Used by", "Images", "Files", "Size"], rows, labels=3), flush=True)
-    unused = [holding for holding in held if holding.is_unused]
-    size = decimal(sum(holding.size for holding in unused))
-    if not (unused and prune):
-        say(f"No study uses {size} of this; --prune removes that." if unused else "There is nothing to prune.")
+    stores = list_stores(find_cache(named_cache(folder) or DEFAULT_CACHE))
+    header = ["Folder", "Holds", "Used by", "Images", "Files", "Size"]
+    print(text_table(header, [_table_row(store) for store in stores], labels=3), flush=True)
+
+    unused = [store for store in stores if store.is_unused]
+    if not unused:
+        say("There is nothing to prune.")
         return
-    say("\n".join([f"This will remove {size}, which no study uses:", *(f"  {each.folder}" for each in unused)]))
-    if not sys.stdin.isatty() or typer.confirm("Remove it?", err=True):
-        for holding in unused:
-            remove(holding)
-        say(f"Removed {size}.")
+    size = decimal(sum(store.size for store in unused))
+    if not prune:
+        say(f"No study uses {size} of this; --prune removes that.")
+        return
+
+    say(f"This will remove {size}, which no study uses:")
+    for store in unused:
+        say(f"  {store.folder}")
+    if sys.stdin.isatty() and not typer.confirm("Remove it?", err=True):
+        return
+    for store in unused:
+        remove_store(store)
+    say(f"Removed {size}.")
 
 
-def _users(holding: "Holding") -> str:
-    return ", ".join(holding.users) or ("nothing" if holding.is_unused else "not known, so it is kept")
+def _table_row(store: "StoreSummary") -> list[str]:
+    from rich.filesize import decimal
+
+    if store.users:
+        users = ", ".join(store.users)
+    elif store.is_unused:
+        users = "nothing"
+    else:
+        users = "not known, so it is kept"
+    folder = f"{store.folder.parent.name}/{store.folder.name[:8]}"
+    return [folder, store.contents, users, f"{store.images:,}", f"{len(store.files):,}", decimal(store.size)]

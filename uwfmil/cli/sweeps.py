@@ -18,15 +18,15 @@ from uwfmil.cli.options import (
     count_option,
 )
 from uwfmil.cli.printing import clinical_table, summary_tables, variant_text
-from uwfmil.core.errors import listed
+from uwfmil.core.errors import WorkError, listed
 from uwfmil.core.messages import say
 from uwfmil.core.spreadsheet import read_csv
 
 
 def sweep(
-    flags: CohortFlags,
-    how: StudyFlags,
-    where: LaunchFlags,
+    data_flags: CohortFlags,
+    study_flags: StudyFlags,
+    launch_flags: LaunchFlags,
     study: StudyFile = None,
     data: DataFlag = None,
     seeds: Annotated[int | None, count_option("Seeds 0 to N - 1 (default: 3).", limit=1000)] = None,
@@ -44,8 +44,9 @@ def sweep(
     from uwfmil.workflows.sweep.definition import resolve_study
     from uwfmil.workflows.sweep.start import run_sweep
 
-    definition = resolve_study(study, flags.settings(data), how.overrides(seeds))
-    if run_sweep(definition, out, cache, where.launch(device, workers), not no_report):
+    resolved = resolve_study(study, data_flags.settings(data), study_flags.overrides(seeds))
+    has_ended = run_sweep(resolved, out, cache, launch_flags.launch(device, workers), with_report=not no_report)
+    if has_ended:
         _show_results(out)
         raise_if_failed(out)
 
@@ -59,9 +60,12 @@ def report(folder: Folder = Path("runs/sweep")) -> None:
 
     planned = PlannedSweep.open(folder)
     try:
-        planned.ledger.finish(planned.plan.tasks[-1], [], planned.merge(draw=True), {})
-    finally:
+        written = planned.merge(draw=True)
+    except WorkError:  # with runs missing, there are still tables to show
         _show_results(folder)
+        raise
+    planned.ledger.finish(planned.plan.tasks[-1], [], written, {})
+    _show_results(folder)
 
 
 def _show_results(out: Path) -> None:
@@ -70,18 +74,30 @@ def _show_results(out: Path) -> None:
     planned = PlannedSweep.open(out)
     for note in planned.data_notes():
         say(note)
-    if (missing := planned.missing_from_tables()) is not None:
-        print(summary_tables(out / "summary.csv"))
-        _show_operating_points(out, planned.last.clinical.aim is not None or bool(planned.last.clinical.referable))
-        page = out / "report.html"
-        say(f"The tables are in {out}" + (f", and the report is {page}" if page.exists() else "."))
-        if missing:
-            say(f"Missing from them: {listed(missing, 8)}.")
+    missing = planned.missing_from_tables()
+    if missing is None:
+        return
+
+    print(summary_tables(out / "summary.csv"))
+    clinical = planned.merge_step.clinical
+    if clinical.aim or clinical.referable:
+        _show_operating_points(out / "clinical.csv")
+    page = out / "report.html"
+    if page.exists():
+        say(f"The tables are in {out}, and the report is {page}")
+    else:
+        say(f"The tables are in {out}.")
+    if missing:
+        say(f"Missing from them: {listed(missing, 8)}.")
 
 
-def _show_operating_points(out: Path, asked: bool) -> None:
-    if asked and (rows := [row for row in read_csv(out / "clinical.csv") if row["group"] == "all"]):
-        print(clinical_table(rows))
-        if row := next((row for row in rows if row["note"]), None):
-            which = f"{row['encoder']} ({variant_text(row)}), by {row['level']}"
-            say(f"Warning: for {which}, {row['note']}. The note column of clinical.csv has every such case.")
+def _show_operating_points(table: Path) -> None:
+    rows = [row for row in read_csv(table) if row["group"] == "all"]
+    if not rows:
+        return
+    print(clinical_table(rows))
+    with_notes = [row for row in rows if row["note"]]
+    if with_notes:
+        row = with_notes[0]
+        which = f"{row['encoder']} ({variant_text(row)}), by {row['level']}"
+        say(f"Warning: for {which}, {row['note']}. The note column of clinical.csv has every such case.")

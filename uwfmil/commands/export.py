@@ -1,6 +1,8 @@
 """`uwfmil export`: tile features for other MIL tools, a file an image."""
 
+import unicodedata
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,78 +12,135 @@ from uwfmil.cluster.status import read_status
 from uwfmil.core.arrays import Array
 from uwfmil.core.choice import Choice, select_rows
 from uwfmil.core.errors import InputError, WorkError, require_extra
-from uwfmil.core.files import atomic_write, file_name
-from uwfmil.core.keys import key_of
+from uwfmil.core.files import file_name
+from uwfmil.core.keys import distinct_file_names, key_of
 from uwfmil.core.messages import progress
+from uwfmil.core.ownership import OwnFiles
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.core.stop import Stop
 from uwfmil.features.encode import read_bag, read_layout, stored_kind
-from uwfmil.workflows.sweep.feature_set import ResolvedFeatures, missing_from
+from uwfmil.migrations.sweep_folder import released_export_files
+from uwfmil.workflows.sweep.feature_set import missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
+BAG_TABLE = "bags.csv"
+
 
 def export_features(folder: Path, out: Path, kind: str, choice: Choice, device: str) -> int:
-    """With one encoder the files go straight into `out`; with several, into a folder for each."""
+    """Returns the number of bags. One encoder's files go straight into `out`; several encoders get a folder each."""
     if kind == "h5":
         require_extra("h5py", "h5", "--format h5")
     sweep = PlannedSweep.open(folder)
-    heads = [{**{name: getattr(head, name) for name in choice}, "head": head} for _, head in sweep.plan.steps(HeadStep)]
-    asked = select_rows(heads, {column: name for column, name in choice.items() if name or column == "variant"})
-    arms = {(row["dataset"], row["encoder"]): row["head"] for row in asked}
-    return sum(
-        _export_arm(sweep.folder, head, out if len(arms) == 1 else out.joinpath(*map(file_name, names)), kind, device)
-        for names, head in arms.items()
-    )
+    every_head = [head for _, head in sweep.plan.steps(HeadStep)]
+    # Named among all of the sweep's, so that a folder's name does not depend on what else is exported.
+    dataset_names = distinct_file_names(head.dataset for head in every_head)
+    encoder_names = distinct_file_names(head.encoder for head in every_head)
+
+    chosen = _one_head_for_each_feature_set(every_head, choice)
+    exports = []
+    for head in chosen:
+        destination = out
+        if len(chosen) > 1:
+            destination = out / dataset_names[head.dataset] / encoder_names[head.encoder]
+        exports.append(_Export(sweep.folder, head, destination, kind))
+    # Only now does any work start: each has checked its inputs, and that it would replace nobody's files.
+    return sum(export.write(device) for export in exports)
 
 
-def _export_arm(folder: SweepFolder, head: HeadStep, out: Path, kind: str, device: str) -> int:
-    waited_for = (each for each in read_status(folder.ledger).tasks if each.task.group in head.after)
-    if any(each.state in ("running", "pending", "unknown") for each in waited_for):
-        # Encoding them here would settle the sweep's precision, and put this device's features among its own.
-        raise WorkError(f"The features of {head.encoder} are still being made; see `uwfmil status`.")
-    here = head.features.resolve(folder, device)
-    if here.method.finetune.blocks:
+def _one_head_for_each_feature_set(heads: list[HeadStep], choice: Choice) -> list[HeadStep]:
+    """Every data set and encoder unless the choice names one, under the study's own settings or a named variant."""
+    given = {column: name for column, name in choice.items() if name or column == "variant"}
+    rows = []
+    for head in heads:
+        row = {column: getattr(head, column) for column in given}
+        rows.append({**row, "head": head})
+    chosen = [row["head"] for row in select_rows(rows, given)]
+    return list({(head.dataset, head.encoder): head for head in chosen}.values())
+
+
+class _Export:
+    """The bags of one data set under one encoder, and the folder that they go to."""
+
+    def __init__(self, folder: SweepFolder, head: HeadStep, out: Path, kind: str) -> None:
+        _require_exportable(folder, head)
+        self.folder = folder
+        self.features = head.features
+        self.cohort = folder.cohort(head.cohort)
+        audit, facts = folder.split(head.split)
+        self.rows = audit.usable
+        self.examples = [self.cohort.examples[row] for row in self.rows]
+        self.hashes = [facts[row]["sha256"] for row in self.rows]
+        stems = _file_stems([example.order for example in self.examples])
+        self.file_names = [f"{stem}.{kind}" for stem in stems]
+
+        released = cache(released_export_files)
+        self.own_files = OwnFiles(out, recognise=lambda path: path.name in released(out))
+        self.own_files.require_replaceable([BAG_TABLE, *self.file_names])
+
+    def write(self, device: str) -> int:
+        resolved = self.features.resolve(self.folder, device)
+        store = resolved.features
+        sources = {sha256: example.image.path for sha256, example in zip(self.hashes, self.examples, strict=True)}
+        resolved.encode(missing_from(store, sources), Stop())
+
+        with self.own_files.writing() as drafts, progress("Exporting", len(self.rows)) as show:
+            for number, (sha256, name) in enumerate(zip(self.hashes, self.file_names, strict=True), 1):
+                kind = stored_kind(store, sha256, resolved.method.encode, resolved.weights)
+                features, _ = read_bag(store, sha256, kind)
+                coords = read_layout(store, sha256).coords.astype(np.int64)
+                _write_bag(drafts / name, features.numpy(), coords)
+                show(number, "")
+            self._write_table(drafts / BAG_TABLE)
+        return len(self.rows)
+
+    def _write_table(self, path: Path) -> None:
+        label_columns = {name or "label": cohort for name, cohort in self.cohort.by_target.items()}
+        table = []
+        for row, example, name in zip(self.rows, self.examples, self.file_names, strict=True):
+            cells = {}
+            for column, cohort in label_columns.items():
+                label = cohort.examples[row].label
+                if label is not None:
+                    cells[column] = cohort.target.cell(label)
+            table.append({**cells, "file": name, "image": example.name})
+        write_csv(path, ("file", "image", *label_columns), table)
+
+
+def _require_exportable(folder: SweepFolder, head: HeadStep) -> None:
+    for status in read_status(folder.ledger).tasks:
+        if status.task.group in head.after and status.state in ("running", "pending", "unknown"):
+            # Encoding them here would settle the sweep's precision, and put this device's features among its own.
+            raise WorkError(f"The features of {head.encoder} are still being made; see `uwfmil status`.")
+    if head.features.method.tunes_encoder:
         raise InputError("A fine-tuned variant has different features in every run; export a frozen one.")
     if not folder.path("splits", head.split, "json").exists():
         raise WorkError(f"The images of {head.dataset} are not prepared yet; see `uwfmil status`.")
-    cohort, (audit, facts) = folder.cohort(head.cohort), folder.split(head.split)
-    examples, hashes = [cohort.examples[row] for row in audit.usable], [facts[row]["sha256"] for row in audit.usable]
-    sources = {sha256: example.image.path for sha256, example in zip(hashes, examples, strict=True)}
-    here.encode(missing_from(here.features, sources), Stop())
-    rows, targets = [], {name or "label": each for name, each in cohort.by_target.items()}
-    with progress("Exporting", len(examples)) as show:
-        for row, sha256, name in zip(audit.usable, hashes, _file_names([s.order for s in examples]), strict=True):
-            _write(out / f"{name}.{kind}", *_bag(here, sha256))
-            labels = {key: each.target.cell(label) for key, each in targets.items() for label in each.labels([row])}
-            rows.append({**labels, "file": f"{name}.{kind}", "image": cohort.examples[row].name})
-            show(len(rows), "")
-    write_csv(out / "bags.csv", ("file", "image", *targets), rows)
-    return len(rows)
 
 
-def _file_names(paths: list[str]) -> list[str]:
-    """The image's own name where that is enough. Other tools take the first dot for the extension."""
-    plain = [file_name(path.rpartition("/")[2]).replace(".", "_") for path in paths]
-    counts = Counter(name.casefold() for name in plain)
-    return [
-        name if counts[name.casefold()] == 1 else f"{name}-{key_of(index, paths[index])[:8]}"
-        for index, name in enumerate(plain)
-    ]
+def _file_stems(paths: list[str]) -> list[str]:
+    """Each image's own name, with a hash after it where a disk could take it for another's. Paths can repeat."""
+    stems = []
+    for path in paths:
+        name = path.rpartition("/")[2]
+        stems.append(file_name(name).replace(".", "_"))  # other tools take the first dot for the extension
+    folded = [unicodedata.normalize("NFC", stem.casefold()) for stem in stems]
+    counts = Counter(folded)
+    for index, path in enumerate(paths):
+        if counts[folded[index]] > 1:
+            stems[index] += f"-{key_of(index, path)[:8]}"
+    return stems
 
 
-def _bag(here: ResolvedFeatures, sha256: str) -> tuple[Array, Array]:
-    kind = stored_kind(here.features, sha256, here.method.encode, here.weights)
-    return read_bag(here.features, sha256, kind)[0].numpy(), read_layout(here.features, sha256).coords.astype(np.int64)
-
-
-def _write(path: Path, features: Array, coords: Array) -> None:
-    with atomic_write(path) as draft, draft.open("w+b") as file:
+def _write_bag(path: Path, features: Array, coords: Array) -> None:
+    """`features` is (tiles, width), and `coords` is (tiles, 2)."""
+    with path.open("w+b") as file:
         if path.suffix == ".pt":
             torch.save({"features": torch.from_numpy(features), "coords": torch.from_numpy(coords)}, file)
             return
         import h5py
 
-        with h5py.File(file, "w") as store:
-            store["features"], store["coords"] = features, coords
+        with h5py.File(file, "w") as bag:
+            bag["features"] = features
+            bag["coords"] = coords

@@ -25,111 +25,161 @@ from uwfmil.imaging.tiles import LAYOUT_ARRAYS, Layout, cut
 
 # One shape means one kernel, so a tile's features do not depend on what it shared a batch with.
 BATCH = {"cpu": 8, "cuda": 256}
+MAX_READERS = 4  # threads that read and cut images for a GPU
 
+# An encoder's outputs by kind: "cls" and "mean" are (tiles, width), and "tokens" is (tiles, tokens, width).
 Features = dict[str, Tensor]
 
 
 class _Batcher:
-    """Each distinct tile gets a dict, which is filled with its features once its batch has run."""
+    """Gathers the tiles of any number of images into full batches, and encodes them.
+
+    `add` returns an empty dict, which is filled with that tile's features once its batch has run.
+    """
 
     def __init__(self, encoder: Encoder) -> None:
-        self.encoder, self.size = encoder, BATCH[encoder.device.type]
+        self.encoder = encoder
+        self.size = BATCH[encoder.device.type]
         self.backoff = MemoryBackoff(encoder.name, self.size)
-        self.queue: list[tuple[Features, Array]] = []
-        self.running: tuple[list[Features], Features] = [], {}
-        self.flat: dict[int, Features] = {}
+        self.queued_tiles: list[Array] = []
+        self.queued_results: list[Features] = []
+        self.running_outputs: Features = {}  # of the batch that the device may still be working on
+        self.running_results: list[Features] = []
+        self.flat_results: dict[int, Features] = {}  # of tiles that are all one grey level, by that level
 
     def add(self, tile: Array) -> Features:
-        # The frame of a square export gives several pure black tiles an image; they are encoded once.
+        """`tile` is (channels, height, width)."""
+        result: Features = {}
+        # The frame of a square export gives several pure black tiles an image. They are encoded once.
         level = int(tile[0, 0, 0])
-        is_flat = tile.min() == level == tile.max()
-        if is_flat and level in self.flat:
-            return self.flat[level]
-        slot: Features = self.flat.setdefault(level, {}) if is_flat else {}
-        self.queue.append((slot, tile))
-        if len(self.queue) == self.size:
-            self._launch()
-        return slot
-
-    def _launch(self) -> None:
-        """A batch is collected only when the next is ready, so a GPU computes while the host reads and writes."""
-        slots, tiles = zip(*self.queue, strict=True)
-        pinned = self.encoder.device.type == "cuda"
-        batch = torch.zeros((self.size, *tiles[0].shape), dtype=torch.uint8, pin_memory=pinned)
-        np.stack(tiles, out=batch.numpy()[: len(tiles)])
-        self._collect()
-        self.running, self.queue = (list(slots), self.backoff.run(partial(self._encoded, batch), self.size)), []
-
-    def _encoded(self, batch: Tensor, piece: int) -> Features:
-        pieces = [self.encoder(tiles) for tiles in batch.split(piece)]
-        return pieces[0] if len(pieces) == 1 else {name: torch.cat([p[name] for p in pieces]) for name in pieces[0]}
-
-    def _collect(self) -> None:
-        (slots, outputs), self.running = self.running, ([], {})
-        for name, values in outputs.items():
-            if not values.isfinite().all():
-                is_widest = self.encoder.dtype == torch.float32
-                remedy = "check its weights" if is_widest else 'set encode.precision to "bf16" or "fp32"'
-                raise WorkError(f"{self.encoder.name} gave features that are not finite; {remedy}.")
-            for slot, row in zip(slots, values.cpu(), strict=False):
-                slot[name] = row
+        if tile.min() == level == tile.max():
+            if level in self.flat_results:
+                return self.flat_results[level]
+            self.flat_results[level] = result
+        self.queued_tiles.append(tile)
+        self.queued_results.append(result)
+        if len(self.queued_tiles) == self.size:
+            self._start_batch()
+        return result
 
     def finish(self) -> None:
-        if self.queue:
-            self._launch()
-        self._collect()
+        if self.queued_tiles:
+            self._start_batch()
+        self._collect_batch()
+
+    def _start_batch(self) -> None:
+        tiles = self.queued_tiles
+        is_gpu = self.encoder.device.type == "cuda"
+        batch = torch.zeros((self.size, *tiles[0].shape), dtype=torch.uint8, pin_memory=is_gpu)
+        np.stack(tiles, out=batch.numpy()[: len(tiles)])  # the last batch is padded with black tiles
+        # The batch before is collected only now, so that a GPU computes while the host reads and writes.
+        self._collect_batch()
+        self.running_outputs = self.backoff.run(partial(self._encode, batch), self.size)
+        self.running_results = self.queued_results
+        self.queued_tiles = []
+        self.queued_results = []
+
+    def _encode(self, batch: Tensor, piece_size: int) -> Features:
+        """In several pieces only after the device has run out of memory."""
+        pieces = [self.encoder(tiles) for tiles in batch.split(piece_size)]
+        if len(pieces) == 1:
+            return pieces[0]
+        return _joined(pieces)
+
+    def _collect_batch(self) -> None:
+        for kind, values in self.running_outputs.items():
+            if not values.isfinite().all():
+                remedy = 'set encode.precision to "bf16" or "fp32"'
+                if self.encoder.dtype == torch.float32:
+                    remedy = "check its weights"
+                raise WorkError(f"{self.encoder.name} gave features that are not finite; {remedy}.")
+            for result, row in zip(self.running_results, values.cpu(), strict=False):  # the padding is left over
+                result[kind] = row
+        self.running_outputs = {}
+        self.running_results = []
+
+
+def _joined(pieces: list[Features]) -> Features:
+    joined = {}
+    for kind in pieces[0]:
+        joined[kind] = torch.cat([piece[kind] for piece in pieces])
+    return joined
+
+
+def _stacked(tiles: list[Features]) -> Features:
+    stacked = {}
+    for kind in tiles[0]:
+        stacked[kind] = torch.stack([tile[kind] for tile in tiles])
+    return stacked
 
 
 def encode_bags(encoder: Encoder, bags: Iterable[tuple[list[Array], Layout]]) -> Iterator[tuple[Features, Layout]]:
+    """Each bag's features, in order, as soon as its last tile has been encoded."""
     batcher = _Batcher(encoder)
     waiting: deque[tuple[list[Features], Layout]] = deque()
 
-    def ready() -> Iterator[tuple[Features, Layout]]:
-        while waiting and all(waiting[0][0]):
-            slots, layout = waiting.popleft()
-            yield {name: torch.stack([slot[name] for slot in slots]) for name in slots[0]}, layout
+    def finished_bags() -> Iterator[tuple[Features, Layout]]:
+        while waiting:
+            results, layout = waiting[0]
+            if not all(results):
+                return
+            waiting.popleft()
+            yield _stacked(results), layout
 
     for tiles, layout in bags:
         waiting.append(([batcher.add(tile) for tile in tiles], layout))
-        yield from ready()
+        yield from finished_bags()
     batcher.finish()
-    yield from ready()
+    yield from finished_bags()
 
 
 def encode_prepared(
-    encoder: Encoder, prepared: ArrayStore, hashes: Iterable[str], how: Tiles
+    encoder: Encoder, prepared: ArrayStore, hashes: Iterable[str], tiling: Tiles
 ) -> Iterator[tuple[Features, Layout]]:
-    readers = 1 if encoder.device.type == "cpu" else min(4, cores())
-    return encode_bags(encoder, map_ahead(lambda sha256: cut(read_pixels(prepared, sha256), how), hashes, readers))
+    def read_tiles(sha256: str) -> tuple[list[Array], Layout]:
+        return cut(read_pixels(prepared, sha256), tiling)
+
+    readers = 1 if encoder.device.type == "cpu" else min(MAX_READERS, cores())
+    return encode_bags(encoder, map_ahead(read_tiles, hashes, readers))
 
 
 def encode_to_store(
-    encoder: Encoder, prepared: ArrayStore, store: ArrayStore, hashes: Sequence[str], how: Tiles, stop: Stop
+    encoder: Encoder, prepared: ArrayStore, store: ArrayStore, hashes: Sequence[str], tiling: Tiles, stop: Stop
 ) -> None:
     with store.writing() as keep:
-        for sha256, (features, layout) in zip(hashes, encode_prepared(encoder, prepared, hashes, how), strict=True):
-            # NumPy has no bf16, so its bits travel as integers.
-            arrays = {
-                name: (v.view(torch.int16) if v.dtype == torch.bfloat16 else v).numpy() for name, v in features.items()
-            }
-            keep(sha256, arrays | layout.to_arrays(), {"pooling": encoder.network.pooling, "kinds": list(arrays)})
+        bags = encode_prepared(encoder, prepared, hashes, tiling)
+        for sha256, (features, layout) in zip(hashes, bags, strict=True):
+            arrays = {kind: _to_array(values) for kind, values in features.items()}
+            about = {"pooling": encoder.network.pooling, "kinds": list(arrays)}
+            keep(sha256, arrays | layout.to_arrays(), about)
             stop.check()
 
 
-def stored_kind(store: ArrayStore, sha256: str, how: Encoding, weights: Weights) -> str:
+def _to_array(values: Tensor) -> Array:
+    """NumPy has no bf16, so its bits are stored as int16."""
+    if values.dtype == torch.bfloat16:
+        values = values.view(torch.int16)
+    return values.numpy()
+
+
+def stored_kind(store: ArrayStore, sha256: str, settings: Encoding, weights: Weights) -> str:
     """Which of an image's arrays the settings mean."""
-    about = store.read(sha256, ())[1]
-    if (kind := how.kind(weights.pooling or about["pooling"])) not in about["kinds"]:
+    _, about = store.read(sha256, ())
+    kind = settings.kind(weights.pooling or about["pooling"])
+    if kind not in about["kinds"]:
         raise no_cls(weights.name)
     return kind
 
 
 def read_bag(store: ArrayStore, sha256: str, kind: str) -> tuple[Tensor, Array]:
-    """Features (or tokens), and each tile's place in the grid."""
+    """One kind of an image's features, and each tile's position in the grid (tiles, 2)."""
     arrays, _ = store.read(sha256, (kind, "places"))
     values = torch.from_numpy(arrays[kind])
-    return values.view(torch.bfloat16) if values.dtype == torch.int16 else values, arrays["places"]
+    if values.dtype == torch.int16:
+        values = values.view(torch.bfloat16)
+    return values, arrays["places"]
 
 
 def read_layout(store: ArrayStore, sha256: str) -> Layout:
-    return Layout.from_arrays(store.read(sha256, LAYOUT_ARRAYS)[0])
+    arrays, _ = store.read(sha256, LAYOUT_ARRAYS)
+    return Layout.from_arrays(arrays)

@@ -15,52 +15,70 @@ from torch import Tensor
 from uwfmil.core.arrays import Array
 from uwfmil.core.messages import say
 
-Read = Callable[[str], tuple[Tensor, Array]]  # an image's hash to its tokens and places
+# From an image's hash to its ViT tokens (tiles, tokens, width) and its tiles' positions in the grid (tiles, 2).
+ReadBag = Callable[[str], tuple[Tensor, Array]]
 LEFT_FREE = 0.1  # of the disk, for the node's other jobs
 
 
 def is_on_own_disk(folder: Path) -> bool:
-    """Not so on a network, nor in memory, where a file would count against the job's limit."""
+    """False on a network, and in memory, where a file would count against the job's limit."""
     device = folder.stat().st_dev
     return Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").exists()
 
 
-def with_node_copy(read: Read, cache: Path) -> Read:
+def with_node_copy(read: ReadBag, cache: Path) -> ReadBag:
+    """`read`, made to cross the network once for each bag, where the cache is remote and the node has a disk."""
     if not cache.exists() or is_on_own_disk(cache):
         return read
-    if is_on_own_disk(scratch := Path(tempfile.gettempdir())):
+    scratch = Path(tempfile.gettempdir())
+    if is_on_own_disk(scratch):
         return NodeCopy(read, scratch).read
     say(f"{scratch} is not on this node's disk, so each epoch reads the cache; see TMPDIR and finetune.cache.")
     return read
 
 
-class _Kept(NamedTuple):
+class _CopiedBag(NamedTuple):
+    """Where a bag's tokens are in the local file, and what is needed to make a tensor of them."""
+
     offset: int
     shape: torch.Size
     dtype: torch.dtype
-    places: Array
+    positions: Array
 
 
 class NodeCopy:
-    """Its file has no name, so a killed job leaves nothing behind. What does not fit is read from the cache."""
+    """A local copy of the bags that have been read so far. Those that do not fit are read from the cache each time.
 
-    def __init__(self, source: Read, folder: Path) -> None:
-        self.source, self.folder, self.lock = source, folder, threading.Lock()
+    Its file has no name, so a killed job leaves nothing behind.
+    """
+
+    def __init__(self, read_source: ReadBag, folder: Path) -> None:
+        self.read_source = read_source
+        self.folder = folder
+        self.lock = threading.Lock()
         self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (it lasts as long as this does)
-        self.kept: dict[str, _Kept] = {}
+        self.copied: dict[str, _CopiedBag] = {}
 
     def read(self, sha256: str) -> tuple[Tensor, Array]:
-        if kept := self.kept.get(sha256):
-            tokens = torch.empty(kept.shape, dtype=kept.dtype)
-            if os.preadv(self.file.fileno(), [_bytes_of(tokens)], kept.offset) == tokens.nbytes:
-                return tokens, kept.places
-        tokens, places = self.source(sha256)
+        bag = self.copied.get(sha256)
+        if bag is None:
+            tokens, positions = self.read_source(sha256)
+            self._copy(sha256, tokens, positions)
+            return tokens, positions
+        tokens = torch.empty(bag.shape, dtype=bag.dtype)
+        if os.preadv(self.file.fileno(), [_bytes_of(tokens)], bag.offset) == tokens.nbytes:
+            return tokens, bag.positions
+        return self.read_source(sha256)
+
+    def _copy(self, sha256: str, tokens: Tensor, positions: Array) -> None:
+        # The copy only saves time, so a disk that fails or fills up is no error.
         with self.lock, suppress(OSError):
-            disk, offset = shutil.disk_usage(self.folder), self.file.tell()
-            fits = disk.free - tokens.nbytes > LEFT_FREE * disk.total
-            if fits and not kept and self.file.write(_bytes_of(tokens)) == tokens.nbytes:
-                self.kept[sha256] = _Kept(offset, tokens.shape, tokens.dtype, places)
-        return tokens, places
+            disk = shutil.disk_usage(self.folder)
+            if disk.free - tokens.nbytes <= LEFT_FREE * disk.total:
+                return
+            offset = self.file.tell()
+            if self.file.write(_bytes_of(tokens)) == tokens.nbytes:
+                self.copied[sha256] = _CopiedBag(offset, tokens.shape, tokens.dtype, positions)
 
 
 def _bytes_of(tokens: Tensor) -> memoryview:

@@ -24,7 +24,14 @@ def _weights(weights: Json) -> Json:
 
 def _feature_set(features: Json) -> Json:
     features = features | {"method": _method(features["method"]), "weights": _weights(features["weights"])}
-    return features
+    return _renamed(features, token="weights_id")
+
+
+def cache_user_features(record: Json) -> list[Json]:
+    """The feature sets in a cache's record of one of its users, which are stored as a plan's are."""
+    if record["version"] >= 2:
+        return record["features"]
+    return [_feature_set(features) for features in record["features"]]
 
 
 def _prepare(inputs: Json) -> Json:
@@ -32,12 +39,12 @@ def _prepare(inputs: Json) -> Json:
 
 
 def _split(inputs: Json) -> Json:
-    return inputs
+    return _renamed(inputs, identity="data_key", unmoved="first_cohort")
 
 
 def _await_weights(inputs: Json) -> Json:
     inputs = inputs | {"weights": _weights(inputs["weights"])}
-    return inputs
+    return _renamed(inputs, token="weights_id")
 
 
 def _encode(inputs: Json) -> Json:

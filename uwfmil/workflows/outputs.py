@@ -6,28 +6,46 @@ from pathlib import Path
 from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.step import Step
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import DamagedFile
+from uwfmil.core.files import DamagedFile, read_json
 from uwfmil.shards import PRIVATE
 
 
-def _ledgers(out: Path) -> list[Ledger]:
-    return [ledger for ledger in (Ledger(out / STATE), Ledger(out / PRIVATE / STATE)) if ledger.exists()]
-
-
-def ledger_for(out: Path, last: type[Step], state: str = STATE) -> Ledger:
-    """Of a folder that is new, or was made by the command that ends in `last`."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file; give --out a folder.")
-    for ledger in _ledgers(out):
+def ledger_for(out: Path, last_step: type[Step], state: str = STATE) -> Ledger:
+    """The ledger of a folder that is new, or was made by the command whose plan ends in `last_step`."""
+    ledger = Ledger(out / state)
+    nearest = next(path for path in (out / state, *(out / state).parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, where a folder is needed; move it, or choose another --out.")
+    _require_own_state(ledger.folder)
+    for found in _existing_ledgers(out):
         with suppress(DamagedFile):  # this command will write its plan again
-            if not ledger.current()[0].ends_with(last):
+            plan, _ = found.current()
+            if not plan.ends_with(last_step):
                 raise InputError(f"{out} holds the output of another uwfmil command; choose another --out.")
-    return Ledger(out / state)
+    return ledger
 
 
 def find_ledger(folder: Path) -> Ledger:
-    if not (found := _ledgers(folder)):
+    ledgers = _existing_ledgers(folder)
+    if not ledgers:
         raise InputError(
             f"{folder} is not the output of sweep, train, pretrain or shard; give the folder that --out named."
         )
-    return found[0]
+    return ledgers[0]
+
+
+def _existing_ledgers(out: Path) -> list[Ledger]:
+    candidates = [Ledger(out / STATE), Ledger(out / PRIVATE / STATE)]
+    return [ledger for ledger in candidates if ledger.exists()]
+
+
+def _require_own_state(folder: Path) -> None:
+    """A folder that merely has the same name may hold JSON files with the names that ours would have."""
+    if (folder / "plans").is_dir() or (folder / "done").is_dir():
+        return
+    for path in folder.glob("*.json"):
+        try:
+            if path.stat().st_size:
+                read_json(path)
+        except InputError:
+            raise InputError(f"{folder} holds files that are not uwfmil's; move it, or choose another --out.") from None

@@ -1,7 +1,6 @@
 """Which studies use a cache, so that what none of them uses can go."""
 
 import getpass
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,53 +12,77 @@ from uwfmil.core.files import DamagedFile, read_json_if_there, write_shared_json
 from uwfmil.core.keys import key_of
 from uwfmil.encoders.pinning import verified
 from uwfmil.features.cache import PRECISIONS, feature_store, prepared_store
+from uwfmil.migrations.plans import cache_user_features
 from uwfmil.workflows.sweep.feature_set import FeatureSet
 from uwfmil.workflows.sweep.steps.head import HeadStep
 
+_RECORD_PATTERN = "[0-9a-f]" * 24 + ".json"
+
 
 class CacheUser(NamedTuple):
+    """A study's folder, and the feature sets that it needs from a cache."""
+
     folder: Path
     owner: str
-    features: list[FeatureSet]
+    feature_sets: list[FeatureSet]
 
-    def stores(self, cache: Path) -> Iterator[tuple[Path, str]]:
-        """Each folder that it may read, and what is in it."""
-        for each in self.features:
-            images, weights = each.method.images, each.weights
-            yield prepared_store(cache, images).folder, f"images, {images.colour} at size {images.size}"
-            with suppress(InputError, WorkError, OSError):
-                weights = weights if weights.sha256 else verified(weights)  # it was planned while they were training
+    @property
+    def name(self) -> str:
+        return f"{self.folder} ({self.owner})" if self.owner else str(self.folder)
+
+    def stores(self, cache: Path) -> dict[Path, str]:
+        """Each folder that it may read, with a few words on what is in it."""
+        stores = {}
+        for feature_set in self.feature_sets:
+            method = feature_set.method
+            images = method.images
+            stores[prepared_store(cache, images).folder] = f"images, {images.colour} at size {images.size}"
+
+            weights = feature_set.weights
+            if not weights.sha256:  # it was planned while they were training
+                with suppress(InputError, WorkError, OSError):
+                    weights = verified(weights)
+            kind = "tokens" if method.tunes_encoder else "features"
             for precision in PRECISIONS:
-                kind = "tokens" if each.method.finetune.blocks else "features"
-                yield (
-                    feature_store(cache, each.method, weights, precision).folder,
-                    f"{kind}, {weights.name}, {precision}",
-                )
-
-
-def _feature_sets(plan: Plan) -> list[FeatureSet]:
-    return list({(step.encoder, step.variant): step.features for _, step in plan.steps(HeadStep)}.values())
+                store = feature_store(cache, method, weights, precision)
+                stores[store.folder] = f"{kind}, {weights.name}, {precision}"
+        return stores
 
 
 def register(cache: Path, out: Path, plan: Plan) -> None:
-    """The record stands in for the study's plan, where another user cannot read that."""
-    features = [each.model_dump(mode="json") for each in _feature_sets(plan)]
-    record = {"folder": str(out), "owner": getpass.getuser(), "features": features}
+    """Notes in the cache what a study needs, for other users, who may not be able to read its plan."""
+    feature_sets = [feature_set.model_dump(mode="json") for feature_set in _feature_sets(plan)]
+    record = {"folder": str(out), "owner": getpass.getuser(), "features": feature_sets}
     write_shared_json(cache / "users" / f"{key_of(out)}.json", record)
 
 
 def users_of(cache: Path) -> list[CacheUser]:
-    records = filter(None, map(read_json_if_there, sorted((cache / "users").glob("*.json"))))
-    found = [CacheUser(Path(r["folder"]), r["owner"], [FeatureSet(**f) for f in r["features"]]) for r in records]
-    if all(user.folder.resolve() != cache.parent.resolve() for user in found):  # it has moved, with its cache inside
-        found.append(CacheUser(cache.parent, "", []))
-    return [now for user in found if (now := _as_it_is_now(user, cache)).features]
+    registered = []
+    for path in sorted((cache / "users").glob(_RECORD_PATTERN)):
+        record = read_json_if_there(path)
+        if record:
+            feature_sets = [FeatureSet(**fields) for fields in cache_user_features(record)]
+            registered.append(CacheUser(Path(record["folder"]), record["owner"], feature_sets))
+    # A sweep that has been moved, with its cache inside, is registered under its old path only.
+    if all(user.folder.resolve() != cache.parent.resolve() for user in registered):
+        registered.append(CacheUser(cache.parent, "", []))
+    current = [_with_current_needs(user, cache) for user in registered]
+    return [user for user in current if user.feature_sets]
 
 
-def _as_it_is_now(user: CacheUser, cache: Path) -> CacheUser:
+def _with_current_needs(user: CacheUser, cache: Path) -> CacheUser:
+    """By the study's latest plan. If that cannot be read, what it registered still holds."""
+    ledger = Ledger(user.folder / STATE)
     try:
-        ledger = Ledger(user.folder / STATE)
-        planned = _feature_sets(ledger.current()[0]) if ledger.exists() else []
+        if not ledger.exists():
+            return user._replace(feature_sets=[])
+        plan, _ = ledger.current()
     except (PermissionError, DamagedFile):
         return user
-    return user._replace(features=[f for f in planned if (user.folder / f.cache).resolve() == cache.resolve()])
+    in_this_cache = [each for each in _feature_sets(plan) if (user.folder / each.cache).resolve() == cache.resolve()]
+    return user._replace(feature_sets=in_this_cache)
+
+
+def _feature_sets(plan: Plan) -> list[FeatureSet]:
+    by_arm = {(head.encoder, head.variant): head.features for _, head in plan.steps(HeadStep)}
+    return list(by_arm.values())

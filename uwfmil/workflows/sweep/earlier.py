@@ -1,55 +1,60 @@
-"""Sets a folder's tables aside when a study of other data is about to replace them."""
+"""Sets a folder's tables aside when a study of other data is about to replace them.
+
+After a change of settings, the old ones bring the old tables back at no cost. The old data may be gone for good.
+"""
 
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 from uwfmil.cohort.cohort import Cohort
-from uwfmil.cohort.folders import OUTPUT_MARK
 from uwfmil.core.errors import listed
 from uwfmil.core.files import DamagedFile, file_name
 from uwfmil.core.messages import say
-from uwfmil.report.tables.csv_files import TABLE_FILES
 from uwfmil.workflows.sweep.folder import SweepFolder
-from uwfmil.workflows.sweep.stamps import Known, Stamps, size_in
-from uwfmil.workflows.sweep.steps.merge import REPORT_FOLDERS
+from uwfmil.workflows.sweep.published import PublishedFiles
+from uwfmil.workflows.sweep.stamps import ImageStamps
 from uwfmil.workflows.sweep.steps.split import SplitStep
 
 
-def keep_earlier_tables(folder: SweepFolder, cohorts: Mapping[str, Cohort], stamps: Stamps) -> None:
-    out = folder.out
-    if not (out / "results.csv").exists() or not (names := _replaced(folder, cohorts, stamps)):
+def keep_earlier_tables(folder: SweepFolder, cohorts: Mapping[str, Cohort], stamps: ImageStamps) -> None:
+    if not (folder.out / "results.csv").exists():
         return
-    place = out / "earlier" / f"{file_name('-'.join(names))}-{time.strftime('%Y-%m-%d-%H%M%S')}"
-    place.mkdir(parents=True)
-    ours = [*TABLE_FILES, "report.html", *(name for name in REPORT_FOLDERS if (out / name / OUTPUT_MARK).exists())]
-    for name in ours:
-        with suppress(FileNotFoundError):
-            (out / name).rename(place / name)
-    say(f"This folder held the results of other data ({listed(names)}); those tables are now in {place}.")
+    replaced = []
+    for name, earlier in _earlier_cohorts(folder).items():
+        if name not in cohorts or not _is_same_data(earlier, cohorts[name], stamps):
+            replaced.append(name)
+    if not replaced:
+        return
+    destination = folder.out / "earlier" / f"{file_name('-'.join(replaced))}-{time.strftime('%Y-%m-%d-%H%M%S')}"
+    destination.mkdir(parents=True)
+    PublishedFiles(folder.out).move_to(destination)
+    say(f"This folder held the results of other data ({listed(replaced)}); those tables are now in {destination}.")
 
 
-def _replaced(folder: SweepFolder, cohorts: Mapping[str, Cohort], stamps: Stamps) -> list[str]:
+def _earlier_cohorts(folder: SweepFolder) -> dict[str, Cohort]:
     try:
-        before = {step.dataset: folder.cohort(step.cohort) for _, step in folder.ledger.current()[0].steps(SplitStep)}
+        plan, _ = folder.ledger.current()
+        return {step.dataset: folder.cohort(step.cohort) for _, step in plan.steps(SplitStep)}
     except (DamagedFile, FileNotFoundError):
-        return []
-    return [name for name, old in before.items() if name not in cohorts or not _is_kept(old, cohorts[name], stamps)]
+        return {}
 
 
-def _is_kept(old: Cohort, new: Cohort, stamps: Stamps) -> bool:
-    """Whether the new one has its targets, with the same classes, and at least half of its images by name and size."""
+def _is_same_data(earlier: Cohort, new: Cohort, stamps: ImageStamps) -> bool:
+    """Whether the new cohort has the earlier one's targets and classes, and half of its images by name and size."""
+    if not _targets(earlier) <= _targets(new):
+        return False
+    new_sizes = {example.order: stamps.records[example.image.path].size for example in new.examples}
+    shared = 0
+    for example in earlier.examples:
+        if example.order in new_sizes:
+            record = stamps.earlier.get(example.image.path)
+            shared += record is None or record.size == new_sizes[example.order]
+    return 2 * shared >= len(earlier.examples)
 
-    def targets(cohort: Cohort) -> set[tuple[object, ...]]:
-        every = cohort.by_target.values()
-        return {(*(each.columns or [each.spec.label_column or "label"]), each.task, *each.classes) for each in every}
 
-    sizes, unknown = (
-        {example.order: size_in(stamps.known[example.image.path].stamp) for example in new.examples},
-        Known("", ""),
-    )
-    earlier = (
-        (example.order, size_in(stamps.before.get(example.image.path, unknown).stamp)) for example in old.examples
-    )
-    same = sum(order in sizes and size in ("", sizes[order]) for order, size in earlier)
-    return targets(old) <= targets(new) and 2 * same >= len(old.examples)
+def _targets(cohort: Cohort) -> set[tuple[str, ...]]:
+    targets = set()
+    for one_target in cohort.by_target.values():
+        columns = one_target.columns or [one_target.spec.label_column or "label"]
+        targets.add((*columns, one_target.task, *one_target.classes))
+    return targets

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from uwfmil.core.config import Settings
 from uwfmil.core.errors import WorkError
@@ -24,32 +24,54 @@ if TYPE_CHECKING:
 
     from uwfmil.encoders.encoder import Encoder
 
+# The fields of Weights that say which file it is and where. In a key, `weights_id` takes their place.
+_FILE_FIELDS = {"name", "path", "stamp", "sha256", "checksum", "repository", "revision"}
+
 
 class FeatureSet(Settings):
+    """The plan for one encoder's features under one method."""
+
     weights: Weights
-    token: str  # stands for the weights in keys, since they may still be training
+    weights_id: str  # names the weights' content. For a pretrain run it is the run's id, known while it still trains
     method: Method
     cache: str  # relative to the sweep where it can be, so that a finished folder can be moved
     device: str
 
     def key(self) -> str:
-        return _key(self.method, self.token)
+        """Changes with the weights, with any setting of the encoder, and with any that the features depend on."""
+        return _key(self.method, self.weights, self.weights_id)
 
-    def has_same_weights(self, weights: Callable[[], str | None]) -> bool:
-        """Whether work that used those weights is still this set's. A run's token stays when it is trained again."""
-        return not source_of(self.weights).run_folder(self.weights) or weights() == self.weights.sha256
+    def has_same_weights(self, used_sha256: Callable[[], str | None]) -> bool:
+        """Whether finished work used today's weights. Keys cannot show it where a run keeps its id and trains again."""
+        if source_of(self.weights).run_folder(self.weights) is None:
+            return True
+        return used_sha256() == self.weights.sha256
 
     def resolve(self, folder: SweepFolder, device_name: str | None = None) -> "ResolvedFeatures":
-        device, weights = resolve_device(device_name or self.device), verified(self.weights)
-        asked = self.method.encode.precision
-        precision = folder.precision(self.token, lambda: resolve_precision(asked, device)) if asked == "auto" else asked
+        device = resolve_device(device_name or self.device)
+        weights = verified(self.weights)
+        precision: str = self.method.encode.precision
+        if precision == "auto":
+            precision = folder.precision(self.weights_id, lambda: resolve_precision("auto", device))
         cache = folder.out / self.cache
-        stores = prepared_store(cache, self.method.images), feature_store(cache, self.method, weights, precision)
-        return ResolvedFeatures(self.method, weights, device, precision, *stores)
+        return ResolvedFeatures(
+            method=self.method,
+            weights=weights,
+            device=device,
+            precision=precision,
+            prepared=prepared_store(cache, self.method.images),
+            features=feature_store(cache, self.method, weights, precision),
+        )
+
+
+@lru_cache(maxsize=16)  # each of thousands of heads asks several times
+def _key(method: Method, weights: Weights, weights_id: str) -> str:
+    encoder_settings = weights.model_dump(mode="json", exclude=_FILE_FIELDS)
+    return key_of(feature_recipe(method), method.encode.precision, weights_id, encoder_settings)
 
 
 class ResolvedFeatures(NamedTuple):
-    """What only a worker can know."""
+    """A feature set with what only a worker can know: its device, its precision and the hash of its weights."""
 
     method: Method
     weights: Weights
@@ -59,11 +81,12 @@ class ResolvedFeatures(NamedTuple):
     features: ArrayStore
 
     def encoder(self) -> "Encoder":
-        how, blocks = self.method.encode, self.method.finetune.blocks
-        return _encoder(self.weights, self.device, self.precision, how.normalise, blocks, how.depths)
+        encode = self.method.encode
+        tuned_blocks = self.method.finetune.blocks
+        return _load_encoder(self.weights, self.device, self.precision, encode.normalise, tuned_blocks, encode.depths)
 
     def encode(self, sources: Mapping[str, str], stop: Stop) -> None:
-        """`sources` gives each image's file by its hash, for where its pixels have to be prepared again."""
+        """Encodes these images. `sources` gives each one's file by its hash, in case its pixels are lost too."""
         from uwfmil.features.encode import encode_to_store
 
         if not sources:
@@ -71,29 +94,31 @@ class ResolvedFeatures(NamedTuple):
         try:
             encode_to_store(self.encoder(), self.prepared, self.features, list(sources), self.method.tiles, stop)
         except DamagedFile:
-            self.prepare(left := missing_from(self.features, sources), stop)
-            encode_to_store(self.encoder(), self.prepared, self.features, list(left), self.method.tiles, stop)
+            remaining = missing_from(self.features, sources)
+            self.prepare(remaining, stop)
+            encode_to_store(self.encoder(), self.prepared, self.features, list(remaining), self.method.tiles, stop)
 
     def prepare(self, sources: Mapping[str, str], stop: Stop) -> None:
-        self.prepared.mark_changed(lacking := missing_from(self.prepared, sources))
+        """Decodes again those of these images whose pixels are missing or damaged."""
+        missing = missing_from(self.prepared, sources)
+        self.prepared.mark_changed(missing)
         with self.prepared.writing() as keep:
-            for sha256, path in lacking.items():
+            for sha256, path in missing.items():
                 stop.check()
-                if inspect_image(path, self.method.images, None, keep).facts["sha256"] != sha256:
+                image = inspect_image(path, self.method.images, None, keep)
+                if image.facts["sha256"] != sha256:
                     raise WorkError("An image has changed since it was prepared; run the sweep again.")
 
 
-@lru_cache(maxsize=16)  # each of thousands of heads asks several times
-def _key(method: Method, token: str) -> str:
-    return key_of(feature_recipe(method), token, method.encode.precision)
-
-
 def missing_from(store: ArrayStore, sources: Mapping[str, str]) -> dict[str, str]:
+    """Those of `sources`, which are paths by hash, that the store lacks or holds damaged."""
     return {sha256: path for sha256, path in sources.items() if not store.verified_file(sha256)}
 
 
 @lru_cache(maxsize=1)  # a worker's next task usually wants the same one
-def _encoder(*settings: Any) -> "Encoder":
+def _load_encoder(
+    weights: Weights, device: "torch.device", precision: str, normalise: str, tuned_blocks: int, depths: int
+) -> "Encoder":
     from uwfmil.encoders.encoder import Encoder
 
-    return Encoder(*settings)
+    return Encoder(weights, device, precision, normalise, tuned_blocks, depths)

@@ -18,10 +18,24 @@ from uwfmil.encoders.weights import Weights
 from uwfmil.migrations.sweep_folder import shared_model_folder
 from uwfmil.mil.saved.locations import ENCODERS, MODELS, encoder_file_name, sweeps_holding
 
+# What the steps after the split need to know of each image.
+_SPLIT_FACTS = ("sha256", "digest", "width", "height", "black", "burned_in")
+
 
 @dataclass(frozen=True)
 class SweepFolder:
+    """A sweep's --out folder: its models, and the files under state/ that its steps read and write."""
+
     ledger: Ledger
+
+    @classmethod
+    def holding(cls, model: Path) -> "SweepFolder | None":
+        """The sweep whose models/ this file lies in."""
+        for out in sweeps_holding(model.resolve().parent):
+            ledger = Ledger(out / STATE)
+            if ledger.exists():
+                return cls(ledger)
+        return None
 
     @property
     def out(self) -> Path:
@@ -38,45 +52,45 @@ class SweepFolder:
         return self.out / MODELS / folder / name
 
     def encoder_file(self, weights: Weights) -> Path:
-        """The one copy of an encoder that cannot be fetched again, for all the runs' models."""
+        """The one copy, for all the runs' models, of an encoder that cannot be fetched again."""
         return self.out / ENCODERS / encoder_file_name(weights)
 
-    @classmethod
-    def holding(cls, model: Path) -> "SweepFolder | None":
-        """The sweep whose models/ this file lies in."""
-        found = (cls(Ledger(out / STATE)) for out in sweeps_holding(model.resolve().parent))
-        return next((folder for folder in found if folder.ledger.exists()), None)
-
-    def precision(self, token: str, here: Callable[[], str]) -> str:
-        """The first worker settles what `auto` means, so one feature set never mixes nodes' precisions."""
-        path = self.ledger.folder / "precision" / key_of(token)
-        return (path.is_file() and path.read_text()) or write_once(path, here())
+    def precision(self, weights_id: str, choose: Callable[[], str]) -> str:
+        """What `auto` means for these weights. The first worker settles it, so that nodes' precisions never mix."""
+        path = self.ledger.folder / "precision" / key_of(weights_id)
+        settled = path.read_text() if path.is_file() else ""
+        return settled or write_once(path, choose())
 
     def cohort(self, key: str) -> Cohort:
         return _read_cohort(self.path("cohorts", key, "json"))
 
-    def keep_cohort(self, key: str, cohort: Cohort) -> None:
-        if not read_json_if_there(path := self.path("cohorts", key, "json")):
+    def write_cohort(self, key: str, cohort: Cohort) -> None:
+        path = self.path("cohorts", key, "json")
+        if not read_json_if_there(path):
             write_json(path, {"cohort": cohort.to_json()})
 
     def split(self, key: str) -> tuple[Audit, list[Json]]:
+        """The folds and what the checks found, and the facts of each example's image."""
         content = read_json(self.path("splits", key, "json"))
         return Audit(**content["audit"]), content["facts"]
 
-    def keep_split(self, key: str, audit: Audit, facts: list[Json]) -> Path:
-        needed = ("sha256", "digest", "width", "height", "black", "burned_in")
-        slim = [{name: fact[name] for name in needed if name in fact} for fact in facts]
-        write_json(path := self.path("splits", key, "json"), {"audit": asdict(audit), "facts": slim})
+    def write_split(self, key: str, audit: Audit, facts: list[Json]) -> Path:
+        needed = []
+        for image in facts:
+            needed.append({name: image[name] for name in _SPLIT_FACTS if name in image})
+        path = self.path("splits", key, "json")
+        write_json(path, {"audit": asdict(audit), "facts": needed})
         return path
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=2)  # the file is named by its content, so it cannot go stale
 def _read_cohort(path: Path) -> Cohort:
-    """Named by its content, so it can be kept."""
     return Cohort.from_json(read_json(path)["cohort"])
 
 
 class SweepStep(Step):
+    """A step that reads and writes a sweep's folder."""
+
     def run(self, context: Context) -> Outcome:
         try:
             return self.work(SweepFolder(context.ledger), context.stop)

@@ -1,11 +1,13 @@
-"""A study as a graph of steps."""
+"""Turns a resolved study into a graph of steps.
+
+A data set's images are prepared in chunks, and then checked and split into folds. They are encoded once for each
+feature set. Each run trains one head, and a last step merges the runs into the tables.
+"""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import chain
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -13,20 +15,19 @@ from rich.filesize import decimal
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.step import Step
 from uwfmil.cohort.cohort import Cohort
-from uwfmil.core.errors import InputError
-from uwfmil.core.files import file_name, free_bytes
-from uwfmil.core.keys import key_of
+from uwfmil.core.files import free_bytes
+from uwfmil.core.iterables import chunks, grouped
+from uwfmil.core.keys import distinct_file_names, key_of
 from uwfmil.core.messages import say
 from uwfmil.core.version import REVISIONS
-from uwfmil.encoders.trial import Use
 from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
-from uwfmil.workflows.stages import STEPS
 from uwfmil.workflows.sweep import space
 from uwfmil.workflows.sweep.definition import Arm, ResolvedStudy
 from uwfmil.workflows.sweep.feature_set import FeatureSet
-from uwfmil.workflows.sweep.preflight import pin_encoder, probe_of, shards_behind
-from uwfmil.workflows.sweep.stamps import Stamps
+from uwfmil.workflows.sweep.planned_encoder import plan_encoder
+from uwfmil.workflows.sweep.preflight import count_folds
+from uwfmil.workflows.sweep.stamps import ImageStamps
 from uwfmil.workflows.sweep.steps.encode import EncodeStep
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import MergeStep
@@ -34,186 +35,265 @@ from uwfmil.workflows.sweep.steps.prepare import PrepareStep
 from uwfmil.workflows.sweep.steps.split import SplitStep
 from uwfmil.workflows.sweep.steps.weights import AwaitStep
 
-# About sixteen chunks: enough to share out, and few enough that starting a job is not most of its time.
-CHUNKS, SMALLEST_CHUNK, LARGEST_CHUNK = 16, 48, 2048
+STAGE_ORDER: list[type[Step]] = [PrepareStep, SplitStep, AwaitStep, EncodeStep, HeadStep]
+
+CHUNKS = 16  # enough to share out, and few enough that starting a job is not most of its time
+MIN_CHUNK = 48  # images
+MAX_CHUNK = 2048
 TILES_A_GPU_JOB = 800_000  # two minutes at 7,000 tiles a second, and within the hour on a card twenty times slower
-TILES_A_CPU_TASK = 200  # at the least: ten seconds of a core with ResNet-18
-MOST_RUNS = 200_000
+MIN_TILES_A_CPU_TASK = 200  # ten seconds of a core with ResNet-18
+MAX_SHARE_OF_FREE_DISK = 0.8  # for the cached output of a fine-tuned encoder's frozen blocks
+
+# The only settings of a data set that no head depends on. Its paths are in the key by way of its images.
+_UNUSED_BY_HEADS = {"source", "image_root", "by", "encoders", "seeds"}
 
 
-def _uses(arms: list[Arm], encoder: str) -> list[Use]:
-    methods = [arm.method for arm in arms if arm.encoder == encoder]
-    return [Use(method.encode, method.finetune.blocks, method.images.channels) for method in methods]
+class PlannedDataset:
+    """A data set's cohort, in the forms that keys are made from."""
+
+    def __init__(self, name: str, cohort: Cohort, stamps: ImageStamps, chunk: int | None) -> None:
+        self.name = name
+        self.cohort = cohort
+        self.cohort_key = key_of(cohort.to_json())
+        self.at_first_paths = stamps.at_first_paths(name, cohort)
+        self.folds = count_folds(cohort)
+        # Each image's first path and content id: the same after a move, and different after an edit.
+        self.files = [
+            (example.image.first_path or example.image.path, stamps.content_id(example.image.path))
+            for example in cohort.examples
+        ]
+        even_share = math.ceil(len(self.files) / CHUNKS)
+        self.chunk_size = chunk or min(max(even_share, MIN_CHUNK), MAX_CHUNK)
+
+    @property
+    def sources(self) -> list[str]:
+        """The data sets whose images it uses: itself, or the two that it pairs."""
+        spec = self.cohort.spec
+        return list(dict.fromkeys([spec.train_on or self.name, spec.test_on or self.name]))
+
+    def data_key(self, images: Images) -> str:
+        """All that a head's training, validation and test examples depend on."""
+        cohort = self.cohort
+        revisions = [REVISIONS[stage] for stage in ("decode", "prepare", "split")]
+        examples = [(example.order, example.label, example.patient, example.split) for example in cohort.examples]
+        targets = (cohort.several_targets, cohort.task, cohort.classes, cohort.columns)
+        settings = cohort.spec.model_dump(mode="json", exclude=_UNUSED_BY_HEADS)
+        return key_of(revisions, self.files, examples, targets, settings, images)
 
 
 class SweepPlanner:
+    """Builds a study's steps. Arms that need the same images, folds or features share the steps that make them."""
+
     def __init__(
-        self, definition: ResolvedStudy, cohorts: dict[str, Cohort], stamps: Stamps, out: Path, cache: Path, device: str
+        self, study: ResolvedStudy, cohorts: dict[str, Cohort], stamps: ImageStamps, out: Path, cache: Path, device: str
     ) -> None:
-        self.definition, self.cohorts, self.cache, self.device = definition, cohorts, cache, device
-        self.pins = {
-            name: pin_encoder(each, _uses(definition.arms, name), cache) for name, each in definition.encoders.items()
-        }
-        self.cache_name = str(cache.relative_to(out) if cache.is_relative_to(out) else cache)
-        self.tokens = {name: [stamps.token(s.image.path) for s in cohort.examples] for name, cohort in cohorts.items()}
-        self.cohort_keys = {name: key_of(cohort.to_json()) for name, cohort in cohorts.items()}
-        self.unmoved = {name: stamps.unmoved(name, cohort) for name, cohort in cohorts.items()}
+        self.study = study
+        self.cache = cache
+        self.stored_cache = str(cache.relative_to(out) if cache.is_relative_to(out) else cache)
+        self.device = device
+        self.datasets = {name: PlannedDataset(name, cohort, stamps, study.chunk) for name, cohort in cohorts.items()}
+        methods = grouped((arm.encoder, arm.method) for arm in study.arms)
+        self.encoders = {name: plan_encoder(wanted, methods[name], cache) for name, wanted in study.encoders.items()}
+
+        self.dataset_folders = distinct_file_names(cohorts)
+        self.encoder_folders = distinct_file_names(study.encoders)
+        self.variant_folders = distinct_file_names(arm.variant for arm in study.arms)
+
         self.groups: dict[str, list[Step]] = {}
         self.splits: dict[str, SplitStep] = {}
-        self.bytes: Counter[str] = Counter()  # that each group adds to the cache
+        self.cache_bytes: Counter[str] = Counter()  # that each group will add
 
-    def plan(self, folds: dict[str, int], draw: bool) -> Plan:
-        runs = sum(
-            len(arm.seeds) * folds[arm.dataset] * len(self.cohorts[arm.dataset].by_target)
-            for arm in self.definition.arms
-        )
-        if (runs := runs * len(self.definition.label_fractions)) > MOST_RUNS:
-            raise InputError(f"This study has {runs:,} runs, over the limit of {MOST_RUNS:,}; split it into several.")
-        # Fine-tuning last: whether its tokens are cached depends on the room that the rest leaves.
-        for place, arm in enumerate(sorted(self.definition.arms, key=lambda arm: arm.method.finetune.blocks > 0)):
-            self._heads(arm, place, folds[arm.dataset])
-        steps = sorted(chain(*self.groups.values()), key=lambda step: STEPS.index(type(step)))
+    def plan(self, *, with_report: bool) -> Plan:
+        # Fine-tuning comes last: whether its tokens are cached depends on the room that the rest leaves.
+        arms = sorted(self.study.arms, key=lambda arm: arm.method.tunes_encoder)
+        for position, arm in enumerate(arms):
+            self._add_heads(arm, position)
+
+        steps = list(itertools.chain.from_iterable(self.groups.values()))
+        steps.sort(key=lambda step: STAGE_ORDER.index(type(step)))
         tasks = [Task.of(step) for step in steps]
         merged = [task for task in tasks if task.stage in (SplitStep.stage, HeadStep.stage)]
         merge = MergeStep(
             after=tuple(dict.fromkeys(task.group for task in merged)),
             runs=key_of([task.key for task in merged]),
-            report=self.definition.report,
-            base_variant=self.definition.base_variant,
-            clinical=self.definition.clinical,
-            candidates=self.definition.candidates,
-            draw=draw,
+            report=self.study.report,
+            base_variant=self.study.base_variant,
+            clinical=self.study.clinical,
+            candidates=self.study.candidates,
+            draw=with_report,
         )
         return Plan([*tasks, Task.of(merge)])
 
-    def _add(self, steps: Sequence[Step], size: Callable[[], float] = lambda: 0) -> str:
-        """Arms share groups, and the first to ask for one makes it."""
-        if (group := steps[0].group()) not in self.groups:
-            self.bytes[group] = round(size())
+    def _add_group(self, steps: Sequence[Step], cache_bytes: float = 0) -> str:
+        """Returns the group's name. The first arm to ask for a group makes it."""
+        group = steps[0].group()
+        if group not in self.groups:
             self.groups[group] = list(steps)
+            self.cache_bytes[group] = round(cache_bytes)
         return group
 
-    def _parts(self, dataset: str) -> list[str]:
-        spec = self.cohorts[dataset].spec
-        return list(dict.fromkeys(name or dataset for name in (spec.train_on, spec.test_on)))
-
-    def _prepare(self, dataset: str, images: Images) -> str:
-        paths, tokens = [example.image.path for example in self.unmoved[dataset].examples], self.tokens[dataset]
-        size = self._chunk_size(dataset)
-        step = partial(PrepareStep, dataset=dataset, cohort=self.cohort_keys[dataset], cache=self.cache_name, size=size)
+    def _add_prepare(self, dataset: PlannedDataset, images: Images) -> str:
+        group = PrepareStep.group_for(dataset.name, images)
+        if group in self.groups:
+            return group
         steps = [
-            step(images=images, chunk=chunk, files=key_of(paths[start : start + size], tokens[start : start + size]))
-            for chunk, start in enumerate(range(0, len(paths), size))
-        ]
-        return self._add(steps, lambda: space.prepared_bytes(self.cache, images, len(paths)))
-
-    def _split(self, dataset: str) -> SplitStep:
-        if dataset not in self.splits:
-            cohort, images = self.unmoved[dataset], self.definition.images
-            after = tuple(self._prepare(part, images) for part in self._parts(dataset))
-            how = cohort.spec.model_dump(include={"folds", "validation", "split_seed", "group_repeats"})
-            examples = [(s.image.path, s.order, s.label, s.patient, s.split) for s in cohort.examples]
-            used = dict.fromkeys(arm.encoder for arm in self.definition.arms if arm.dataset == dataset)
-            tokens = self.tokens[dataset]
-            classes = cohort.several_targets or cohort.classes
-            self.splits[dataset] = SplitStep(
-                after=after,
-                dataset=dataset,
-                cohort=self.cohort_keys[dataset],
-                unmoved=key_of(cohort.to_json()),
-                identity=key_of(
-                    REVISIONS["decode"], REVISIONS["split"], examples, tokens, classes, cohort.task, how, images
-                ),
-                manifests=[step.key() for group in after for step in self.groups[group]],
-                shards={name: found for name in used if (found := shards_behind(self.pins[name].weights))},
-                probes={name: seen for name in used if (seen := probe_of(self.pins[name].weights))},
+            PrepareStep(
+                dataset=dataset.name,
+                cohort=dataset.cohort_key,
+                images=images,
+                cache=self.stored_cache,
+                chunk=number,
+                size=dataset.chunk_size,
+                files=key_of(files),
             )
-            self._add([self.splits[dataset]])
-        return self.splits[dataset]
+            for number, files in enumerate(chunks(dataset.files, dataset.chunk_size))
+        ]
+        return self._add_group(steps, space.prepared_bytes(self.cache, images, len(dataset.files)))
 
-    def _weights(self, encoder: str) -> list[str]:
-        weights, token, gate = self.pins[encoder]
-        return [self._add([AwaitStep(weights=weights, token=token, state=gate)])] if gate else []
+    def _add_split(self, dataset: PlannedDataset) -> SplitStep:
+        if dataset.name in self.splits:
+            return self.splits[dataset.name]
+        prepared = [self._add_prepare(self.datasets[source], self.study.images) for source in dataset.sources]
+        manifests = []
+        for group in prepared:
+            manifests += [step.key() for step in self.groups[group]]
+        encoders = {arm.encoder: self.encoders[arm.encoder] for arm in self.study.arms if arm.dataset == dataset.name}
+        split = SplitStep(
+            after=tuple(prepared),
+            dataset=dataset.name,
+            cohort=dataset.cohort_key,
+            first_cohort=key_of(dataset.at_first_paths.to_json()),
+            data_key=dataset.data_key(self.study.images),
+            manifests=manifests,
+            shards={name: encoder.shards for name, encoder in encoders.items() if encoder.shards},
+            probes={name: encoder.probe for name, encoder in encoders.items() if encoder.probe},
+        )
+        self.splits[dataset.name] = split
+        self._add_group([split])
+        return split
 
-    def _encode_steps(self, part: str, arm: Arm, features: FeatureSet) -> list[EncodeStep]:
-        prepared = self._prepare(part, arm.method.images)
-        # After the pixel checks too, so that no GPU is spent on a data set that they refuse.
-        after = (prepared, self._split(arm.dataset).group(), *self._weights(arm.encoder))
-        keys, each = [step.key() for step in self.groups[prepared]], self._chunks_a_job(part, arm.method)
-        step = partial(EncodeStep, after=after, dataset=part, features=features)
+    def _add_wait_for_weights(self, name: str) -> list[str]:
+        """The group that waits for an encoder, if it is still pretraining."""
+        encoder = self.encoders[name]
+        if not encoder.awaited_folder:
+            return []
+        wait = AwaitStep(weights=encoder.weights, weights_id=encoder.weights_id, state=encoder.awaited_folder)
+        return [self._add_group([wait])]
+
+    def _encode_steps(self, source: PlannedDataset, features: FeatureSet, after: list[str]) -> list[EncodeStep]:
+        """They are not added to the plan here, since a fine-tuned arm may do without them."""
+        prepared = self._add_prepare(source, features.method.images)
+        manifests = [step.key() for step in self.groups[prepared]]
         steps: list[EncodeStep] = []
-        for start in range(0, len(keys), each):
-            pieces, manifests = self._pieces(part, arm.method, start), keys[start : start + each]
+        for number, job_manifests in enumerate(chunks(manifests, self._chunks_a_job(source, features.method))):
+            pieces = self._pieces_of_chunk(source, features.method, number)
             for piece in range(pieces):
-                steps.append(step(chunk=len(steps), manifests=manifests, piece=piece, pieces=pieces))
+                step = EncodeStep(
+                    after=(prepared, *after),
+                    dataset=source.name,
+                    features=features,
+                    chunk=len(steps),
+                    manifests=job_manifests,
+                    piece=piece,
+                    pieces=pieces,
+                )
+                steps.append(step)
         return steps
 
-    def _pieces(self, dataset: str, method: Method, chunk: int) -> int:
-        """A small cohort's few chunks would leave cores idle while the last was encoded."""
-        if self.device == "cuda" or self.definition.chunk:
-            return 1
-        images, size = len(self.tokens[dataset]), self._chunk_size(dataset)
-        piece = max(math.ceil(images / CHUNKS), TILES_A_CPU_TASK // space.tiles_in_image(method))
-        return math.ceil(min(size, images - chunk * size) / piece)
-
-    def _chunks_a_job(self, dataset: str, method: Method) -> int:
+    def _chunks_a_job(self, dataset: PlannedDataset, method: Method) -> int:
         """A GPU gets through a chunk in less time than its job takes to start. Resuming is still by the image."""
-        if self.device != "cuda" or self.definition.chunk:
+        if self.device != "cuda" or self.study.chunk:
             return 1
-        return max(1, TILES_A_GPU_JOB // (space.tiles_in_image(method) * self._chunk_size(dataset)))
+        tiles_in_chunk = space.tiles_in_image(method) * dataset.chunk_size
+        return max(1, TILES_A_GPU_JOB // tiles_in_chunk)
 
-    def _chunk_size(self, dataset: str) -> int:
-        usual = min(max(math.ceil(len(self.tokens[dataset]) / CHUNKS), SMALLEST_CHUNK), LARGEST_CHUNK)
-        return self.definition.chunk or usual
+    def _pieces_of_chunk(self, dataset: PlannedDataset, method: Method, chunk: int) -> int:
+        """On CPUs, a small cohort's few chunks would leave cores idle while the last was encoded."""
+        if self.device == "cuda" or self.study.chunk:
+            return 1
+        images = len(dataset.files)
+        images_in_chunk = min(dataset.chunk_size, images - chunk * dataset.chunk_size)
+        images_in_piece = max(math.ceil(images / CHUNKS), MIN_TILES_A_CPU_TASK // space.tiles_in_image(method))
+        return math.ceil(images_in_chunk / images_in_piece)
 
-    def _feature_bytes(self, step: EncodeStep) -> float:
+    def _new_feature_bytes(self, step: EncodeStep) -> float:
+        """What this step's whole group would add to the cache, unless it is in the plan already."""
         if step.group() in self.groups:
             return 0
-        features, images = step.features, len(self.tokens[step.dataset])
-        return space.feature_bytes(self.cache, features.method, features.weights, images)
+        images = len(self.datasets[step.dataset].files)
+        return space.feature_bytes(self.cache, step.features.method, step.features.weights, images)
 
-    def _caches_features(self, arm: Arm, encoding: list[list[EncodeStep]]) -> bool:
-        tuning = arm.method.finetune
-        if not tuning.blocks or tuning.cache is False:
-            return not tuning.blocks
-        size = round(sum(self._feature_bytes(steps[0]) for steps in encoding))
-        fits = not size or tuning.cache is True or size < 0.8 * (free_bytes(self.cache) - self.bytes.total())
-        if size:
-            choice = "it will be cached" if fits else "there is no room, so it will be recomputed each epoch"
-            say(f"Fine-tuning {arm.encoder} on {arm.dataset}: the frozen blocks' output is {decimal(size)}; {choice}.")
-        return fits
+    def _caches_features(self, arm: Arm, size: int) -> bool:
+        """A frozen encoder's are always cached. Fine-tuning can run its frozen blocks again each epoch instead."""
+        if not arm.method.tunes_encoder:
+            return True
+        setting = arm.method.finetune.cache
+        if setting is False:
+            return False
+        if size == 0:
+            return True
+        room = MAX_SHARE_OF_FREE_DISK * (free_bytes(self.cache) - self.cache_bytes.total())
+        is_cached = setting is True or size < room
+        choice = "it will be cached" if is_cached else "there is no room, so it will be recomputed each epoch"
+        say(f"Fine-tuning {arm.encoder} on {arm.dataset}: the frozen blocks' output is {decimal(size)}; {choice}.")
+        return is_cached
 
-    def _heads(self, arm: Arm, place: int, folds: int) -> None:
-        split, (weights, token, _) = self._split(arm.dataset), self.pins[arm.encoder]
+    def _add_features(self, arm: Arm, features: FeatureSet, split: SplitStep) -> tuple[list[str], bool]:
+        """Returns the groups that an arm's heads must wait for, and whether they read features from the cache."""
+        # Encoding waits for the pixel checks too, so that no GPU is spent on a data set that they refuse.
+        after = [split.group(), *self._add_wait_for_weights(arm.encoder)]
+        sources = [self.datasets[name] for name in self.datasets[arm.dataset].sources]
+        encodings = [self._encode_steps(source, features, after) for source in sources]
+        sizes = [self._new_feature_bytes(steps[0]) for steps in encodings]
+
+        is_cached = self._caches_features(arm, round(sum(sizes)))
+        inputs = [split.group()]
+        for steps, size in zip(encodings, sizes, strict=True):
+            if is_cached:
+                inputs.append(self._add_group(steps, size))
+            else:
+                inputs.extend(steps[0].after)
+        return list(dict.fromkeys(inputs)), is_cached
+
+    def _add_heads(self, arm: Arm, position: int) -> None:
+        dataset = self.datasets[arm.dataset]
+        encoder = self.encoders[arm.encoder]
+        split = self._add_split(dataset)
         features = FeatureSet(
-            weights=weights, token=token, method=arm.method, cache=self.cache_name, device=self.device
+            weights=encoder.weights,
+            weights_id=encoder.weights_id,
+            method=arm.method,
+            cache=self.stored_cache,
+            device=self.device,
         )
-        encoding = [self._encode_steps(part, arm, features) for part in self._parts(arm.dataset)]
-        if cached := self._caches_features(arm, encoding):
-            inputs = [self._add(steps, partial(self._feature_bytes, steps[0])) for steps in encoding]
-        else:
-            inputs = [group for steps in encoding for group in steps[0].after]
-        study = self.definition
-        first = HeadStep(
-            after=tuple(dict.fromkeys([split.group(), *inputs])),
+        inputs, is_cached = self._add_features(arm, features, split)
+        template = HeadStep(
+            after=tuple(inputs),
             dataset=arm.dataset,
             cohort=split.cohort,
-            data=split.identity,
+            data=split.data_key,
             split=split.key(),
             features=features,
-            cached=cached,
+            cached=is_cached,
             variant=arm.variant,
-            place=place,
+            place=position,
             seed=0,
             fold=0,
-            checkpoint_seconds=study.checkpoint_seconds,
-            needs_validation=bool(study.clinical.aim) or arm.variant in self.definition.candidates,
+            checkpoint_seconds=self.study.checkpoint_seconds,
+            needs_validation=bool(self.study.clinical.aim) or arm.variant in self.study.candidates,
         )
-        fractions = sorted(set(study.label_fractions), reverse=True)
-        for target, fraction, seed, fold in itertools.product(
-            self.cohorts[arm.dataset].by_target, fractions, arm.seeds, range(folds)
-        ):
-            run = first.model_copy(update={"target": target, "fraction": fraction, "seed": seed, "fold": fold})
-            names = filter(None, (arm.dataset, target, arm.encoder, arm.variant))
-            run = run.model_copy(update={"model_folder": "/".join(map(file_name, names))})
-            self.groups.setdefault(first.group(), []).append(run)
+
+        heads = self.groups.setdefault(template.group(), [])
+        for target in dataset.cohort.by_target:
+            folder = self._model_folder(arm, target)
+            for fraction, seed, fold in itertools.product(self.study.label_fractions, arm.seeds, range(dataset.folds)):
+                run = {"target": target, "model_folder": folder, "fraction": fraction, "seed": seed, "fold": fold}
+                heads.append(template.model_copy(update=run))
+
+    def _model_folder(self, arm: Arm, target: str) -> str:
+        parts = [self.dataset_folders[arm.dataset]]
+        if target:
+            target_folders = distinct_file_names(self.datasets[arm.dataset].cohort.by_target)
+            parts.append(target_folders[target])
+        parts += [self.encoder_folders[arm.encoder], self.variant_folders[arm.variant]]
+        return "/".join(parts)

@@ -19,7 +19,6 @@ from uwfmil.mil.saved.label_source import label_source_of
 from uwfmil.mil.saved.model_file import ModelCard, join_models, read_card, stored_encoder
 from uwfmil.report.results.collected import RunResult, TargetResults
 from uwfmil.report.results.operating import aim_of
-from uwfmil.report.tables.csv_files import write_results
 from uwfmil.stats.bootstrap import Tested
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import MergeStep, PlannedSweep, require_current
@@ -45,7 +44,8 @@ class TrainStep(Step):
 
     def run(self, context: Context) -> Outcome:
         work = context.ledger.folder.parent
-        results = PlannedSweep(context.ledger, context.plan, self.merge).collect()
+        sweep = PlannedSweep(context.ledger, context.plan, self.merge)
+        results = sweep.collect()
         if results.missing:
             raise WorkError("Some of the folds' heads are missing; run the command again to make them.")
         (data,) = results.datasets
@@ -59,7 +59,7 @@ class TrainStep(Step):
             _keep_copy(model, work)
         with own.writing() as drafts:
             join_models(drafts / self.model, card, folds, stored_encoder(folds[0]))
-        return Outcome(published=[model, *write_results(results, work)], result={"weights": card.encoder.sha256})
+        return Outcome(published=[model, *sweep.write_tables(results)], result={"weights": card.encoder.sha256})
 
 
 def own_models(folder: Path) -> OwnFiles:

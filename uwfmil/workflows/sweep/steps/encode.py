@@ -12,18 +12,20 @@ from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 
 class EncodeStep(SweepStep):
+    """Runs an encoder over the images of some prepare steps, but for those whose features are in the cache."""
+
     stage = "encode"
     default_needs = Needs("process", cpus=4, memory_gb=12)
 
     dataset: str
     features: FeatureSet
-    chunk: int
-    manifests: list[str]
-    piece: int = 0
-    pieces: int = 1  # that share these images
+    chunk: int  # its number in its group
+    manifests: list[str]  # the keys of the prepare steps
+    piece: int = 0  # it takes every `pieces`th of their images, starting with this one
+    pieces: int = 1
 
     def group(self) -> str:
-        return f"encode/{self.dataset}/{self.features.weights.name}/{self.features.key()[:6]}"
+        return f"encode/{self.dataset}/{self.features.weights.name}/{self.features.key()[:10]}"
 
     def name(self) -> str:
         return f"{self.group()}/{self.chunk}"
@@ -32,8 +34,7 @@ class EncodeStep(SweepStep):
         return self.default_needs._replace(gpu=self.features.device != "cpu")
 
     def key(self) -> str:
-        piece = (self.piece, self.pieces) if self.pieces > 1 else ()
-        return key_of(self.group(), *self.manifests, self.features.key(), *piece)
+        return key_of(self.group(), self.manifests, self.features.key(), self.piece, self.pieces)
 
     def is_still_valid(self, ledger: Ledger) -> bool:
         return self.features.has_same_weights(lambda: ledger.result(self.key()).get("weights"))
@@ -41,13 +42,15 @@ class EncodeStep(SweepStep):
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         import torch
 
-        here = self.features.resolve(folder)
-        facts = read_facts([folder.path("prepared", key) for key in self.manifests])[self.piece :: self.pieces]
-        sources = {fact["sha256"]: fact["path"] for fact in facts if "rejected" not in fact}
-        missing = missing_from(here.features, sources)
-        say(f"Encoding {len(missing):,} of {counted(len(sources), 'image')} on {here.device.type} in {here.precision}.")
+        resolved = self.features.resolve(folder)
+        every_image = read_facts([folder.path("prepared", key) for key in self.manifests])
+        own_images = every_image[self.piece :: self.pieces]
+        sources = {facts["sha256"]: facts["path"] for facts in own_images if "rejected" not in facts}
+        missing = missing_from(resolved.features, sources)
+
+        total = counted(len(sources), "image")
+        say(f"Encoding {len(missing):,} of {total} on {resolved.device.type} in {resolved.precision}.")
         torch.set_num_threads(cores())
-        here.encode(missing, stop)
-        return Outcome(
-            published=here.features.files(sources), result={"weights": here.weights.sha256, "precision": here.precision}
-        )
+        resolved.encode(missing, stop)
+        result = {"weights": resolved.weights.sha256, "precision": resolved.precision}
+        return Outcome(published=resolved.features.files(sources), result=result)

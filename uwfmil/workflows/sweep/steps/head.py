@@ -37,8 +37,8 @@ class HeadStep(SweepStep):
 
     dataset: str
     cohort: str
-    data: str  # the split's identity
-    split: str  # and its key
+    data: str  # the split's data key
+    split: str  # and its task's key
     features: FeatureSet
     cached: bool  # false where fine-tuning recomputes the frozen blocks
     target: str = ""  # where the data set has several
@@ -69,7 +69,7 @@ class HeadStep(SweepStep):
 
     def family(self) -> str:
         """Names the heads that read the same features."""
-        family = f"head/{self.dataset}/{self.encoder}/{self.features.key()[:6]}"
+        family = f"head/{self.dataset}/{self.encoder}/{self.features.key()[:10]}"
         if self.cached:
             return family
         return f"{family}-recomputed"

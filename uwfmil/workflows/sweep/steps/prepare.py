@@ -12,21 +12,29 @@ from uwfmil.features.prepare import Inspected, Manifest, inspect_image
 from uwfmil.imaging.settings import Images
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
+MAX_THREADS = 16
+
 
 class PrepareStep(SweepStep):
+    """Hashes and decodes one chunk of images. It stores their canvases, and a manifest of what it found."""
+
     stage = "prepare"
     default_needs = Needs(cpus=4)
 
     dataset: str
-    cohort: str
+    cohort: str  # its key
     images: Images
     cache: str
-    chunk: int
-    size: int
-    files: str  # a hash of the chunk's paths and stamps
+    chunk: int  # its number
+    size: int  # images in a full chunk
+    files: str  # a hash of the chunk's first paths and content ids
+
+    @staticmethod
+    def group_for(dataset: str, images: Images) -> str:
+        return f"prepare/{dataset}/{key_of(images)[:10]}"
 
     def group(self) -> str:
-        return f"prepare/{self.dataset}/{key_of(REVISIONS['prepare'], self.images)[:6]}"
+        return self.group_for(self.dataset, self.images)
 
     def name(self) -> str:
         return f"{self.group()}/{self.chunk}"
@@ -35,15 +43,20 @@ class PrepareStep(SweepStep):
         return key_of(REVISIONS["decode"], REVISIONS["prepare"], self.dataset, self.images, self.cache, self.files)
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
-        store, path = prepared_store(folder.out / self.cache, self.images), folder.path("prepared", self.key())
-        examples = folder.cohort(self.cohort).examples[self.chunk * self.size : (self.chunk + 1) * self.size]
+        start = self.chunk * self.size
+        examples = folder.cohort(self.cohort).examples[start : start + self.size]
+        store = prepared_store(folder.out / self.cache, self.images)
         with store.writing() as keep:
 
             def prepare(example: Example) -> Inspected:
                 stop.check()
-                image = inspect_image(example.image.path, self.images, store, keep)
-                return image._replace(facts={**image.facts, "first": example.image.first_path or example.image.path})
+                image = example.image
+                inspected = inspect_image(image.path, self.images, store, keep)
+                return inspected._replace(facts={**inspected.facts, "first": image.first_path or image.path})
 
-            manifest = Manifest.of(map_ahead(prepare, examples, min(cores(), 16)))
+            manifest = Manifest.of(map_ahead(prepare, examples, min(cores(), MAX_THREADS)))
+
+        path = folder.path("prepared", self.key())
         manifest.write(path)
-        return Outcome([path], store.files(fact["sha256"] for fact in manifest.facts if "rejected" not in fact))
+        stored = [facts["sha256"] for facts in manifest.facts if "rejected" not in facts]
+        return Outcome(cached=[path], published=store.files(stored))

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from uwfmil.cluster.step import Outcome
-from uwfmil.cohort.audit import audit_pixels
+from uwfmil.cohort.audit import Audit, audit_pixels
+from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.crossing import written_patients
-from uwfmil.core.config import added
 from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
 from uwfmil.features.prepare import Manifest
@@ -16,39 +16,60 @@ from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
 
 class SplitStep(SweepStep):
+    """Looks for repeats and overlap among a data set's prepared images, and assigns its examples to folds."""
+
     stage = "split"
 
     dataset: str
-    cohort: str
-    unmoved: str = ""  # the cohort's key where it first lay
-    identity: str  # what the heads depend on. The step also runs again for a new note or subgroup column
-    manifests: list[str]
+    cohort: str  # its key
+    first_cohort: str = ""  # the key that it has with each file at its first path, which a move does not change
+    data_key: str  # of what the heads depend on. The step also runs again for a new note or subgroup column
+    manifests: list[str]  # the keys of the prepare steps
     shards: dict[str, str]  # by encoder: what it pretrained on
-    probes: dict[str, tuple[Path, str]] = added({})  # by encoder: the run that has a record of its probe, and its hash
+    probes: dict[str, tuple[Path, str]] = {}  # by encoder: the run that has a record of its probe, and its hash
 
     def group(self) -> str:
         return f"split/{self.dataset}"
 
     def key(self) -> str:
-        return key_of(self.group(), self.identity, self.unmoved or self.cohort, self.shards, *self.probes.items())
+        return key_of(self.group(), self.data_key, self.first_cohort, self.shards, self.probes)
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         cohort = folder.cohort(self.cohort)
-        manifest = Manifest.read([folder.path("prepared", key) for key in self.manifests])
-        places = {fact.get("first", fact["path"]): place for place, fact in enumerate(manifest.facts)}
-        order = [places[example.image.first_path or example.image.path] for example in cohort.examples]
-        facts, signatures = [manifest.facts[place] for place in order], manifest.signatures[order]
-        audit = audit_pixels(cohort, facts, signatures)
+        manifest = self._manifest_of(cohort, folder)
+        audit = audit_pixels(cohort, manifest.facts, manifest.signatures)
         audit.require_sound(self.dataset)
-        hashes, patients = [fact["sha256"] for fact in facts], written_patients(cohort)
+        audit.notes += self._pretraining_notes(cohort, manifest, audit)
+
+        notes = list(audit.notes)
+        if audit.rejected:
+            notes.insert(0, f"Left out: {by_reason(reason for _, reason in audit.rejected)}; see rejected.csv.")
+        return Outcome(cached=[folder.write_split(self.key(), audit, manifest.facts)], result={"notes": notes})
+
+    def _manifest_of(self, cohort: Cohort, folder: SweepFolder) -> Manifest:
+        """With a row for each example, in order. A data set that pairs two others uses only some of their images."""
+        prepared = Manifest.read([folder.path("prepared", key) for key in self.manifests])
+        row_of = {facts["first"]: row for row, facts in enumerate(prepared.facts)}
+        rows = [row_of[example.image.first_path or example.image.path] for example in cohort.examples]
+        return Manifest([prepared.facts[row] for row in rows], prepared.signatures[rows])
+
+    def _pretraining_notes(self, cohort: Cohort, manifest: Manifest, audit: Audit) -> list[str]:
+        """Which of these images an encoder has already seen, in its shards or in its probe."""
+        hashes = [facts["sha256"] for facts in manifest.facts]
+        patients = written_patients(cohort)
+        test_rows: set[int] = set()
+        for fold in audit.folds:
+            test_rows.update(fold["test"])
+
+        notes = []
         for encoder, shards in self.shards.items():
-            if (seen := in_shards(Path(shards), hashes, patients, signatures)).any():
-                note = overlap_note(f"The pretraining set of {encoder}", int(seen.sum()))
-                tested = sum(bool(seen[row]) for fold in audit.folds for row in fold["test"])
-                audit.notes.append(f"{note} Test images among them: {tested:,}." if len(audit.folds) == 1 else note)
+            is_seen = in_shards(Path(shards), hashes, patients, manifest.signatures)  # (examples,)
+            if not is_seen.any():
+                continue
+            note = overlap_note(f"The pretraining set of {encoder}", int(is_seen.sum()))
+            if len(audit.folds) == 1:  # with several folds, every image is a test image
+                note += f" Test images among them: {int(is_seen[sorted(test_rows)].sum()):,}."
+            notes.append(note)
         for encoder, (run, _) in self.probes.items():
-            test_rows = sorted({row for fold in audit.folds for row in fold["test"]})
-            audit.notes += probe_notes(encoder, run, Probed(hashes, patients, signatures), test_rows)
-        left_out = by_reason(reason for _, reason in audit.rejected)
-        notes = [f"Left out: {left_out}; see rejected.csv.", *audit.notes] if left_out else audit.notes
-        return Outcome([folder.keep_split(self.key(), audit, facts)], result={"notes": notes})
+            notes += probe_notes(encoder, run, Probed(hashes, patients, manifest.signatures), sorted(test_rows))
+        return notes

@@ -11,14 +11,18 @@ from uwfmil.core.stop import Stop
 from uwfmil.encoders.weights import Weights
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
+POLL_SECONDS = 30
+
 
 class AwaitStep(SweepStep):
+    """Ends when a pretrain run has written its encoder, so that the steps which need it can wait for this one."""
+
     stage = "weights"
     default_needs = Needs(cpus=1, memory_gb=1)
 
     weights: Weights
-    token: str
-    state: str  # the pretrain run's
+    weights_id: str
+    state: str  # the pretrain run's state folder
 
     def group(self) -> str:
         return f"weights/{self.weights.name}"
@@ -27,15 +31,16 @@ class AwaitStep(SweepStep):
         return self.state
 
     def key(self) -> str:
-        return key_of(self.group(), self.token)
+        return key_of(self.group(), self.weights_id)
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
-        """It has to poll only where the pretrain run is not a Slurm job."""
-        path, name = Path(self.weights.path), self.weights.name
+        # Slurm holds this task back for a run that is one of its jobs. Any other run has to be polled.
+        path = Path(self.weights.path)
         while not path.exists() and is_active(Path(self.state)):
-            for _ in range(30):
+            for _ in range(POLL_SECONDS):
                 stop.check()
                 time.sleep(1)
         if not path.exists():
+            name = self.weights.name
             raise WorkError(f"The pretrain run {name} ended without an encoder; resume it, then run this again.")
-        return Outcome([path])
+        return Outcome(cached=[path])
