@@ -68,7 +68,7 @@ def resolve_study(path: Path | None, data_flags: Mapping[str, Any], overrides: M
     """`data_flags` holds --data and the flags that describe it. `overrides` holds other settings, by dotted name."""
     study, base = load_study(path, data_flags, overrides)
     typed = _Typed.of(overrides)
-    base_variant = study.sweep.recipe
+    base_variant: str = study.sweep.recipe
     if base_variant == "paper":
         base_variant = "default"
     if base_variant in study.variants:

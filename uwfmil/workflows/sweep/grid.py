@@ -49,7 +49,7 @@ def grid_variants(grid: Json, taken_names: Collection[str]) -> dict[str, Variant
 
 def _axes(table: Json, prefix: str = "") -> dict[str, list[Any]]:
     """The values to try, by dotted setting. TOML reads "head.epochs" as one key, and head.epochs as a table."""
-    axes = {}
+    axes: dict[str, list[Any]] = {}
     for name, values in table.items():
         setting = prefix + name
         if isinstance(values, dict):
