@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import without_workers
 from support import CLASSES, SMALL, predictions, status, uwfmil
 
 from uwfmil.core.files import DamagedFile
@@ -19,7 +20,7 @@ QUICK = (*CLASSES, *SMALL, "--seeds=1", "--folds=2", "--no-report", "--workers=1
 KEYS = [letter * 64 for letter in "abc"]
 
 
-def stock(folder, offset=0):
+def write_store(folder, offset=0):
     shutil.rmtree(folder, ignore_errors=True)
     with ArrayStore(Path(folder)).writing() as keep:
         for number, key in enumerate(KEYS):
@@ -27,7 +28,7 @@ def stock(folder, offset=0):
     return next(Path(folder).iterdir())
 
 
-def sound(folder):
+def readable(folder):
     """Whatever can be read must be right."""
     store = ArrayStore(Path(folder))
     found = [number for number, key in enumerate(KEYS) if store.verified_file(key)]
@@ -43,26 +44,27 @@ def sound(folder):
 
 @given(st.floats(0, 1, exclude_max=True), st.integers(1, 255))
 def test_no_damage_gives_a_wrong_array_and_a_cut_loses_only_what_follows(share, flip):
-    content = bytearray((pack := stock("store")).read_bytes())
-    place = int(share * len(content))
-    pack.write_bytes(content[:place])
+    content = bytearray((pack := write_store("store")).read_bytes())
+    position = int(share * len(content))
+    pack.write_bytes(content[:position])
     ends = [content.index(b"uwr1" + key[:32].encode()) for key in KEYS[1:]] + [content.rindex(b'{"aaaa')]
-    assert sound("store") == [number for number, end in enumerate(ends) if end <= place]
-    content[place] ^= flip
+    assert readable("store") == [number for number, end in enumerate(ends) if end <= position]
+    content[position] ^= flip
     pack.write_bytes(content)
-    assert len(sound("store")) >= 2
+    assert len(readable("store")) >= 2
 
 
-def test_a_pack_from_another_shelf_fails_and_what_is_made_again_is_found():
-    shutil.copy(stock("other", offset=10), stock("store"))
-    assert sound("store") == []
+def test_a_pack_from_another_store_fails_and_what_is_made_again_is_found():
+    shutil.copy(write_store("other", offset=10), write_store("store"))
+    assert readable("store") == []
     with pytest.raises(DamagedFile):
         ArrayStore(Path("store")).read(KEYS[0], ("mean",))
     with ArrayStore(Path("store")).writing() as keep:
         keep(KEYS[0], {"mean": np.ones((2, 5), np.float32), "places": np.arange(2)}, {"n": 0})
-    assert sound("store") == [0]
+    assert readable("store") == [0]
 
 
+@without_workers()
 def test_what_no_study_uses_is_listed_and_then_pruned(cohort, encoder):
     sweep = "sweep", "--data", cohort, "--encoder", encoder, *QUICK, "--cache=cache"
     uwfmil(*sweep, "--out=kept")
@@ -84,14 +86,15 @@ def test_what_no_study_uses_is_listed_and_then_pruned(cohort, encoder):
     assert "is not a cache" in uwfmil("cache", cohort.parent, "--prune", expect=2).err
 
 
+@without_workers()
 def test_a_groups_cache_stays_the_groups_under_a_private_umask(cohort, encoder):
     Path("cache").mkdir()
     Path("cache").chmod(0o770)
-    usual = os.umask(0o077)
+    umask = os.umask(0o077)
     try:
         uwfmil("sweep", "--data", cohort, "--encoder", encoder, *QUICK, "--cache=cache")
     finally:
-        os.umask(usual)
+        os.umask(umask)
     rights = {(path.is_dir(), path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)) for path in Path("cache").rglob("*")}
     assert rights == {(True, 0o70), (False, 0o60)}
     assert not Path("runs/sweep/splits.csv").stat().st_mode & stat.S_IRWXG
@@ -115,7 +118,7 @@ def test_a_full_quota_is_named_with_its_folder_and_hard_links_are_not_needed(coh
 
 
 def test_a_pack_that_is_all_zeros_can_still_be_marked():
-    (pack := stock("store")).write_bytes(bytes(pack.stat().st_size))
+    (pack := write_store("store")).write_bytes(bytes(pack.stat().st_size))
     os.utime(pack, (0, 0))
     ArrayStore(Path("store")).mark_changed(KEYS)
-    assert sound("store") == [] and pack.stat().st_mtime > 0
+    assert readable("store") == [] and pack.stat().st_mtime > 0

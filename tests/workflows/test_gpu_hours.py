@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from in_process import module_without_workers  # noqa: F401
 from support import CLASSES, ROOT, SMALL, predictions, status, uwfmil, wait_for, write_encoder
 
 from uwfmil.cluster import meter

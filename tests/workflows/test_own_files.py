@@ -141,7 +141,12 @@ def test_export_spares_others_files_and_replaces_its_own(finished, name):
 
 def test_pruning_removes_only_packs(sweep_again):
     (store,) = Path("out/cache/features").iterdir()
-    mine = [store / "notes.txt", store / "holiday.pack", "out/cache/users/list.json", f"out/cache/features/{'0' * 24}/a"]
+    mine = [
+        store / "notes.txt",
+        store / "holiday.pack",
+        "out/cache/users/list.json",
+        f"out/cache/features/{'0' * 24}/a",
+    ]
     write_mine(*mine)
     shutil.rmtree("out/state")
     for record in Path("out/cache/users").glob("?" * 24 + ".json"):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from in_process import module_without_workers  # noqa: F401
 from support import CLASSES, SMALL, predictions, stamps, status, uwfmil, write_cohort, write_encoder
 
 from uwfmil import load_model

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from in_process import without_workers
 from sklearn import metrics
 from support import CLASSES, SMALL, children, predictions, spawn, stamps, status, uwfmil, wait_for, write_encoder
 
@@ -29,6 +30,7 @@ def changed(before):
     return [*images, sum("out/models/" in str(path) and path.suffix == ".safetensors" for path in new)]
 
 
+@without_workers()
 def test_a_second_run_redoes_only_what_has_changed(own_cohort):
     command = ("sweep", "--data", own_cohort, "--encoder", write_encoder(Path("mae")), *QUICK)
     first = uwfmil(*command)
@@ -61,6 +63,7 @@ def test_a_second_run_redoes_only_what_has_changed(own_cohort):
     assert "already done" in uwfmil(*command, "--out", "moved").err
 
 
+@without_workers()
 def test_the_saved_predictions_reproduce_the_tables(cohort, encoder):
     uwfmil("sweep", "--data", cohort, "--encoder", encoder, *QUICK, "--seeds=2")
     results = load_results("out")
@@ -93,6 +96,7 @@ def with_given_split(table, test_labels):
     write_csv(table, list(rows[0]), rows)
 
 
+@without_workers()
 def test_test_labels_change_no_prediction_and_one_class_is_undefined(own_cohort, encoder):
     variants = (
         "--set=variants.strong.recipe=strong",
@@ -117,6 +121,7 @@ def test_test_labels_change_no_prediction_and_one_class_is_undefined(own_cohort,
     assert {row["n"] for row in read_csv(Path("other/summary.csv")) if row["metric"] == "auroc"} == {"0"}
 
 
+@without_workers()
 def test_fine_tuning_gives_the_same_from_cached_and_recomputed_blocks(cohort, encoder):
     tuned = ("--set=head.epochs=1", "--set=variants.kept.finetune.blocks=1")
     ran = uwfmil(
@@ -207,6 +212,7 @@ def test_bad_input_gets_one_sentence_and_starts_nothing(cohort, encoder, argumen
     assert not list(Path().glob("runs/sweep/state/*"))
 
 
+@without_workers()
 def test_help_and_status_do_not_import_torch(cohort, encoder):
     uwfmil("sweep", "--data", cohort, "--encoder", encoder, *QUICK)
     script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import uwfmil.__main__"
