@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from uwfmil.workflows.stages import STEPS
 # Many of these are equal in Python, and no two are the same JSON.
 LOOK_ALIKES = [0, 0.0, -0.0, False, 1, 1.0, True, "1", "True", "", None, "None", 2**53, float(2**53)]
 RELEASED_PLANS = sorted((ROOT / "tests" / "released").glob("*/**/plans/*.json"))
+
+SETTINGS_HASH = re.compile("/[0-9a-f]{6,10}(?=/)")  # in the name of a task. It changes with how keys are made
 
 
 def random_value(rng, depth):
@@ -84,7 +87,7 @@ def test_a_released_plan_opens_and_is_stored_again_without_module_paths(path):
     for task in plan.tasks:
         if "c35ff6e" in path.parts or task.stage in ("split", "head", "merge", "pretrain"):
             assert type(task.step) is classes[task.stage]
-            assert task.step.name() == task.id
+            assert SETTINGS_HASH.sub("", task.step.name()) == SETTINGS_HASH.sub("", task.id)
     assert stored_and_read(plan) == plan
     assert "uwfmil." not in json.dumps(plan.stored)
 

@@ -109,7 +109,8 @@ def with_method(study, method):
 
 @pytest.mark.parametrize("section", Method.model_fields)
 def test_each_setting_of_the_method(section):
-    study = resolved(**{"finetune.blocks": 1, "finetune.cache": True})
+    tuning = {"finetune.blocks": 1, "finetune.cache": True} if section == "finetune" else {}
+    study = resolved(**{"head.pooling": "mean-max"}, **tuning)  # a pooling that every solver takes
     method = study.arms[0].method
     before = planned(study)
     weights = study.encoders["e"]
