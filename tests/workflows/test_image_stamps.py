@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,7 @@ def before():
     write_images([f"{number}.jpg" for number in range(4)])
     first = look()
     prepare()
+    time.sleep(0.02)  # the clock that gives files their change times ticks every few milliseconds
     return first
 
 

@@ -5,6 +5,7 @@ After a change of settings, the old ones bring the old tables back at no cost. T
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.core.errors import listed
@@ -25,10 +26,19 @@ def keep_earlier_tables(folder: SweepFolder, cohorts: Mapping[str, Cohort], stam
             replaced.append(name)
     if not replaced:
         return
-    destination = folder.out / "earlier" / f"{file_name('-'.join(replaced))}-{time.strftime('%Y-%m-%d-%H%M%S')}"
-    destination.mkdir(parents=True)
+    destination = _new_folder(folder.out / "earlier", file_name("-".join(replaced)))
     PublishedFiles(folder.out).move_to(destination)
     say(f"This folder held the results of other data ({listed(replaced)}); those tables are now in {destination}.")
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    """Named for the time, so it may have to wait for the next second."""
+    while True:
+        folder = parent / f"{name}-{time.strftime('%Y-%m-%d-%H%M%S')}"
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            return folder
+        time.sleep(0.2)
 
 
 def _earlier_cohorts(folder: SweepFolder) -> dict[str, Cohort]:
