@@ -15,7 +15,7 @@ from uwfmil.cluster.ledger import Job, Ledger
 from uwfmil.cluster.local import Pool, run_locally
 from uwfmil.cluster.profile import Profile, load_profile
 from uwfmil.cluster.step import Outcome, Step
-from uwfmil.cluster.submit import previewed
+from uwfmil.cluster.submit import preview_batches
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import key_of
 from uwfmil.method import Method
@@ -59,7 +59,7 @@ def submitted(monkeypatch, state):
     ledger.add_job(Job("name", "slurm", plan.code, [["a", "b"]], "7"))
     ledger.write("failed", "a", {"job": "name", "cause": "exception", "message": "", "log": ""})
     return ledger, [
-        batch.script() for batch in previewed(ledger, plan, Profile(sbatch={"nice": 0, "threads-per-core": 1}))
+        batch.script() for batch in preview_batches(ledger, plan, Profile(sbatch={"nice": 0, "threads-per-core": 1}))
     ]
 
 

@@ -1,1 +1,1 @@
-"""Parses arguments and prints."""
+"""Parses arguments and prints. Each command imports what it needs when it runs, so that --help is quick."""

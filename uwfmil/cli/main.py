@@ -9,39 +9,49 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from uwfmil.cli import caches, data, encoders, models, project, runs, sweeps
+from uwfmil.cli import caches, data, models, pretraining, project, runs, sweeps
 from uwfmil.cli.command import add_command
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.files import DISK_FULL, disk_full_message
 from uwfmil.core.messages import say
 from uwfmil.core.version import __version__
 
-BAD_PATH = PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError
-
-# Plain help, since importing rich's would double the wait for it. Locals can hold a DICOM header.
-app = typer.Typer(
-    rich_markup_mode=None, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+# In the order of --help.
+COMMANDS = (
+    project.demo,
+    project.init,
+    project.doctor,
+    data.check,
+    data.shard,
+    pretraining.pretrain,
+    sweeps.sweep,
+    runs.status,
+    runs.logs,
+    runs.cancel,
+    sweeps.report,
+    models.train,
+    models.card,
+    models.bundle,
+    models.predict,
+    models.export,
+    caches.cache,
 )
-for function in (
-    *(project.demo, project.init, project.doctor, data.check, data.shard, encoders.pretrain, sweeps.sweep),
-    *(
-        runs.status,
-        runs.logs,
-        runs.cancel,
-        sweeps.report,
-        models.train,
-        models.card,
-        models.bundle,
-        models.predict,
-        models.export,
-        caches.cache,
-    ),
-):
+
+WORK_FAILED = 1  # exit statuses
+BAD_INPUT = 2
+BAD_PATH_ERRORS = PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError
+
+app = typer.Typer(
+    rich_markup_mode=None,  # importing rich would double the wait for --help
+    pretty_exceptions_enable=False,  # those show local variables, which can hold a DICOM header
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for function in COMMANDS:
     add_command(app, function)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"uwfmil {__version__}")
         raise typer.Exit
 
@@ -52,30 +62,40 @@ def _top(_: Annotated[bool, Option("--version", callback=_show_version, help="Pr
 
 
 def run(arguments: Sequence[str]) -> int:
-    return int(typer.main.get_command(app).main(arguments, "uwfmil", standalone_mode=False) or 0)
+    """Runs one command, and lets its errors through."""
+    exit_status = typer.main.get_command(app).main(arguments, "uwfmil", standalone_mode=False)
+    return int(exit_status or 0)
 
 
 def main() -> int:
     # A plan is very many small objects that all stay alive. Searching them for cycles took a sixth of its time.
     gc.set_threshold(20_000)
-    # These are orderly stops, as Ctrl-C is: workers save, and the claim is released.
+    # These signals stop a command in order, as Ctrl-C does: workers save, and the folder's claim is released.
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.default_int_handler)
     try:
         return run(sys.argv[1:] or ["--help"])
     except typer.TyperException as error:
-        command = context.command_path if (context := getattr(error, "ctx", None)) else "uwfmil"
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "uwfmil"
         say(f"uwfmil: {error.format_message().rstrip('.')}; see `{command} --help`.")
-        return 2
-    except (InputError, WorkError) as error:
+        return BAD_INPUT
+    except InputError as error:
         say(f"uwfmil: {error}")
-        return 2 if isinstance(error, InputError) else 1
+        return BAD_INPUT
+    except WorkError as error:
+        say(f"uwfmil: {error}")
+        return WORK_FAILED
     except OSError as error:
-        if error.errno is None:
+        if error.errno is None:  # from a library, and not from the system: its traceback is all that explains it
             raise
-        if error.errno in DISK_FULL:
-            say(f"uwfmil: {disk_full_message(error)}")
-            return 1
-        place = f" at {error.filename}" if error.filename else ""
-        say(f"uwfmil: {error.strerror}{place}; mend that, and run the command again.")
-        return 2 if isinstance(error, BAD_PATH) else 1
+        return _report_system_error(error)
+
+
+def _report_system_error(error: OSError) -> int:
+    if error.errno in DISK_FULL:
+        say(f"uwfmil: {disk_full_message(error)}")
+        return WORK_FAILED
+    location = f" at {error.filename}" if error.filename else ""
+    say(f"uwfmil: {error.strerror}{location}; mend that, and run the command again.")
+    return BAD_INPUT if isinstance(error, BAD_PATH_ERRORS) else WORK_FAILED

@@ -3,57 +3,89 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import interval_text, mean_text, metric_title, score_text, share_text
 from uwfmil.core.spreadsheet import read_csv
 
-SHOWN_METRICS = 3  # the rest would not fit a terminal; summary.csv has them all
+MAX_METRICS = 3  # more would not fit a terminal; summary.csv has them all
+
+CsvRow = dict[str, str]
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[object]], labels: int = 1) -> str:
-    from rich import box, console, table, text
+    """The first `labels` columns are aligned left, and the rest, which are numbers, right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
 
-    def cell(value: object) -> text.Text:  # not a str, which rich would read as markup
-        return text.Text("".join(sign if sign.isprintable() else "?" for sign in str(value)))
+    def cell(value: object) -> Text:
+        """Not a str, which rich would read as markup. Control characters could steer the terminal."""
+        return Text("".join(character if character.isprintable() else "?" for character in str(value)))
 
-    columns = [table.Column(cell(name), justify="left" if i < labels else "right") for i, name in enumerate(header)]
-    grid = table.Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(cell(name), justify="left" if index < labels else "right")
     for row in rows:
-        grid.add_row(*map(cell, row))
-    with (screen := console.Console(width=10_000, color_system=None)).capture() as shown:
-        screen.print(grid)
-    return shown.get().rstrip("\n")
+        table.add_row(*map(cell, row))
+    console = Console(width=10_000, color_system=None)  # so wide that nothing wraps
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get().rstrip("\n")
 
 
 def summary_tables(path: Path) -> str:
-    datasets: dict[str, dict[tuple[str, str], dict[str, str]]] = {}
+    """summary.csv, as a table for each data set and target."""
     summary = read_csv(path)
-    count = any(row["n"] != row["planned"] for row in summary)
-    for row in summary:
-        mean, std = (float(row[name] or "nan") for name in ("mean", "std"))
-        text = mean_text(mean, std, int(row["n"]), int(row["planned"]), count=count)
-        title = f"{row['dataset']}, {row['target']}" if row.get("target") else row["dataset"]
-        datasets.setdefault(title, {}).setdefault((row["encoder"], variant_text(row)), {})[row["metric"]] = text
-    tables = []
-    for name, arms in datasets.items():
-        metrics = list(next(iter(arms.values())))[:SHOWN_METRICS]
-        rows = [[*arm, *(cells[metric] for metric in metrics)] for arm, cells in arms.items()]
-        tables.append(f"\n{name}\n" + text_table(["Encoder", "Variant", *map(metric_title, metrics)], rows, labels=2))
+    is_incomplete = any(row["n"] != row["planned"] for row in summary)
+    rows_by_data = grouped((_data_text(row), row) for row in summary)
+    tables = [f"\n{title}\n{_summary_table(rows, is_incomplete)}" for title, rows in rows_by_data.items()]
     return "\n".join(tables) + "\n"
 
 
-def variant_text(row: dict[str, str]) -> str:
-    fraction = float(row.get("label_fraction") or 1)
-    return f"{row['variant']}, {share_text(fraction)} of labels" if fraction < 1 else row["variant"]
+def _summary_table(summary: list[CsvRow], show_counts: bool) -> str:
+    cells_by_arm: dict[tuple[str, str], dict[str, str]] = {}
+    for row in summary:
+        cells = cells_by_arm.setdefault((row["encoder"], variant_text(row)), {})
+        mean = _number(row["mean"])
+        std = _number(row["std"])
+        cells[row["metric"]] = mean_text(mean, std, int(row["n"]), int(row["planned"]), count=show_counts)
+
+    metrics = list(dict.fromkeys(row["metric"] for row in summary))[:MAX_METRICS]
+    lines = []
+    for arm, cells in cells_by_arm.items():
+        lines.append([*arm, *(cells[metric] for metric in metrics)])
+    return text_table(["Encoder", "Variant", *map(metric_title, metrics)], lines, labels=2)
 
 
-def clinical_table(rows: Sequence[dict[str, str]]) -> str:
-    """By image. clinical.csv has the rest."""
-    lines: dict[tuple[str, ...], list[str]] = {}
+def clinical_table(rows: Sequence[CsvRow]) -> str:
+    """Sensitivity and specificity by image, from the rows of clinical.csv."""
+    cells_by_names: dict[tuple[str, ...], list[str]] = {}
     for row in rows:
-        if row["level"] == "image" and row["metric"] in ("sensitivity", "specificity"):
-            value, low, high = (float(row[name] or "nan") for name in ("value", "low", "high"))
-            data = ", ".join(filter(None, (row["dataset"], row.get("target"))))
-            cells = lines.setdefault((data, row["encoder"], variant_text(row), row["question"]), [])
-            cells += [score_text(value), interval_text(low, high)]
+        if row["level"] != "image" or row["metric"] not in ("sensitivity", "specificity"):
+            continue
+        names = (_data_text(row), row["encoder"], variant_text(row), row["question"])
+        cells = cells_by_names.setdefault(names, [])
+        cells.append(score_text(_number(row["value"])))
+        cells.append(interval_text(_number(row["low"]), _number(row["high"])))
     header = ["Data", "Encoder", "Variant", "Positive", "Sensitivity", "95% interval", "Specificity", "95% interval"]
-    return text_table(header, [[*names, *cells] for names, cells in lines.items()], labels=4) + "\n"
+    lines = [[*names, *cells] for names, cells in cells_by_names.items()]
+    return text_table(header, lines, labels=4) + "\n"
+
+
+def variant_text(row: CsvRow) -> str:
+    fraction = float(row.get("label_fraction") or 1)
+    if fraction < 1:
+        return f"{row['variant']}, {share_text(fraction)} of labels"
+    return row["variant"]
+
+
+def _data_text(row: CsvRow) -> str:
+    if row.get("target"):
+        return f"{row['dataset']}, {row['target']}"
+    return row["dataset"]
+
+
+def _number(cell: str) -> float:
+    """An empty cell is a value that is undefined."""
+    return float(cell or "nan")

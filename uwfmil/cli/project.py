@@ -4,24 +4,25 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from uwfmil.cli.options import Out, ProfileFile
 from uwfmil.core.messages import say
 
 
-def demo(out: Out = Path("runs/demo")) -> int:
+def demo(context: Context, out: Out = Path("runs/demo")) -> int:
     """Run the whole pipeline on generated images.
 
     uwfmil demo --out runs/demo
     """
-    from uwfmil.cli.main import run
     from uwfmil.commands.demo import prepare_demo
 
-    for command in prepare_demo(out):
-        say(f"\n$ uwfmil {shlex.join(command)}")
-        if code := run(command):
-            return code
+    uwfmil = context.find_root().command
+    for arguments in prepare_demo(out):
+        say(f"\n$ uwfmil {shlex.join(arguments)}")
+        exit_status = uwfmil.main(arguments, "uwfmil", standalone_mode=False)
+        if exit_status:
+            return exit_status
     say("These scores are from synthetic images. To use your own, start with `uwfmil check`.")
     return 0
 
@@ -48,8 +49,12 @@ def doctor(
     """
     from uwfmil.commands.doctor import examine, try_gpu
 
-    is_trial, all_work = gpu or slurm, True
-    for works, subject, text in try_gpu(profile, slurm) if is_trial else examine(profile):
-        print(f"{'ok' if works else 'no':4}{subject:13}{text}", flush=True)
-        all_work &= works
+    is_trial = gpu or slurm
+    findings = try_gpu(profile, slurm) if is_trial else examine(profile)
+    all_work = True
+    for finding in findings:
+        verdict = "ok" if finding.works else "no"
+        print(f"{verdict:4}{finding.subject:13}{finding.text}", flush=True)
+        all_work &= finding.works
+    # Outside a trial, a "no" is no failure: a login node has no GPU, and a laptop no Slurm.
     return int(is_trial and not all_work)

@@ -11,13 +11,18 @@ from typer import Argument, Option
 from uwfmil.cli.options import Folder
 from uwfmil.cli.printing import text_table
 from uwfmil.core.errors import InputError
+from uwfmil.core.files import Json
 from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import counted, hours_text, say
 
 if TYPE_CHECKING:
-    from uwfmil.cluster.status import Status
+    from uwfmil.cluster.graph import Task
+    from uwfmil.cluster.status import Status, TaskStatus
 
-MOST_FAILURES, MOST_LOGS, LOG_LINES = 15, 5, 40
+MAX_FAILURES = 15  # that `status` shows
+MAX_LOGS = 5  # that `logs` prints
+LOG_LINES = 40
+CLEAR_SCREEN = "\033[H\033[J"
 
 
 def status(
@@ -33,58 +38,108 @@ def status(
     from uwfmil.cluster.status import poll, read_status
     from uwfmil.workflows.outputs import find_ledger
 
-    ledger, metrics = find_ledger(folder), folder / "metrics.jsonl"
-    for found in poll(ledger) if watch else [read_status(ledger)]:
-        lines = metrics.read_text().splitlines() if metrics.exists() else []
-        epoch, hours = json.loads(lines[-1]) if lines else None, gpu_hours(ledger)
+    ledger = find_ledger(folder)
+    reports = poll(ledger) if watch else [read_status(ledger)]
+    for report in reports:
+        hours = gpu_hours(ledger)
+        epoch = _last_epoch(folder)
         if as_json:
-            extras = {"gpu_hours": hours, "pretrain": epoch}
-            print(json.dumps(found.to_json() | {name: extra for name, extra in extras.items() if extra}), flush=True)
+            text = _status_json(report, hours, epoch)
         else:
-            clear = "\033[H\033[J" if watch and sys.stdout.isatty() else ""
-            print(
-                clear + _describe(found, _hours_line(hours) + (_epoch_line(folder, epoch) if epoch else "")), flush=True
-            )
-    return int(watch and bool(found.failures))
+            text = _status_text(report, hours, epoch, folder)
+            if watch and sys.stdout.isatty():
+                text = CLEAR_SCREEN + text
+        print(text, flush=True)
+    return int(watch and bool(report.failures))
 
 
-def _hours_line(hours: dict[str, float]) -> str:
-    each = ", ".join(f"{stage} {hours_text(spent)}" for stage, spent in hours.items())
-    return f"\n\nGPU hours spent: {hours_text(sum(hours.values()))} ({each})" if hours else ""
+def _last_epoch(folder: Path) -> Json:
+    """A pretrain run's latest metrics. Empty for any other run."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_text().splitlines() if path.exists() else []
+    return json.loads(lines[-1]) if lines else {}
 
 
-def _epoch_line(folder: Path, epoch: dict[str, float]) -> str:
+def _status_json(report: "Status", hours: dict[str, float], epoch: Json) -> str:
+    content = report.to_json()
+    if hours:
+        content["gpu_hours"] = hours
+    if epoch:
+        content["pretrain"] = epoch
+    return json.dumps(content)
+
+
+def _status_text(report: "Status", hours: dict[str, float], epoch: Json, folder: Path) -> str:
+    paragraphs = [_stage_table(report)]
+    if hours:
+        by_stage = ", ".join(f"{stage} {hours_text(spent)}" for stage, spent in hours.items())
+        paragraphs.append(f"GPU hours spent: {hours_text(sum(hours.values()))} ({by_stage})")
+    if epoch:
+        paragraphs.append(_epoch_text(folder, epoch))
+    reasons = {each.message for each in report.tasks if each.state in ("pending", "unknown")}
+    reasons -= {"", "None"}  # squeue says None where it has no reason
+    if reasons:
+        paragraphs.append(f"Waiting: {', '.join(sorted(reasons))}")
+    if report.failures:
+        paragraphs += _failure_paragraphs(report.failures)
+    return "\n\n".join(paragraphs)
+
+
+def _stage_table(report: "Status") -> str:
+    totals = report.counts()
+    states = [state for state, count in totals.items() if count or state != "unknown"]
+    rows = []
+    for stage in report.stages():
+        counts = report.counts(stage)
+        rows.append([stage, *(counts[state] for state in states)])
+    return text_table(["Stage", *map(str.capitalize, states)], rows)
+
+
+def _epoch_text(folder: Path, epoch: Json) -> str:
     from uwfmil.encoders.sources.pretrained import BEST_FILE, ENCODER_FILE
     from uwfmil.pretrain.verdicts import describe_epoch
     from uwfmil.workflows.pretrain.step import planned_run
 
-    most = f" of at most {run.settings.epochs}" if (run := planned_run(folder)) else ""
-    running = run and not (folder / ENCODER_FILE).exists() and (folder / BEST_FILE).exists()
-    best = f"\nSweep the best so far with --encoder {shlex.quote(str(folder / BEST_FILE))}" if running else ""
-    return f"\n\nEpoch {epoch['epoch']}{most}: {describe_epoch(epoch)}{best}"
+    run = planned_run(folder)
+    if run is None:
+        return f"Epoch {epoch['epoch']}: {describe_epoch(epoch)}"
+    text = f"Epoch {epoch['epoch']} of at most {run.settings.epochs}: {describe_epoch(epoch)}"
+    best = folder / BEST_FILE
+    if best.exists() and not (folder / ENCODER_FILE).exists():
+        text += f"\nSweep the best so far with --encoder {shlex.quote(str(best))}"
+    return text
 
 
-def _describe(found: "Status", figures: str) -> str:
+def _failure_paragraphs(failures: list["TaskStatus"]) -> list[str]:
+    """Tasks that failed in the same way share a paragraph, and those that were only blocked are counted."""
     from uwfmil.cluster.status import BLOCKED
 
-    states = [state for state, count in found.counts().items() if count or state != "unknown"]
-    rows = [[stage, *(found.counts(stage)[state] for state in states)] for stage in found.stages()]
-    lines = [text_table(["Stage", *map(str.capitalize, states)], rows) + figures]
-    if reasons := {s.message for s in found.tasks if s.state in ("pending", "unknown")} - {"", "None"}:
-        lines.append(f"\nWaiting: {', '.join(sorted(reasons))}")
-    causes = [standing for standing in found.failures if standing.cause != BLOCKED]
-    alike = list(grouped(((standing.cause, standing.message, standing.log), standing) for standing in causes).values())
-    for first, *others in alike[:MOST_FAILURES]:
-        names = first.task.id + (f" and {len(others):,} more" if others else "")
-        lines.append(f"\n{names}: {first.cause}" + (f" (job {first.job})" if first.job else ""))
-        lines += [f"  {text}" for text in (first.message, first.log and f"log: {first.log}") if text]
-    if unshown := sum(map(len, alike[MOST_FAILURES:])):
-        lines.append(f"\n{unshown:,} more failed; --json lists them all.")
-    if blocked := len(found.failures) - len(causes):
-        lines.append(f"\n{counted(blocked, 'task')} could not start because of these.")
-    if found.failures:
-        lines.append("\nThe same command, run again, retries what failed.")
-    return "\n".join(lines)
+    causes = [each for each in failures if each.cause != BLOCKED]
+    groups = list(grouped(((each.cause, each.message, each.log), each) for each in causes).values())
+    paragraphs = [_failure_text(group) for group in groups[:MAX_FAILURES]]
+    not_shown = sum(len(group) for group in groups[MAX_FAILURES:])
+    if not_shown:
+        paragraphs.append(f"{not_shown:,} more failed; --json lists them all.")
+    blocked = len(failures) - len(causes)
+    if blocked:
+        paragraphs.append(f"{counted(blocked, 'task')} could not start because of these.")
+    paragraphs.append("The same command, run again, retries what failed.")
+    return paragraphs
+
+
+def _failure_text(group: list["TaskStatus"]) -> str:
+    first = group[0]
+    text = first.task.id
+    if len(group) > 1:
+        text += f" and {len(group) - 1:,} more"
+    text += f": {first.cause}"
+    if first.job:
+        text += f" (job {first.job})"
+    if first.message:
+        text += f"\n  {first.message}"
+    if first.log:
+        text += f"\n  log: {first.log}"
+    return text
 
 
 def logs(
@@ -98,19 +153,32 @@ def logs(
     from uwfmil.cluster.status import latest_logs, log_tail, read_status
     from uwfmil.workflows.outputs import find_ledger
 
-    found = read_status(ledger := find_ledger(folder))
-    failed, running = [s.task for s in found.failures if s.log], [s.task for s in found.tasks if s.state == "running"]
-    tasks = (
-        [task for task in found.plan.tasks if part in task.id] if part else failed or running or found.plan.tasks[::-1]
-    )
+    ledger = find_ledger(folder)
+    report = read_status(ledger)
+    paths = latest_logs(ledger, report.plan)
+    paths |= {each.task.key: Path(each.log) for each in report.failures if each.log}
+    tasks = [task for task in _tasks_to_show(report, part) if task.key in paths and paths[task.key].exists()]
+
+    for task in tasks[:MAX_LOGS]:
+        path = paths[task.key]
+        lines = log_tail(path).splitlines()[-LOG_LINES:]
+        print(f"==> {task.id}: {path}", *lines, "", sep="\n")
     if not tasks:
-        raise InputError(f"No task has {part} in its name; `uwfmil status --json` lists them.")
-    paths = latest_logs(ledger, found.plan) | {s.task.key: Path(s.log) for s in found.failures if s.log}
-    shown = [(task, path) for task in tasks if (path := paths.get(task.key)) and path.exists()]
-    for task, path in shown[:MOST_LOGS]:
-        print(f"==> {task.id}: {path}", *log_tail(path).splitlines()[-LOG_LINES:], "", sep="\n")
-    if not shown or len(shown) > MOST_LOGS:
-        say(f"{len(shown) - MOST_LOGS:,} more; name a task to see its log." if shown else "There are no logs yet.")
+        say("There are no logs yet.")
+    elif len(tasks) > MAX_LOGS:
+        say(f"{len(tasks) - MAX_LOGS:,} more; name a task to see its log.")
+
+
+def _tasks_to_show(report: "Status", part: str | None) -> list["Task"]:
+    """Those with `part` in their name. Without it: the failed ones, or else the running, or else all, newest first."""
+    if part:
+        named = [task for task in report.plan.tasks if part in task.id]
+        if not named:
+            raise InputError(f"No task has {part} in its name; `uwfmil status --json` lists them.")
+        return named
+    failed = [each.task for each in report.failures if each.log]
+    running = [each.task for each in report.tasks if each.state == "running"]
+    return failed or running or report.plan.tasks[::-1]
 
 
 def cancel(folder: Folder = Path("runs/sweep")) -> None:
@@ -122,7 +190,11 @@ def cancel(folder: Folder = Path("runs/sweep")) -> None:
     from uwfmil.cluster.submit import cancel_jobs
     from uwfmil.workflows.outputs import find_ledger
 
-    count = cancel_jobs(ledger := find_ledger(folder))
-    say(f"Cancelled {counted(count, 'job')}. Finished work is kept." if count else "None of its Slurm jobs is queued.")
+    ledger = find_ledger(folder)
+    count = cancel_jobs(ledger)
+    if count:
+        say(f"Cancelled {counted(count, 'job')}. Finished work is kept.")
+    else:
+        say("None of its Slurm jobs is queued.")
     if holder(ledger.folder):
         say("A uwfmil command is still working in this folder; stop it with Ctrl-C where it runs.")

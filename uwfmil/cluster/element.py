@@ -1,7 +1,8 @@
-"""What runs inside a Slurm job: its tasks in turn, stopping where they can resume."""
+"""What one element of a Slurm job array runs: its tasks in turn, stopping on a signal where they can resume."""
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -16,47 +17,68 @@ from uwfmil.core.machine import reuse_freed_memory
 from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
 
-LONGEST_GRACE = 900  # seconds
+MAX_GRACE_SECONDS = 900
 
 
 def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_requeues: int) -> None:
-    """Queued jobs call this by name, so its name and arguments must stay as they are."""
-    # submitit's own handlers ignore SIGTERM, which is all the warning that preemption gives.
+    """The entry point of every job. Each rank of a distributed task runs it too."""
+    # This replaces submitit's handlers. They ignore SIGTERM, which is all the warning that preemption gives.
     stop = Stop().listen()
     reuse_freed_memory()
-    ledger, here = Ledger(Path(folder)), submitit.JobEnvironment()
-    context = Context(ledger, ledger.plan(plan_key), stop, job, here.global_rank)
-    log, succeeded = ledger.slurm_log(here.job_id, context.rank), True
+    ledger = Ledger(Path(folder))
+    slurm = submitit.JobEnvironment()
+    context = Context(ledger, ledger.plan(plan_key), stop, job, slurm.global_rank)
+    log = ledger.slurm_log(slurm.job_id, context.rank)
     tasks = [context.plan.by_key[key] for key in keys]
-    if tasks[0].needs.runs_in == "ranks":
+    is_distributed = tasks[0].needs.runs_in == "ranks"
+    if is_distributed:
         submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
-    for index, task in enumerate(tasks):
-        try:
-            if not ledger.is_intact(task):  # a requeued job has already done some
-                say(f"Running {task.id}")
-                succeeded &= attempt(task, context, log)
-            if index + 1 < len(tasks):
-                stop.check()
-        except Interrupted:
-            left = [task for task in tasks[index:] if not ledger.is_intact(task)]
-            _hand_back(left, context, here.job_id, max_requeues, log)
-            # A rank that failed now would have srun kill the one that is still saving.
-            succeeded = context.rank > 0
-            break
-    if not succeeded:
-        raise SystemExit(1)
+
+    try:
+        succeeded = _run_in_turn(tasks, context, log)
+    except Interrupted:
+        _hand_back(tasks, context, slurm.job_id, max_requeues, log)
+        # The other ranks end well: a failure would make srun kill rank 0 while it was still saving.
+        if context.rank == 0:
+            raise SystemExit(1) from None
+        return
+
+    if succeeded:
+        return
+    if is_distributed:
+        # A failed rank's clean-up could wait on the other ranks until the time limit, holding their GPUs.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+    raise SystemExit(1)
 
 
-def _hand_back(left: list[Task], context: Context, job_id: str, max_requeues: int, log: Path) -> None:
+def _run_in_turn(tasks: list[Task], context: Context, log: Path) -> bool:
+    """Returns whether all succeeded. One that fails does not stop the rest."""
+    all_succeeded = True
+    for task in tasks:
+        if not context.ledger.is_intact(task):  # a requeued job has already done some
+            say(f"Running {task.id}")
+            all_succeeded &= attempt(task, context, log)
+        if task is not tasks[-1]:
+            context.stop.check()
+    return all_succeeded
+
+
+def _hand_back(tasks: list[Task], context: Context, job_id: str, max_requeues: int, log: Path) -> None:
+    """Ends a job that a signal has stopped, in the way that gets it requeued."""
     say("Stopped on a signal, with progress saved.")
     if not context.stop.time_is_up:
         # Slurm requeues a preempted job that it ends itself, but not one that exits during its grace time.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(LONGEST_GRACE)
+        time.sleep(MAX_GRACE_SECONDS)
         return
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < max_requeues:
         # The batch script does the requeueing, since a container has no scontrol.
         (context.ledger.logs / f"{job_id}.requeue").touch()
         return
-    for task in left:
-        record_failure(task, context, "time limit", "it ran out of requeues; run the command again to resume it", log)
+    message = "it ran out of requeues; run the command again to resume it"
+    for task in tasks:
+        has_ended = context.ledger.is_intact(task) or context.ledger.read("failed", task.key)
+        if not has_ended:
+            record_failure(task, context, "time limit", message, log)

@@ -1,4 +1,4 @@
-"""Runs what a plan still lacks on this machine, in a bounded pool."""
+"""Runs a plan's unfinished tasks on this machine, in a bounded pool."""
 
 import shutil
 import time
@@ -12,128 +12,160 @@ from uwfmil.cluster.attempt import attempt
 from uwfmil.cluster.claim import claimed
 from uwfmil.cluster.graph import Plan, Task, by_group
 from uwfmil.cluster.ledger import Job, Ledger
-from uwfmil.cluster.processes import Worker, end, run_ranks
-from uwfmil.cluster.status import is_active, settled_placements
+from uwfmil.cluster.placement import local_job_name, settled_placements
+from uwfmil.cluster.processes import Worker, end_processes, run_ranks
+from uwfmil.cluster.status import is_active
 from uwfmil.cluster.step import Context, unfinished_tasks
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import progress
 from uwfmil.core.stop import Stop
 
-GATE_SECONDS = 10
-THREAD_TASKS = 2  # each runs threads of its own; a second one fills the gaps
+MAX_THREAD_TASKS = 2  # each runs threads of its own, and a second task fills the gaps
+RECHECK_SECONDS = 10  # between looks at another plan that a task waits for
+SAVE_SECONDS = 15  # that a busy worker gets to save in, when the run is stopped
 
 
 class Pool(NamedTuple):
+    """The worker processes that a local run may start."""
+
     workers: int = 1
-    gpus: Sequence[str] = ()
-    preload: Sequence[str] = ()  # imported by workers while they wait for their first task
+    gpus: Sequence[str] = ()  # dealt to the workers in turn
+    preload: Sequence[str] = ()  # modules that workers import while they wait for their first task
 
 
 def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[Task]], None]) -> int:
-    """Returns how many tasks there were to do. `before` sees them first, and may refuse them."""
-    with claimed(ledger.folder) as token:
+    """Returns how many tasks there were to do. `before` sees them first, and may refuse them by raising."""
+    with claimed(ledger.folder) as claim_id:
         to_do = unfinished_tasks(ledger, plan, ledger.keys("done"))
-        # On a machine with no Slurm there is nobody to ask, and a second attempt is harmless.
-        placed = settled_placements(ledger, {task.key for task in to_do}) if shutil.which("squeue") else {}
-        if any(place.alive for place in placed.values()):
-            raise InputError(
-                "Slurm jobs are still working on this; follow them with --slurm --wait, or `uwfmil cancel` them."
-            )
+        _require_no_slurm_jobs(ledger, to_do)
         before(to_do)
         ledger.make_current(plan, to_do)
-        if to_do:
-            ledger.forget(to_do)
-            ledger.logs.mkdir(exist_ok=True)
-            ledger.add_job(job := Job(f"local-{token}", "local", plan.code, [[task.key for task in to_do]]))
-            _Runner(Context(ledger, plan, Stop(), job.name), to_do, pool).run()
+        if not to_do:
+            return 0
+        ledger.forget(to_do)
+        ledger.logs.mkdir(exist_ok=True)
+        job = Job(local_job_name(claim_id), "local", plan.code, [[task.key for task in to_do]])
+        ledger.add_job(job)
+        _Runner(Context(ledger, plan, Stop(), job.name), to_do, pool).run()
     return len(to_do)
 
 
+def _require_no_slurm_jobs(ledger: Ledger, tasks: list[Task]) -> None:
+    if not shutil.which("squeue"):
+        return  # there is nobody to ask, and a second attempt at a task is harmless
+    placed = settled_placements(ledger, {task.key for task in tasks})
+    if any(placement.is_alive for placement in placed.values()):
+        raise InputError(
+            "Slurm jobs are still working on this; follow them with --slurm --wait, or `uwfmil cancel` them."
+        )
+
+
 class _Runner:
+    """The scheduler of a local run. It starts each task once the groups that it waits for have ended."""
+
     def __init__(self, context: Context, to_do: list[Task], pool: Pool) -> None:
         self.context = context
-        first = [task for task in to_do if task.needs.runs_in in ("thread", "process")]
-        # A group's tasks wait for the same things, so only the first of each is ever looked at.
-        self.waiting = {group: deque(tasks) for group, tasks in by_group(first).items()}
+        pooled = [task for task in to_do if task.needs.runs_in in ("thread", "process")]
+        # These get the machine to themselves, after the pool.
         self.last = [task for task in to_do if task.needs.runs_in in ("main", "ranks")]
-        self.left = Counter(task.group for task in first)
-        self.ended = 0
-        self.broken: set[str] = set()
+
+        # A group's tasks wait for the same things, so only the first of each queue is ever looked at.
+        self.waiting = {group: deque(tasks) for group, tasks in by_group(pooled).items()}
         self.running: dict[Future[bool], tuple[Task, Worker | None]] = {}
-        self.gates: dict[str, float] = {}
-        count = min(pool.workers, sum(task.needs.runs_in == "process" for task in to_do))
+        self.unended = Counter(task.group for task in pooled)  # waiting or running, by group
+        self.ended_count = 0
+        self.failed_groups: set[str] = set()
+        self.recheck_times: dict[str, float] = {}  # by awaited folder
+
+        worker_count = min(pool.workers, sum(task.needs.runs_in == "process" for task in to_do))
         gpus: Sequence[str | None] = pool.gpus or [None]
-        self.workers = [Worker(context, cores() // count, gpus[i % len(gpus)], pool.preload) for i in range(count)]
-        self.idle = list(self.workers)
+        self.workers = [
+            Worker(context, cores() // worker_count, gpus[number % len(gpus)], pool.preload)
+            for number in range(worker_count)
+        ]
+        self.idle_workers = list(self.workers)
 
     def run(self) -> None:
-        with ThreadPoolExecutor(len(self.workers) + THREAD_TASKS) as threads:
+        # A worker's task takes a thread too, which only waits for the reply.
+        with ThreadPoolExecutor(len(self.workers) + MAX_THREAD_TASKS) as threads:
             try:
-                self._drain(threads)
+                self._run_pool(threads)
             finally:
-                self.context.stop.request()
-                end([worker.process for worker in self.workers if worker not in self.idle], 15)
-                end([worker.process for worker in self.idle], 0)
+                self._stop_pool()
         for task in self.last:
             context = self.context._replace(stop=Stop())
             if task.needs.runs_in == "ranks":
                 run_ranks(task, context)
-            elif task.runs_after_failure or not self.broken:
+            elif task.runs_after_failure or not self.failed_groups:
                 attempt(task, context, context.ledger.local_log(task))
 
-    def _drain(self, threads: ThreadPoolExecutor) -> None:
-        if not (total := self.left.total()):
+    def _run_pool(self, threads: ThreadPoolExecutor) -> None:
+        if not self.waiting:
             return
-        with progress("Tasks", total + len(self.last)) as show:
+        with progress("Tasks", self.unended.total() + len(self.last)) as show:
             while self.waiting or self.running:
-                self._start_what_can(threads)
+                self._start_ready_tasks(threads)
                 stages = Counter(task.stage for task, _ in self.running.values())
-                show(self.ended, ", ".join(stages) or "waiting for an encoder")
-                if not self.running and self.waiting:
+                show(self.ended_count, ", ".join(stages) or "waiting for an encoder")
+                if self.waiting and not self.running:
                     time.sleep(0.2)
                 for future in wait(self.running, timeout=1, return_when=FIRST_COMPLETED).done:
                     task, worker = self.running.pop(future)
-                    self.idle += [worker] if worker else []
-                    self._ended(task, future.result())
+                    if worker:
+                        self.idle_workers.append(worker)
+                    self._count_as_ended(task, succeeded=future.result())
 
-    def _start_what_can(self, threads: ThreadPoolExecutor) -> None:
+    def _stop_pool(self) -> None:
+        self.context.stop.request()
+        busy = [worker.process for worker in self.workers if worker not in self.idle_workers]
+        end_processes(busy, SAVE_SECONDS)
+        end_processes([worker.process for worker in self.idle_workers], 0)
+
+    def _start_ready_tasks(self, threads: ThreadPoolExecutor) -> None:
         for group, tasks in list(self.waiting.items()):
-            while tasks and self._dispose(tasks[0], threads):
+            while tasks:
+                task = tasks[0]
+                if self.failed_groups.intersection(task.after):
+                    self._count_as_ended(task, succeeded=False)
+                elif self._is_ready(task) and self._has_room_for(task):
+                    self._start(task, threads)
+                else:
+                    break
                 tasks.popleft()
             if not tasks:
                 del self.waiting[group]
 
-    def _ended(self, task: Task, succeeded: bool) -> None:
-        self.ended += 1
-        self.left[task.group] -= 1
-        if not succeeded:
-            self.broken.add(task.group)
-
-    def _dispose(self, task: Task, threads: ThreadPoolExecutor) -> bool:
-        """Starts the task, or gives it up, if the time has come."""
-        if self.broken.intersection(task.after):
-            self._ended(task, False)
-            return True
-        if any(self.left[group] for group in task.after) or (
-            task.awaited_folder and self._is_shut(task.awaited_folder)
-        ):
+    def _is_ready(self, task: Task) -> bool:
+        if any(self.unended[group] for group in task.after):
             return False
-        if task.needs.runs_in == "process":
-            if not self.idle:
-                return False
-            worker = self.idle.pop()
-            self.running[threads.submit(worker.run, task)] = task, worker
-        elif len(self.running) - (len(self.workers) - len(self.idle)) < THREAD_TASKS:
-            log = self.context.ledger.local_log(task)
-            self.running[threads.submit(attempt, task, self.context, log)] = task, None
-        else:
+        folder = task.awaited_folder
+        if not folder:
+            return True
+        if time.monotonic() < self.recheck_times.get(folder, 0):
+            return False
+        if is_active(Path(folder)):
+            self.recheck_times[folder] = time.monotonic() + RECHECK_SECONDS
             return False
         return True
 
-    def _is_shut(self, gate: str) -> bool:
-        if time.monotonic() < self.gates.get(gate, 0):
-            return True
-        if shut := is_active(Path(gate)):
-            self.gates[gate] = time.monotonic() + GATE_SECONDS
-        return shut
+    def _has_room_for(self, task: Task) -> bool:
+        if task.needs.runs_in == "process":
+            return bool(self.idle_workers)
+        busy_workers = len(self.workers) - len(self.idle_workers)
+        return len(self.running) - busy_workers < MAX_THREAD_TASKS
+
+    def _start(self, task: Task, threads: ThreadPoolExecutor) -> None:
+        worker = None
+        if task.needs.runs_in == "process":
+            worker = self.idle_workers.pop()
+            future = threads.submit(worker.run, task)
+        else:
+            future = threads.submit(attempt, task, self.context, self.context.ledger.local_log(task))
+        self.running[future] = (task, worker)
+
+    def _count_as_ended(self, task: Task, succeeded: bool) -> None:
+        self.ended_count += 1
+        self.unended[task.group] -= 1
+        if not succeeded:
+            self.failed_groups.add(task.group)

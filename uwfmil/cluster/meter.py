@@ -1,6 +1,6 @@
-"""The GPU time that tasks have taken, with the attempts that failed, were preempted or were killed.
+"""The GPU time that tasks have taken, including attempts that failed, were preempted or were killed.
 
-Each attempt keeps one empty file, whose name holds its figure, so that adding them up is one listing.
+Each attempt keeps one empty file, named STAGE-ID-SECONDS, so that adding them up takes one listing of a folder.
 """
 
 import secrets
@@ -19,8 +19,12 @@ TICK_SECONDS = 60  # all that a killed attempt can leave uncounted
 
 
 class _Meter:
+    """The clock of one attempt. It brings the attempt's file up to date at each tick, and at the end."""
+
     def __init__(self, folder: Path, stage: str, gpus: int) -> None:
-        self.stem, self.gpus, self.started = folder / f"{stage}-{secrets.token_hex(6)}", gpus, time.monotonic()
+        self.stem = folder / f"{stage}-{secrets.token_hex(6)}"
+        self.gpus = gpus
+        self.start_time = time.monotonic()
         self.path: Path | None = None
         self.ended = threading.Event()
 
@@ -30,8 +34,9 @@ class _Meter:
         self._record()
 
     def _record(self) -> None:
-        path = Path(f"{self.stem}-{round((time.monotonic() - self.started) * self.gpus)}")
-        with suppress(OSError):  # the count is not worth a task
+        gpu_seconds = round((time.monotonic() - self.start_time) * self.gpus)
+        path = Path(f"{self.stem}-{gpu_seconds}")
+        with suppress(OSError):  # no task should fail for the sake of this count
             path.parent.mkdir(exist_ok=True)
             path.touch()
             if self.path and self.path != path:
@@ -41,11 +46,13 @@ class _Meter:
 
 @contextmanager
 def metered(ledger: Ledger, task: Task, rank: int) -> Iterator[None]:
-    if rank or not task.needs.gpus:
+    """Counts the time inside the block. Rank 0 counts for all the task's GPUs."""
+    if rank != 0 or not task.needs.gpus:
         yield
         return
     meter = _Meter(ledger.folder / FOLDER, task.stage, task.needs.gpus)
-    (thread := threading.Thread(target=meter.run, daemon=True)).start()
+    thread = threading.Thread(target=meter.run, daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -54,13 +61,14 @@ def metered(ledger: Ledger, task: Task, rank: int) -> Iterator[None]:
 
 
 def gpu_hours(ledger: Ledger) -> dict[str, float]:
-    """By stage, of every plan that has run in this folder."""
-    attempts: dict[str, int] = {}
+    """By stage, for every plan that has run in this folder."""
+    seconds_by_attempt: dict[str, int] = {}
     for path in (ledger.folder / FOLDER).glob("*-*-*"):
         attempt, _, seconds = path.name.rpartition("-")
-        if seconds.isdecimal():
-            attempts[attempt] = max(int(seconds), attempts.get(attempt, 0))
-    stages: Counter[str] = Counter()
-    for attempt, spent in sorted(attempts.items()):
-        stages[attempt.rpartition("-")[0]] += spent
-    return {stage: spent / 3600 for stage, spent in stages.items()}
+        if seconds.isdecimal():  # during a tick an attempt has two files, and the larger figure counts
+            seconds_by_attempt[attempt] = max(int(seconds), seconds_by_attempt.get(attempt, 0))
+    seconds_by_stage: Counter[str] = Counter()
+    for attempt, spent in sorted(seconds_by_attempt.items()):
+        stage = attempt.rpartition("-")[0]
+        seconds_by_stage[stage] += spent
+    return {stage: spent / 3600 for stage, spent in seconds_by_stage.items()}

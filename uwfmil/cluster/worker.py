@@ -1,11 +1,12 @@
-"""A local worker process. It stays for many tasks, since importing torch takes seconds."""
+"""A process of a local run: one rank of a task, or a pool worker. A worker runs many tasks, to import torch once."""
 
 import importlib
 import os
-import queue
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
+from queue import SimpleQueue
 
 from uwfmil.cluster.attempt import attempt
 from uwfmil.cluster.ledger import Ledger
@@ -14,14 +15,34 @@ from uwfmil.core.errors import Interrupted
 from uwfmil.core.machine import reuse_freed_memory
 from uwfmil.core.stop import Stop
 
-INTERRUPTED = 75
+INTERRUPTED = 75  # the exit status of a process that was stopped, and has not failed
+SUCCEEDED = "succeeded"  # a worker's replies, one a task
+FAILED = "failed"
+
+STDIN, STDOUT, STDERR = 0, 1, 2
 
 
-def _keys_from_parent() -> "queue.SimpleQueue[str]":
-    """The pipe closes when the parent ends, however it ends, and then there is nobody to work for."""
-    keys: queue.SimpleQueue[str] = queue.SimpleQueue()
+def main(mode: str, folder: str, plan_key: str, job: str, *arguments: str) -> int:
+    """In the mode `rank`, the argument is its task's key. In the mode `serve`, they are modules to import first."""
+    reuse_freed_memory()
+    stop = Stop().listen()
+    keys = _keys_from_parent()
+    ledger = Ledger(Path(folder))
+    context = Context(ledger, ledger.plan(plan_key), stop, job)
+    try:
+        if mode == "rank":
+            return _run_rank(context._replace(rank=int(os.environ["RANK"])), arguments[0])
+        _serve(context, keys, arguments)
+    except Interrupted:
+        pass
+    return INTERRUPTED
+
+
+def _keys_from_parent() -> SimpleQueue[str]:
+    """Reads standard input in a thread. It closes when the parent ends, however it ends, and this process then ends."""
+    keys: SimpleQueue[str] = SimpleQueue()
     # A copy of its own: a forked loader closes sys.stdin, and would wait for ever on this thread's lock.
-    pipe = os.fdopen(os.dup(0))
+    pipe = os.fdopen(os.dup(STDIN))
 
     def read() -> None:
         for line in pipe:
@@ -32,36 +53,30 @@ def _keys_from_parent() -> "queue.SimpleQueue[str]":
     return keys
 
 
-def serve(context: Context, keys: "queue.SimpleQueue[str]", preload: list[str]) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+def _run_rank(context: Context, key: str) -> int:
+    task = context.plan.by_key[key]
+    succeeded = attempt(task, context, context.ledger.local_log(task))
+    return 0 if succeeded else 1
+
+
+def _serve(context: Context, keys: SimpleQueue[str], preload: Sequence[str]) -> None:
+    # The replies keep standard output to themselves. Whatever else is printed goes to a log.
+    replies = os.fdopen(os.dup(STDOUT), "w", buffering=1)
+    os.dup2(STDERR, STDOUT)
     for module in preload:
         importlib.import_module(module)
     while not context.stop.requested:
         task = context.plan.by_key[keys.get()]
         log = context.ledger.local_log(task)
         with log.open("a") as file:
-            for stream in (1, 2):
-                os.dup2(file.fileno(), stream)
+            os.dup2(file.fileno(), STDOUT)
+            os.dup2(file.fileno(), STDERR)
         print(f"Running {task.id}", flush=True)
-        print(int(attempt(task, context, log)), file=replies)
-
-
-def main(mode: str, folder: str, plan_key: str, job: str, *rest: str) -> int:
-    reuse_freed_memory()
-    ledger, stop, keys = Ledger(Path(folder)), Stop().listen(), _keys_from_parent()
-    context = Context(ledger, ledger.plan(plan_key), stop, job, int(os.environ["RANK"]) if mode == "rank" else 0)
-    try:
-        if mode == "rank":
-            task = context.plan.by_key[rest[0]]
-            return 0 if attempt(task, context, ledger.local_log(task)) else 1
-        serve(context, keys, list(rest))
-    except Interrupted:
-        pass
-    return INTERRUPTED
+        succeeded = attempt(task, context, log)
+        print(SUCCEEDED if succeeded else FAILED, file=replies)
 
 
 if __name__ == "__main__":
-    code = main(*sys.argv[1:])
+    exit_status = main(*sys.argv[1:])
     sys.stderr.flush()
-    os._exit(code)  # a failed rank's clean-up could wait for ever on the others
+    os._exit(exit_status)  # a failed rank's clean-up could wait for ever on the others

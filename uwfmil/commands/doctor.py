@@ -20,67 +20,98 @@ from uwfmil.workflows.stages import STEPS
 from uwfmil.workflows.sweep.definition import STUDY_FILE, resolve_study
 from uwfmil.workflows.trial.plan import trial_in_a_job
 
+# For each optional extra: a module that it installs, and what it is for.
 EXTRAS = {
     "hf": ("transformers", "hf: encoders"),
     "dicom": ("libjpeg", "lossless-JPEG and JPEG-LS DICOM"),
     "h5": ("h5py", "export --format h5"),
 }
+MIN_FREE_BYTES = 15e9
 
 
 def examine(profile: Path | None) -> Iterator[Finding]:
-    yield from _compute()
-    yield from _slurm(profile)
+    yield from _versions_and_cpu()
+    yield _gpus()
+    yield _slurm()
+    yield _profile(profile)
     yield from _weights()
-    for folder in dict.fromkeys((Path.cwd(), named_cache(None) or Path.cwd())):
-        room = f"{decimal(free := free_bytes(folder))} free in {folder}"
-        yield Finding(free > 15e9, "Disk", f"{room}; a sweep caches about 1.2 MB an image (see --cache)")
-    for extra, (module, purpose) in EXTRAS.items():
-        found, remedy = find_spec(module) is not None, f"for {purpose}, run `{install_command(extra)}`"
-        yield Finding(found, f"Extra {extra}", purpose if found else remedy)
+    yield from _disks()
+    yield from _extras()
 
 
 def try_gpu(profile: Path | None, slurm: bool) -> Iterable[Finding]:
+    """Runs each fast path against its plain form, here or in a Slurm job."""
     if slurm:
         return trial_in_a_job(profile)
-    from uwfmil.workflows.trial.paths import try_paths
-
     if not gpu_names():
         raise InputError("There is no GPU here; on a login node, add --slurm to try one in a job.")
+    from uwfmil.workflows.trial.paths import try_paths
+
     return try_paths("cuda")
 
 
-def _compute() -> Iterator[Finding]:
+def _versions_and_cpu() -> Iterator[Finding]:
     import torch
 
     versions = f"uwfmil {code_version()}, Python {platform.python_version()}, torch {torch.__version__}"
     yield Finding(True, "Versions", versions)
-    yield Finding(True, "CPU", f"{cores()} cores, faster in {resolve_precision('auto', torch.device('cpu'))}")
-    if fault := gpu_fault():
-        yield Finding(False, "GPUs", fault)
-    elif torch.cuda.is_available():
-        names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
-        yield Finding(True, "GPUs", f"{names}, {'with' if has_bf16(torch.device('cuda')) else 'without'} bf16")
-    else:
-        cause = "check nvidia-smi and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "this torch has no CUDA"
-        yield Finding(False, "GPUs", f"none, which is usual on a login node; on a GPU machine, {cause}")
+    precision = resolve_precision("auto", torch.device("cpu"))
+    yield Finding(True, "CPU", f"{cores()} cores, faster in {precision}")
 
 
-def _slurm(profile: Path | None) -> Iterator[Finding]:
+def _gpus() -> Finding:
+    import torch
+
+    fault = gpu_fault()
+    if fault:
+        return Finding(False, "GPUs", fault)
+    if not torch.cuda.is_available():
+        advice = "check nvidia-smi and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "this torch has no CUDA"
+        return Finding(False, "GPUs", f"none, which is normal on a login node; on a GPU machine, {advice}")
+    names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
+    bf16 = "with bf16" if has_bf16(torch.device("cuda")) else "without bf16"
+    return Finding(True, "GPUs", f"{names}, {bf16}")
+
+
+def _slurm() -> Finding:
     try:
         scheduler.require_slurm()
         partitions = ", ".join(scheduler.partitions())
-        yield Finding(True, "Slurm", f"arrays of up to {scheduler.max_array_size():,}; partitions: {partitions}")
+        max_array_size = scheduler.max_array_size()
     except (InputError, scheduler.NoAnswer) as error:
-        yield Finding(False, "Slurm", str(error))
+        return Finding(False, "Slurm", str(error))
+    return Finding(True, "Slurm", f"arrays of up to {max_array_size:,}; partitions: {partitions}")
+
+
+def _profile(path: Path | None) -> Finding:
+    if path is None and not PROFILE_FILE.exists():
+        return Finding(True, "Profile", "none, so the cluster's defaults apply; `uwfmil init` writes one")
     try:
-        load_profile(profile, STEPS)
-        path, none = profile or PROFILE_FILE, "none, so the cluster's defaults apply; `uwfmil init` writes one"
-        yield Finding(True, "Profile", f"{path} is valid" if path.exists() else none)
+        load_profile(path, STEPS)
     except InputError as error:
-        yield Finding(False, "Profile", str(error))
+        return Finding(False, "Profile", str(error))
+    return Finding(True, "Profile", f"{path or PROFILE_FILE} is valid")
+
+
+def _disks() -> Iterator[Finding]:
+    """This folder's, and the shared cache's if there is one."""
+    folders = [Path.cwd(), named_cache(None) or Path.cwd()]
+    for folder in dict.fromkeys(folders):
+        free = free_bytes(folder)
+        text = f"{decimal(free)} free in {folder}; a sweep caches about 1.2 MB an image (see --cache)"
+        yield Finding(free > MIN_FREE_BYTES, "Disk", text)
+
+
+def _extras() -> Iterator[Finding]:
+    for extra, (module, purpose) in EXTRAS.items():
+        if find_spec(module):
+            yield Finding(True, f"Extra {extra}", purpose)
+        else:
+            yield Finding(False, f"Extra {extra}", f"for {purpose}, run `{install_command(extra)}`")
 
 
 def _weights() -> Iterator[Finding]:
+    """Fetches the study's encoders, so that compute nodes need no network."""
     if not STUDY_FILE.exists():
         yield Finding(True, "Weights", f"there is no {STUDY_FILE} here, so none to check")
         return

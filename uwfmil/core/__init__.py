@@ -1,1 +1,1 @@
-"""Hashes, atomic files, messages and errors."""
+"""What every package needs: settings, errors, messages, hashes and files. It knows nothing of images or models."""

@@ -18,22 +18,26 @@ Array = NDArray[Any]
 def write_arrays(
     path: Path, arrays: Mapping[str, Array], about: Json, kind: str = "state", *, durable: bool = False
 ) -> None:
-    packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    write_bytes(path, save(packed, {"uwfmil": json.dumps(versioned(kind, about))}), durable=durable)
+    """`about` is the description, and `kind` is the file's format: a name in `FORMATS`."""
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {"uwfmil": json.dumps(versioned(kind, about))}
+    write_bytes(path, save(contiguous, metadata), durable=durable)
 
 
 def read_arrays(path: Path, names: tuple[str, ...] | None = None, kind: str = "state") -> tuple[dict[str, Array], Json]:
     """The named arrays (all of them by default) and the description."""
     try:
         with safe_open(path, "numpy") as file:
-            about = check_format(kind, json.loads((file.metadata() or {}).get("uwfmil", "{}")), path)
-            return {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}, about
+            metadata = file.metadata() or {}
+            about = check_format(kind, json.loads(metadata.get("uwfmil", "{}")), path)
+            wanted = file.keys() if names is None else names
+            return {name: file.get_tensor(name) for name in wanted}, about
     except SafetensorError:
         raise DamagedFile(f"{path} is cut short or is not a uwfmil {kind} file; make or copy it again.") from None
 
 
 def is_whole(path: Path, kind: str = "state") -> bool:
-    """Opening checks the header against the file's length, which finds a truncated file."""
+    """Whether the file exists and is not cut short. Opening it checks the header against its length."""
     try:
         read_arrays(path, (), kind)
     except (FileNotFoundError, DamagedFile):

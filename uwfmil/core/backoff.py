@@ -1,4 +1,4 @@
-"""Work on tiles that is done in smaller pieces each time that the GPU runs out of memory."""
+"""Goes on with smaller batches when the GPU runs out of memory."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,21 +7,24 @@ import torch
 
 from uwfmil.core.messages import counted, say
 
-Done = TypeVar("Done")
+Result = TypeVar("Result")
 
 
 class MemoryBackoff:
-    def __init__(self, what: str, most: int) -> None:
-        self.what, self.most = what, most
+    """A limit on the tiles in one batch, which halves each time that the GPU runs out of memory."""
 
-    def run(self, work: Callable[[int], Done], tiles: int) -> Done:
-        """`work` is told how many of the tiles to take at a time, and must change nothing if it fails."""
+    def __init__(self, name: str, max_tiles: int) -> None:
+        self.name = name  # of the work, for the message
+        self.max_tiles = max_tiles
+
+    def run(self, work: Callable[[int], Result], tiles: int) -> Result:
+        """`work` is given how many of the tiles to take at a time. It must change nothing if it fails."""
         while True:
-            piece = min(self.most, tiles)
+            batch_size = min(self.max_tiles, tiles)
             try:
-                return work(piece)
+                return work(batch_size)
             except torch.OutOfMemoryError:
-                if piece == 1:
+                if batch_size == 1:
                     raise
-            self.most = (piece + 1) // 2
-            say(f"The GPU ran out of memory, so {self.what} now takes {counted(self.most, 'tile')} at a time.")
+            self.max_tiles = (batch_size + 1) // 2
+            say(f"The GPU ran out of memory, so {self.name} now takes {counted(self.max_tiles, 'tile')} at a time.")

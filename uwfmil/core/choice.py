@@ -1,4 +1,4 @@
-"""Picks out one data set, encoder, variant and target, or says how to."""
+"""Picks out the rows of one data set, encoder, variant and target, or says which flag would."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -6,20 +6,25 @@ from typing import Any, TypeVar
 from uwfmil.core.errors import InputError, choices, listed
 
 Row = TypeVar("Row", bound=Mapping[str, Any])
-Choice = Mapping[str, str | None]  # dataset, encoder, variant and target; None where there is no need to say
+Choice = Mapping[str, str | None]  # the wanted dataset, encoder, variant and target; None where the user named none
 
 
-def select_rows(rows: Sequence[Row], choice: Choice, whole: str = "sweep") -> list[Row]:
-    chosen = list(rows)
+def select_rows(rows: Sequence[Row], choice: Choice, source: str = "sweep") -> list[Row]:
+    """A column may go unnamed where only one value is left in it. `source` is what messages call the rows' origin."""
+    selected = list(rows)
     for column, wanted in choice.items():
-        found = list(dict.fromkeys(row.get(column, "") for row in chosen))
-        if wanted is None and column == "variant":
-            wanted = found[0]  # the study's own settings come first
-        if wanted is None and len(found) > 1:
-            raise InputError(f"This {whole} has more than one {column} ({listed(found)}); choose with --{column}.")
-        if column == "target" and found == [""]:
+        values = list(dict.fromkeys(row.get(column, "") for row in selected))
+        if column == "target" and values == [""]:
             continue  # the one target has no name to choose it by
-        if wanted is not None and wanted not in found:
-            raise InputError(f"This {whole} has no {column} {wanted}; {choices(wanted, found)}.")
-        chosen = [row for row in chosen if wanted in (None, row.get(column))]
-    return chosen
+        if wanted is None and column == "variant":
+            wanted = values[0]  # the study's own settings come first
+        if wanted is None:
+            if len(values) > 1:
+                raise InputError(
+                    f"This {source} has more than one {column} ({listed(values)}); choose with --{column}."
+                )
+            continue
+        if wanted not in values:
+            raise InputError(f"This {source} has no {column} {wanted}; {choices(wanted, values)}.")
+        selected = [row for row in selected if row.get(column) == wanted]
+    return selected

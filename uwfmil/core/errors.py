@@ -1,4 +1,4 @@
-"""The errors that end a command, each with its exit status."""
+"""The errors that end a command, each with its exit status, and parts of their messages."""
 
 import shlex
 import sys
@@ -19,21 +19,26 @@ class Interrupted(Exception):
     """A task was asked to stop, and has saved what it can."""
 
 
-def listed(names: Iterable[object], most: int = 12) -> str:
+def listed(names: Iterable[object], max_names: int = 12) -> str:
+    """Such as "a, b and 3 more"."""
     texts = [str(name) for name in names]
-    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + more
+    shown = ", ".join(texts[:max_names])
+    if len(texts) > max_names:
+        return f"{shown} and {len(texts) - max_names:,} more"
+    return shown
 
 
 def choices(wrong: str, right: Iterable[str]) -> str:
-    """The way out of a misspelt name."""
+    """The end of a message about a misspelt name: the closest right one, and all of them."""
     names = list(right)
-    close = get_close_matches(wrong, names, n=1)
-    return (f"did you mean {close[0]}? The choices are " if close else "the choices are ") + listed(names, 30)
+    closest = get_close_matches(wrong, names, n=1)
+    if closest:
+        return f"did you mean {closest[0]}? The choices are {listed(names, 30)}"
+    return f"the choices are {listed(names, 30)}"
 
 
 def install_command(extra: str) -> str:
-    """With this Python, pip keeps the uwfmil that it has, however that was installed, and adds to it."""
+    """Run with this Python, pip keeps the uwfmil that it has, however that was installed, and adds to it."""
     return shlex.join([sys.executable, "-m", "pip", "install", f"uwfmil[{extra}]"])
 
 

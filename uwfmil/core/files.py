@@ -20,25 +20,25 @@ from uwfmil.core.version import FORMATS
 
 Json = dict[str, Any]
 
-
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-EMPTY_SECONDS = 3  # a file that stays empty for this long was not finished by its writer
+MAX_EMPTY_SECONDS = 3  # a file that stays empty for longer was abandoned by its writer
+DRAFT_NAME = re.compile(r"\.[0-9a-f]{12}\.part")
+MAX_NAME_LENGTH = 60
 
 
-@contextmanager
-def naming_full_folder(folder: Path) -> Iterator[None]:
-    """A failed write names no file, and the user must know where to make room."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in DISK_FULL:
-            error.filename = str(folder)
-        raise
+class DamagedFile(InputError):
+    """A file of ours is cut short, or cannot be parsed. Running the command that made it mends it."""
+
+
+# Writing
 
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = False) -> Iterator[Path]:
-    """Yields a private path that becomes `path` by rename, so two writers of one file are harmless."""
+    """Yields a draft path to write, which is then renamed to `path`. So two writers of one file are harmless.
+
+    A `durable` file is flushed to the disk first, so that it also survives the loss of its node.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(6)}.part")
     try:
@@ -53,9 +53,10 @@ def atomic_write(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """What killed writers have left. Only for a folder that has one writer."""
-    for draft in folder.glob(".*.part"):
-        draft.unlink(missing_ok=True)
+    """Deletes the drafts that killed writers have left. Only for a folder that has one writer."""
+    for path in folder.glob(".*.part"):
+        if DRAFT_NAME.fullmatch(path.name):
+            path.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:
@@ -68,17 +69,28 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_once(path: Path, text: str) -> str:
-    """The first writer wins, on NFS too, and with no need of hard links. Returns what the file holds."""
+    """Writes the file unless it exists, and returns what it holds. This works on NFS, and needs no hard links."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + EMPTY_SECONDS
+    deadline = time.monotonic() + MAX_EMPTY_SECONDS
     while True:
         with suppress(FileExistsError), naming_full_folder(path.parent), path.open("x") as file:
             file.write(text)
-        if found := path.read_text():
-            return found
+        content = path.read_text()
+        if content:
+            return content
+        # Another process has created it, and has yet to write.
         time.sleep(0.05)
         if time.monotonic() > deadline and not path.read_text():
             path.unlink(missing_ok=True)
+
+
+def file_name(text: str) -> str:
+    """A user's text as one harmless part of a path. Different texts can give the same name."""
+    cleaned = re.sub(r"[^\w.+-]+", "_", text).strip("._-")
+    return cleaned[-MAX_NAME_LENGTH:].lstrip("._-") or "_"
+
+
+# JSON with the name and version of its format. `kind` is a name in FORMATS.
 
 
 def versioned(kind: str, content: Json) -> Json:
@@ -103,21 +115,41 @@ def write_json(path: Path, content: Json, kind: str = "state") -> None:
     write_text(path, json.dumps(versioned(kind, content)))
 
 
-class DamagedFile(InputError):
-    pass
+def read_json(path: Path, kind: str = "state") -> Json:
+    try:
+        content = json.loads(path.read_bytes())
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise DamagedFile(f"{path} is damaged; run the command that made it again.") from None
+    return check_format(kind, content, path)
+
+
+def read_json_if_there(path: Path) -> Json:
+    """Empty if the file is lost or damaged. A crash can leave an empty file, which says no more than a lost one."""
+    try:
+        return read_json(path)
+    except (FileNotFoundError, DamagedFile):
+        return {}
+
+
+# Folders that a group shares, such as a lab's cache. They must stay writable by all, whatever each member's umask.
 
 
 def share(path: Path) -> None:
-    """Gives a new file or folder the group, and the group's rights, of the folder that it is in."""
-    above = path.parent.stat()
-    if above.st_mode & stat.S_IWGRP and not above.st_mode & stat.S_IWOTH:
-        rights = stat.S_IRWXG | stat.S_ISGID if path.is_dir() else stat.S_IRGRP | stat.S_IWGRP
-        with suppress(PermissionError):  # another member made it first, or we are not one
-            os.chown(path, -1, above.st_gid)
-            path.chmod(path.stat().st_mode | rights)
+    """Gives a new file or folder to the group, if its parent folder is one that a group may write in."""
+    parent = path.parent.stat()
+    is_group_folder = parent.st_mode & stat.S_IWGRP and not parent.st_mode & stat.S_IWOTH
+    if not is_group_folder:
+        return
+    rights = stat.S_IRGRP | stat.S_IWGRP
+    if path.is_dir():
+        rights |= stat.S_IXGRP | stat.S_ISGID
+    with suppress(PermissionError):  # another member made it first, or we are not a member
+        os.chown(path, -1, parent.st_gid)
+        path.chmod(path.stat().st_mode | rights)
 
 
 def make_shared(folder: Path) -> None:
+    """Like `mkdir -p`, with each new folder shared."""
     if not folder.is_dir():
         make_shared(folder.parent)
         folder.mkdir(exist_ok=True)
@@ -130,37 +162,37 @@ def write_shared_json(path: Path, content: Json) -> None:
     share(path)
 
 
-def read_json(path: Path, kind: str = "state") -> Json:
-    try:
-        return check_format(kind, json.loads(path.read_bytes()), path)
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        raise DamagedFile(f"{path} is damaged; run the command that made it again.") from None
-
-
-def read_json_if_there(path: Path) -> Json:
-    """A crash can leave a file empty, which says no more than a lost one."""
-    try:
-        return read_json(path)
-    except (FileNotFoundError, DamagedFile):
-        return {}
+# Disk space
 
 
 def free_bytes(folder: Path) -> int:
+    """On the disk that has this folder, or would have it."""
     folder = folder.absolute()
-    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    return shutil.disk_usage(nearest).free
 
 
 def require_space(folder: Path, needed: float, remedy: str) -> None:
-    if needed > (free := free_bytes(folder)):
+    free = free_bytes(folder)
+    if needed > free:
         raise InputError(f"{folder} needs about {decimal(round(needed))} and has {decimal(free)} free; {remedy}.")
 
 
-def file_name(text: str) -> str:
-    """Users' text as one harmless part of a path. Different texts can give the same name."""
-    return re.sub(r"[^\w.+-]+", "_", text).strip("._-")[-60:].lstrip("._-") or "_"
+@contextmanager
+def naming_full_folder(folder: Path) -> Iterator[None]:
+    """Puts the folder in a full disk's error. That names no file, and the user must know where to make room."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            error.filename = str(folder)
+        raise
 
 
 def disk_full_message(error: OSError) -> str:
-    quota = "; a quota can count files as well as bytes" if error.errno == errno.EDQUOT else ""
-    place = f" in {error.filename}" if error.filename else ""
-    return f"{error.strerror}{place}{quota}. Free some (see `uwfmil cache`), and run the command again."
+    message = str(error.strerror)
+    if error.filename:
+        message += f" in {error.filename}"
+    if error.errno == errno.EDQUOT:
+        message += "; a quota can count files as well as bytes"
+    return f"{message}. Free some (see `uwfmil cache`), and run the command again."

@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error."""
+"""Text for people: messages and progress on standard error, and how numbers are written."""
 
 import math
 import sys
@@ -7,11 +7,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-PLAIN_LINE_SECONDS = 20
+LOG_PROGRESS_SECONDS = 20  # between lines of progress in a log
+
+ShowProgress = Callable[[int, str], None]  # takes the count that is done, and a detail
+
+METRIC_TITLES = {
+    "qwk": "QWK",
+    "auroc": "AUROC",
+    "aupr": "AUPR",
+    "f1": "F1",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+    "pearson": "Pearson's r",
+}
 
 
 class Finding(NamedTuple):
-    """A line of `uwfmil doctor`."""
+    """The result of one check by `uwfmil doctor`, which prints it as a line."""
 
     works: bool
     subject: str
@@ -23,10 +36,13 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, start: int = 0, *, shown: bool = True) -> Iterator[Callable[[int, str], None]]:
-    """Yields `show(done, detail)`: a bar in a terminal, an occasional plain line in a log."""
-    if not (shown and sys.stderr.isatty()):
-        yield _plain_lines(title, total) if shown else lambda *_: None
+def progress(title: str, total: int, start: int = 0, *, shown: bool = True) -> Iterator[ShowProgress]:
+    """Yields `show(done, detail)`, which draws a bar in a terminal, and writes an occasional line in a log."""
+    if not shown:
+        yield lambda done, detail: None
+        return
+    if not sys.stderr.isatty():
+        yield _progress_lines(title, total)
         return
     from rich import progress as bars
     from rich.console import Console
@@ -44,24 +60,23 @@ def progress(title: str, total: int, start: int = 0, *, shown: bool = True) -> I
         yield lambda done, detail: bar.update(task, completed=done, detail=detail)
 
 
-def _plain_lines(title: str, total: int) -> Callable[[int, str], None]:
-    last = time.monotonic()
+def _progress_lines(title: str, total: int) -> ShowProgress:
+    last_time = time.monotonic()
 
     def show(done: int, detail: str) -> None:
-        nonlocal last
-        if time.monotonic() - last > PLAIN_LINE_SECONDS:
-            last = time.monotonic()
+        nonlocal last_time
+        if time.monotonic() - last_time > LOG_PROGRESS_SECONDS:
+            last_time = time.monotonic()
             say(f"{title} {done:,}/{total:,} {detail}")
 
     return show
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-METRIC_TITLES = {"qwk": "QWK", "auroc": "AUROC", "aupr": "AUPR", "f1": "F1", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
-METRIC_TITLES |= {"pearson": "Pearson's r"}
+    """Such as "1 task" or "1,200 tasks"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
 def metric_title(metric: str) -> str:
@@ -69,22 +84,35 @@ def metric_title(metric: str) -> str:
 
 
 def mean_text(mean: float, std: float, n: int, planned: int, *, count: bool = False) -> str:
-    """A cell of a results table. It says how many runs it rests on if any are lacking, or if asked to `count`."""
-    value = "–" if not n else f"{mean:.3f}" if n == 1 else f"{mean:.3f} ± {std:.3f}"
-    return f"{value} ({n} of {planned})" if count or n < planned else value
-
-
-def interval_text(low: float, high: float) -> str:
-    """With true minus signs: a spreadsheet takes text that starts with a hyphen for a formula."""
-    return "" if math.isnan(low) else f"{low:.3f} to {high:.3f}".replace("-", "−")
+    """A cell of a results table, over `n` runs. It gives `n` if some planned runs are missing, or if `count` is set."""
+    if n == 0:
+        text = "–"
+    elif n == 1:
+        text = f"{mean:.3f}"
+    else:
+        text = f"{mean:.3f} ± {std:.3f}"
+    if count or n < planned:
+        text += f" ({n} of {planned})"
+    return text
 
 
 def score_text(value: float) -> str:
-    return "undefined" if math.isnan(value) else f"{value:.3f}".replace("-", "−")
+    """With a true minus sign: a spreadsheet takes text that starts with a hyphen for a formula."""
+    if math.isnan(value):
+        return "undefined"
+    return f"{value:.3f}".replace("-", "−")
+
+
+def interval_text(low: float, high: float) -> str:
+    if math.isnan(low):
+        return ""
+    return f"{score_text(low)} to {score_text(high)}"
 
 
 def hours_text(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
+    if hours >= 10:
+        return f"{hours:,.0f}"
+    return f"{hours:.2g}"
 
 
 def share_text(share: float) -> str:

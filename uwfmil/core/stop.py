@@ -1,4 +1,4 @@
-"""The flag that signal handlers set and long tasks poll, so work stops only where it can resume."""
+"""Stopping on a signal, at a point from which the work can resume."""
 
 import signal
 from dataclasses import dataclass, field
@@ -8,11 +8,14 @@ from uwfmil.core.errors import Interrupted
 
 @dataclass
 class Stop:
-    signals: set[int] = field(default_factory=set)
+    """A flag that signal handlers set. A long task checks it wherever it could save and resume."""
+
+    signals: set[int] = field(default_factory=set)  # those received so far
 
     def listen(self) -> "Stop":
+        """Makes SIGUSR2 and SIGTERM set the flag, and no longer end this process."""
         for number in (signal.SIGUSR2, signal.SIGTERM):
-            signal.signal(number, lambda received, _: self.signals.add(received))
+            signal.signal(number, lambda received, _frame: self.signals.add(received))
         return self
 
     def request(self) -> None:
@@ -24,7 +27,7 @@ class Stop:
 
     @property
     def time_is_up(self) -> bool:
-        """Slurm warns of the time limit with USR2. Cancelling and preemption send SIGTERM."""
+        """Slurm warns of the time limit with SIGUSR2. Cancelling and preemption send SIGTERM."""
         return self.signals == {signal.SIGUSR2}
 
     def check(self) -> None:

@@ -6,12 +6,16 @@ import torch
 
 from uwfmil.core.arrays import Array
 
+OPTIMISER_PREFIX = "optimiser."
+
 
 def to_arrays(tensors: Mapping[str, torch.Tensor], prefix: str = "") -> dict[str, Array]:
+    """Copies on the CPU, with the prefix before each name."""
     return {prefix + name: tensor.detach().to("cpu", copy=True).numpy() for name, tensor in tensors.items()}
 
 
 def to_tensors(arrays: Mapping[str, Array], prefix: str = "") -> dict[str, torch.Tensor]:
+    """Copies of the arrays whose names have the prefix, which is taken off."""
     return {
         name.removeprefix(prefix): torch.from_numpy(array.copy())
         for name, array in arrays.items()
@@ -20,14 +24,18 @@ def to_tensors(arrays: Mapping[str, Array], prefix: str = "") -> dict[str, torch
 
 
 def optimiser_arrays(optimiser: torch.optim.Optimizer) -> dict[str, Array]:
-    state = optimiser.state_dict()["state"]
-    flat = {f"{index}.{name}": value for index, values in state.items() for name, value in values.items()}
-    return to_arrays(flat, "optimiser.")
+    """Named like optimiser.3.exp_avg, where 3 is the parameter's index."""
+    tensors = {}
+    for index, parameter_state in optimiser.state_dict()["state"].items():
+        for name, tensor in parameter_state.items():
+            tensors[f"{index}.{name}"] = tensor
+    return to_arrays(tensors, OPTIMISER_PREFIX)
 
 
 def restore_optimiser(optimiser: torch.optim.Optimizer, arrays: Mapping[str, Array]) -> None:
+    """Restores its moments and step counts. It keeps its own settings, such as the learning rate."""
     state: dict[int, dict[str, torch.Tensor]] = {}
-    for key, value in to_tensors(arrays, "optimiser.").items():
+    for key, tensor in to_tensors(arrays, OPTIMISER_PREFIX).items():
         index, name = key.split(".")
-        state.setdefault(int(index), {})[name] = value
+        state.setdefault(int(index), {})[name] = tensor
     optimiser.load_state_dict({"state": state, "param_groups": optimiser.state_dict()["param_groups"]})

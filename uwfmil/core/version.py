@@ -7,7 +7,7 @@ from pathlib import Path
 
 __version__ = "0.1.0"
 
-# Raise a format's number when its layout changes, and go on reading the older ones.
+# Raise a format's number when its layout changes, and read the older ones through migrations/.
 FORMATS = {"study": 1, "profile": 1, "shards": 2, "checkpoint": 3, "encoder": 2, "model": 3, "state": 2}
 
 # Raise a stage's number when a fix changes its results: it is part of that stage's keys.
@@ -21,8 +21,8 @@ VERSION_FILE = "snapshot.txt"  # only the copy that queued jobs run has one
 
 @cache
 def code_version() -> str:
-    """Names this exact source, since an editable install changes without a new version number."""
-    if not PACKAGE.is_dir():
+    """The version with a hash of the source, since an editable install changes without a new version number."""
+    if not PACKAGE.is_dir():  # this is the zipped copy that a Slurm job runs
         return resources.files("uwfmil").joinpath(VERSION_FILE).read_text()
     digest = hashlib.sha256()
     for path in sorted(PACKAGE.rglob("*.py")):

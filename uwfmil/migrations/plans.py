@@ -102,7 +102,7 @@ def upgrade_plan(content: Json) -> Json:
         return content
     read_tasks = _tasks_of_8465f5d if "shared" in content else _tasks_of_c35ff6e
     values: list[object] = []
-    templates = []
+    templates: list[Json] = []
     rows = []
     for task in read_tasks(content):
         inputs = task["inputs"]

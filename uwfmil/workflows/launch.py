@@ -19,9 +19,13 @@ from uwfmil.core.messages import counted, progress, say
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.stages import STEPS
 
+ALREADY_DONE = "Everything is already done."
+
 
 @dataclass(frozen=True)
 class Launch:
+    """Where and how a command's plan is run: the flags that sweep, train, pretrain and shard share."""
+
     slurm: bool = False
     wait: bool = False
     dry_run: bool = False
@@ -43,11 +47,11 @@ class Launch:
             return profile.device if self.device == "auto" else self.device
         if self.profile:
             raise InputError("--profile describes a cluster; add --slurm, or leave it out.")
-        if self.device == "cpu":
-            return "cpu"
-        if not (has_gpu := bool(gpu_names())) and self.device == "cuda":
+        if self.device != "cpu" and gpu_names():
+            return "cuda"
+        if self.device == "cuda":
             raise no_gpu_error()
-        return "cuda" if has_gpu else "cpu"
+        return "cpu"
 
 
 def start(
@@ -58,54 +62,62 @@ def start(
     pool: Pool,
     before: Callable[[list[Task]], None],
 ) -> bool:
-    """Whether the work has run to its end, as against being shown or queued."""
+    """Returns whether the work has ended, well or not. False if it was only shown or queued.
+
+    `before` is called with the unfinished tasks once the folder is locked, and may refuse them by raising.
+    """
     if launch.dry_run:
         print(_preview(ledger, plan, launch))
         return False
-    if not launch.slurm:
-        if not run_locally(ledger, plan, pool, before):
-            say("Everything is already done.")
-        _require_ours(ledger.current()[0], plan, out)
-        return True
-    from uwfmil.cluster.submit import submit
 
-    if job_ids := submit(ledger, plan, launch.cluster(), before):
-        print("\n".join(job_ids), flush=True)
-    _require_ours(ledger.current()[0], plan, out)
-    if not ledger.current()[1]:
-        say("Everything is already done.")
+    if not launch.slurm:
+        task_count = run_locally(ledger, plan, pool, before)
+        _require_same_study(ledger.current()[0], plan, out)
+        if task_count == 0:
+            say(ALREADY_DONE)
         return True
-    folder = shlex.quote(str(out))
+
+    from uwfmil.cluster.submit import submit  # imports submitit, which a local run can do without
+
+    for job_id in submit(ledger, plan, launch.cluster(), before):
+        print(job_id, flush=True)
+    current_plan, to_do = ledger.current()
+    _require_same_study(current_plan, plan, out)
+    if not to_do:
+        say(ALREADY_DONE)
+        return True
     if not launch.wait:
-        say(f"You can log out. Follow it with: uwfmil status {folder}")
+        say(f"You can log out. Follow it with: uwfmil status {shlex.quote(str(out))}")
         return False
-    try:
-        _wait(ledger, plan, out)
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt(
-            f"The jobs are still running; see `uwfmil status {folder}`, or `uwfmil cancel {folder}`."
-        ) from None
+    _wait(ledger, plan, out)
     return True
 
 
 def _preview(ledger: Ledger, plan: Plan, launch: Launch) -> str:
+    """What --dry-run prints."""
     to_do = unfinished_tasks(ledger, plan, ledger.keys("done"))
-    left, jobs, scripts = {task.key for task in to_do}, [[task] for task in to_do], []
+    gpu_jobs = sum(task.needs.gpu for task in to_do)
+    scripts = []
     if launch.slurm:
-        from uwfmil.cluster.submit import previewed
+        from uwfmil.cluster.submit import preview_batches
 
-        batches = previewed(ledger, plan, launch.cluster())
-        jobs, scripts = [job for batch in batches for job in batch.elements], [f"\n{b.script()}" for b in batches]
-    lines = [f"{'to do' if task.key in left else 'done ':5}  {task.id}" for task in plan.tasks]
-    gpu_jobs = sum(job[0].needs.gpu for job in jobs)
+        batches = preview_batches(ledger, plan, launch.cluster())
+        gpu_jobs = sum(len(batch.elements) for batch in batches if batch.first_task.needs.gpu)
+        scripts = [f"\n{batch.script()}" for batch in batches]
+
+    keys_to_do = {task.key for task in to_do}
+    lines = []
+    for task in plan.tasks:
+        state = "to do" if task.key in keys_to_do else "done"
+        lines.append(f"{state:5}  {task.id}")
     lines.append(f"{counted(gpu_jobs, 'GPU job')}.")
-    done = len(plan.tasks) - len(left)
-    lines.append(f"{counted(len(plan.tasks), 'task')}: {done:,} done, {len(left):,} to do. Nothing was started.")
+    done = len(plan.tasks) - len(to_do)
+    lines.append(f"{counted(len(plan.tasks), 'task')}: {done:,} done, {len(to_do):,} to do. Nothing was started.")
     return "\n".join([*lines, *scripts])
 
 
-def _require_ours(current: Plan, plan: Plan, out: Path) -> None:
-    if current.tasks[-1].key != plan.tasks[-1].key:
+def _require_same_study(current: Plan, ours: Plan, out: Path) -> None:
+    if current.tasks[-1].key != ours.tasks[-1].key:
         raise WorkError(
             f"Another study has since been started in {out}, and its results are not this one's; "
             "run this command again, with another --out to have both."
@@ -113,25 +125,33 @@ def _require_ours(current: Plan, plan: Plan, out: Path) -> None:
 
 
 def _wait(ledger: Ledger, plan: Plan, out: Path) -> None:
-    with progress("Tasks", len(plan.tasks)) as show:
-        for status in poll(ledger):
-            _require_ours(status.plan, plan, out)
-            counts = status.counts()
-            show(counts["done"], ", ".join(f"{n:,} {state}" for state, n in counts.items() if n and state != "done"))
+    try:
+        with progress("Tasks", len(plan.tasks)) as show:
+            for status in poll(ledger):
+                _require_same_study(status.plan, plan, out)
+                counts = status.counts()
+                done = counts.pop("done")
+                show(done, ", ".join(f"{count:,} {state}" for state, count in counts.items() if count))
+    except KeyboardInterrupt:
+        folder = shlex.quote(str(out))
+        raise KeyboardInterrupt(
+            f"The jobs are still running; see `uwfmil status {folder}`, or `uwfmil cancel {folder}`."
+        ) from None
 
 
 def raise_if_failed(out: Path) -> None:
-    """Raises the first cause of failure, if there is one."""
+    """For a plan that has ended. It raises the first cause of failure, if there is one."""
     status = read_status(find_ledger(out))
-    if not (failures := status.failures):
+    advice = f"see `uwfmil status {shlex.quote(str(out))}`."
+    failures = status.failures
+    if not failures:
         if status.active:
-            raise WorkError(f"Some tasks have not ended; see `uwfmil status {shlex.quote(str(out))}`.")
+            raise WorkError(f"Some tasks have not ended; {advice}")
         return
     first = failures[0]
     if first.cause == BAD_INPUT:
         raise InputError(first.message)
-    detail = f"{first.cause}: {first.message}" if first.message else first.cause
-    raise WorkError(
-        f"{first.task.id} failed ({detail.rstrip('.')}). {counted(len(failures), 'task')} did not finish; "
-        f"see `uwfmil status {shlex.quote(str(out))}`."
-    )
+    detail = first.cause
+    if first.message:
+        detail += f": {first.message.rstrip('.')}"
+    raise WorkError(f"{first.task.id} failed ({detail}). {counted(len(failures), 'task')} did not finish; {advice}")

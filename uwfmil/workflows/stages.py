@@ -1,4 +1,4 @@
-"""Every stage, in the order in which its command runs it."""
+"""The registry of stages. A stored plan names each task's stage, and its class is looked up here."""
 
 from uwfmil.cluster.step import Step
 from uwfmil.workflows.pretrain.step import PretrainStep
@@ -12,10 +12,23 @@ from uwfmil.workflows.sweep.steps.weights import AwaitStep
 from uwfmil.workflows.train.step import TrainStep
 from uwfmil.workflows.trial.step import TrialStep
 
+# In the order in which each command runs them. A sweep's planner sorts its tasks by it.
 STEPS: list[type[Step]] = [
-    *(ScanStep, SelectStep, PackStep, IndexStep),
+    # shard
+    ScanStep,
+    SelectStep,
+    PackStep,
+    IndexStep,
+    # pretrain
     PretrainStep,
-    *(PrepareStep, SplitStep, AwaitStep, EncodeStep, HeadStep, MergeStep),
+    # sweep, and train, which ends in TrainStep in place of the merge
+    PrepareStep,
+    SplitStep,
+    AwaitStep,
+    EncodeStep,
+    HeadStep,
+    MergeStep,
     TrainStep,
+    # doctor
     TrialStep,
 ]

@@ -41,61 +41,88 @@ from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.targets.binary import Binary
 
-MOST_APART = 0.05  # of the length of the plain form's answer, which is a cosine of 0.999
-WIDTH = 768
+MAX_DIFFERENCE = 0.05  # as a share of the length of the plain form's answer. That is a cosine of 0.999
+FEATURE_WIDTH = 768
 
 
-class Scale(NamedTuple):
+class TrialSize(NamedTuple):
+    """How large the trial's networks and inputs are."""
+
     vit: str
     cnn: str
-    side: int  # of an image
-    images: int
-    pretraining: Json
+    image_size: int
+    images: int  # that the fast path encodes at a time
+    pretraining: Json  # settings
     seconds: float  # that each form is timed for
 
 
 SCALES = {
-    "cuda": Scale("vit_base_patch16_224", "resnet50", 1024, 40, {}, 2),
-    "cpu": Scale("vit_tiny_patch16_224", "resnet10t", 420, 1, {"model": "tiny", "batch_size": 2, "prototypes": 64}, 0),
+    "cuda": TrialSize("vit_base_patch16_224", "resnet50", image_size=1024, images=40, pretraining={}, seconds=2),
+    "cpu": TrialSize(
+        "vit_tiny_patch16_224",
+        "resnet10t",
+        image_size=420,
+        images=1,
+        pretraining={"model": "tiny", "batch_size": 2, "prototypes": 64},
+        seconds=0,
+    ),
 }
 
 
-class Form(NamedTuple):
+class Measurement(NamedTuple):
+    """What one form of a path, fast or plain, gave."""
+
     answer: torch.Tensor
-    rate: float
-    gave_way: bool = False  # to the plain form
+    rate: float  # items a second
+    graph_refused: bool = False  # its CUDA graph failed, so it ran the plain form after all
 
 
 class Trial:
+    """The paths to try. Each public method runs one, in its fast or its plain form, on the same inputs."""
+
     def __init__(self, device: torch.device, scratch: Path) -> None:
-        self.device, self.scratch, self.scale = device, scratch, SCALES[device.type]
-        pixels = np.random.default_rng(0).integers(256, size=(1, self.scale.side, self.scale.side), dtype=np.uint8)
+        self.device = device
+        self.scratch = scratch
+        self.scale = SCALES[device.type]
+        side = self.scale.image_size
+        pixels = np.random.default_rng(0).integers(256, size=(1, side, side), dtype=np.uint8)
         self.tiles, self.layout = cut(pixels, Tiles())
 
-    def _timed(self, work: Callable[[], torch.Tensor], items: int) -> Form:
-        """The first answer, and the rate after it."""
-        answer, started, count = work().detach().float().cpu(), time.perf_counter(), 0
-        while not count or time.perf_counter() - started < self.scale.seconds:
-            last, count = work(), count + 1
-        last.cpu()  # waits for the device
-        return Form(answer, count * items / (time.perf_counter() - started))
+    def _timed(self, work: Callable[[], torch.Tensor], items: int) -> Measurement:
+        """The answer of the first call, which also warms up, and the rate of the calls after it."""
+        answer = work().detach().float().cpu()
+        start_time = time.perf_counter()
+        calls = 0
+        while calls == 0 or time.perf_counter() - start_time < self.scale.seconds:
+            latest = work()
+            calls += 1
+        latest.cpu()  # waits for the device
+        return Measurement(answer, calls * items / (time.perf_counter() - start_time))
 
     def _weights(self, architecture: str) -> Weights:
-        if not (path := self.scratch / f"{architecture}.safetensors").exists():
+        path = self.scratch / f"{architecture}.safetensors"
+        if not path.exists():
             torch.manual_seed(0)
             save_file(timm.create_model(architecture).state_dict(), path)
-        return pin(parse_encoder(f"timm:{architecture}", self.scratch).model_copy(update={"path": str(path)}))
+        weights = parse_encoder(f"timm:{architecture}", self.scratch)
+        return pin(weights.model_copy(update={"path": str(path)}))
 
     def _encoder(self, architecture: str, fast: bool, blocks: int = 0) -> Encoder:
         precision = resolve_precision("auto", self.device) if fast else "fp32"
         return Encoder(self._weights(architecture), self.device, precision, "paper", blocks)
 
-    def encoding(self, architecture: str, fast: bool) -> Form:
-        encoder, tiles = self._encoder(architecture, fast), torch.from_numpy(np.stack(self.tiles))
+    def encoding(self, architecture: str, fast: bool) -> Measurement:
+        encoder = self._encoder(architecture, fast)
         if not fast:
+            tiles = torch.from_numpy(np.stack(self.tiles))  # [tiles, channels, height, width]
             return self._timed(lambda: encoder(tiles)["mean"], len(tiles))
         bags = [(self.tiles, self.layout)] * self.scale.images
-        return self._timed(lambda: [*encode_bags(encoder, bags)][-1][0]["mean"], len(bags) * len(tiles))
+
+        def features_of_last_bag() -> torch.Tensor:
+            encoded = list(encode_bags(encoder, bags))
+            return encoded[-1][0]["mean"]  # [tiles, width]
+
+        return self._timed(features_of_last_bag, len(bags) * len(self.tiles))
 
     def _stored_bags(self, name: str, kind: str, bags: np.ndarray) -> tuple[list[list[str]], ArrayStore]:
         """Puts the bags in a store. Returns each example's image hashes, and the store."""
@@ -117,47 +144,51 @@ class Trial:
         model = MilModel.untrained(method, problem.target, width, encoder, self.device)
         return kind(model, bags, problem, Checkpointing(self.scratch / "unused", float("inf"), Stop()))
 
-    def _training(self, trainer: Trainer) -> Form:
+    def _training(self, trainer: Trainer) -> Measurement:
         rows, labels = trainer.problem.train
         return self._timed(lambda: trainer.train_window(rows, labels, np.random.default_rng(0)), len(rows))
 
-    def head(self, fast: bool) -> Form:
-        features = np.random.default_rng(0).normal(size=(WINDOW, len(self.tiles), WIDTH)).astype(np.float32)
+    def head(self, fast: bool) -> Measurement:
+        features = np.random.default_rng(0).normal(size=(WINDOW, len(self.tiles), FEATURE_WIDTH)).astype(np.float32)
         bags = CachedFeatures(*self._stored_bags(f"features-{fast}", "mean", features), "mean")
         trainer = self._trainer(FastHeadTrainer if fast else Trainer, bags)
-        form = self._training(trainer)
+        measurement = self._training(trainer)
         if isinstance(trainer, FastHeadTrainer) and trainer.replayer:
-            return form._replace(gave_way=not trainer.replayer.trusted)
-        return form
+            return measurement._replace(graph_refused=not trainer.replayer.trusted)
+        return measurement
 
-    def tuning(self, fast: bool) -> Form:
+    def tuning(self, fast: bool) -> Measurement:
         encoder = self._encoder(self.scale.vit, fast, blocks=1)
         tokens = encoder(torch.from_numpy(np.stack(self.tiles)))["tokens"].float().cpu().numpy()
         bags = CachedTokens(*self._stored_bags(f"tokens-{fast}", "tokens", np.stack([tokens, tokens])))
         return self._training(self._trainer(Trainer, bags, encoder))
 
-    def pretraining(self, method: str, fast: bool) -> Form:
-        asked = {"method": method, "cuda_graph": fast, "learning_rate": 1e-4, "warmup_epochs": 0}
-        how = Pretraining.model_validate(asked | self.scale.pretraining)
-        crops = min(how.batch_size, how.micro_batch)
+    def pretraining(self, method: str, fast: bool) -> Measurement:
+        values = {"method": method, "cuda_graph": fast, "learning_rate": 1e-4, "warmup_epochs": 0}
+        settings = Pretraining.model_validate(values | self.scale.pretraining)
+        crops = min(settings.batch_size, settings.micro_batch)
         AcceleratorState._reset_state(reset_partial_state=True)  # the trainer's was in another precision
-        ranks = Ranks(how, self.device.type, 1, self.scratch)
+        ranks = Ranks(settings, self.device.type, 1, self.scratch)
         torch.manual_seed(0)
-        pretext = build_pretext(how, None, 1).to(ranks.device)
+        pretext = build_pretext(settings, None, 1).to(ranks.device)
         batch = pretext.random_batch(crops, 2, ranks.device)
         with torch.no_grad():
             in_fp32 = pretext(batch)["loss"]
-        stepper = Stepper(pretext, make_optimiser(pretext), Schedule(how, crops), ranks)
+        stepper = Stepper(pretext, make_optimiser(pretext), Schedule(settings, crops), ranks)
         losses = [stepper.step([batch], crops, number) for number in range(3)]
         rate = self._timed(lambda: stepper.step([batch], crops, 3), crops).rate
         ranks.accelerator.free_memory()
-        answer = torch.stack([losses[0] if fast else in_fp32, *losses[1:]]).cpu()
-        return Form(answer, rate, gave_way=fast and self.device.type == "cuda" and not stepper.graphed)
+        if not fast:
+            losses[0] = in_fp32  # so that mixed precision is checked too, and not only the graph
+        graph_refused = fast and self.device.type == "cuda" and not stepper.graphed
+        return Measurement(torch.stack(losses).cpu(), rate, graph_refused)
 
 
 def try_paths(device_name: str) -> Iterator[Finding]:
     device = resolve_device(device_name)
-    name = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}" if device.type == "cuda" else "no GPU"
+    name = "no GPU"
+    if device.type == "cuda":
+        name = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
     yield Finding(True, "Machine", f"{name}, {cores()} cores, torch {torch.__version__}, uwfmil {code_version()}")
     with tempfile.TemporaryDirectory() as scratch:
         trial = Trial(device, Path(scratch))
@@ -169,12 +200,15 @@ def try_paths(device_name: str) -> Iterator[Finding]:
             yield _compared("Pretraining", f"{method} crops", partial(trial.pretraining, method))
 
 
-def _compared(subject: str, unit: str, run: Callable[[bool], Form]) -> Finding:
+def _compared(subject: str, unit: str, run: Callable[[bool], Measurement]) -> Finding:
     try:
-        fast, plain = run(True), run(False)
+        fast = run(True)
+        plain = run(False)
     except RuntimeError as error:  # the other paths are still worth trying
         return Finding(False, subject, f"{unit}: {first_line(error)}")
-    apart = ((fast.answer - plain.answer).norm() / plain.answer.norm()).item()
-    text = f"{fast.rate:,.0f} {unit}/s, {fast.rate / plain.rate:.1f} times the plain form; answers {apart:.1%} apart"
-    ending = "; its CUDA graph was refused" if fast.gave_way else ""
-    return Finding(apart <= MOST_APART and not fast.gave_way, subject, text + ending)
+    difference = ((fast.answer - plain.answer).norm() / plain.answer.norm()).item()
+    speed_up = fast.rate / plain.rate
+    text = f"{fast.rate:,.0f} {unit}/s, {speed_up:.1f} times the plain form; answers {difference:.1%} apart"
+    if fast.graph_refused:
+        text += "; its CUDA graph was refused"
+    return Finding(difference <= MAX_DIFFERENCE and not fast.graph_refused, subject, text)

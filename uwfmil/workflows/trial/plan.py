@@ -14,8 +14,9 @@ OUT = Path("runs/doctor")
 
 
 def trial_in_a_job(profile: Path | None) -> list[Finding]:
-    launch, ledger = Launch(slurm=True, wait=True, profile=profile), ledger_for(OUT, TrialStep)
+    launch = Launch(slurm=True, wait=True, profile=profile)
+    ledger = ledger_for(OUT, TrialStep)
     step = TrialStep(id=secrets.token_hex(12), device=launch.checked_device())
-    start(OUT, ledger, Plan.of([step]), launch, Pool(), lambda _: None)
+    start(OUT, ledger, Plan.of([step]), launch, Pool(), before=lambda to_do: None)
     raise_if_failed(OUT)
-    return [Finding(*each) for each in ledger.result(step.key())["findings"]]
+    return [Finding(*fields) for fields in ledger.result(step.key())["findings"]]

@@ -1,13 +1,16 @@
 """The one step of a trial."""
 
-from uwfmil.cluster.step import Context, Needs, Outcome, Step
+from uwfmil.cluster.graph import Needs
+from uwfmil.cluster.step import Context, Outcome, Step
 
 
 class TrialStep(Step):
+    """The step that runs the trial, and returns its findings as its result."""
+
     stage = "doctor"
     default_needs = Needs("main", minutes=10, cpus=4, memory_gb=16)
 
-    id: str
+    id: str  # new each time, so that the trial always runs
     device: str
 
     def key(self) -> str:

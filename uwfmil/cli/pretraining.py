@@ -1,4 +1,4 @@
-"""The command that makes an encoder."""
+"""The `pretrain` command."""
 
 import shlex
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from uwfmil.core.messages import say
 
 @dataclass
 class ProbeFlags(LabelFlags):
+    """The flags that describe the labelled images of --probe."""
+
     targets: Annotated[list[str] | None, Option("--target", metavar="COLUMN", help="The column to predict.")] = None
     split_column: Annotated[str | None, name_option("The table's column of train, val and test.")] = None
     classes: Annotated[str | None, Option(metavar="A,B", help="In order, lowest or negative first.")] = None
@@ -21,7 +23,7 @@ class ProbeFlags(LabelFlags):
 
 
 def pretrain(
-    where: LaunchFlags,
+    launch_flags: LaunchFlags,
     labels: ProbeFlags,
     recipe: Annotated[Path | None, Argument(metavar="RECIPE", help="A file of settings, if not the paper's.")] = None,
     shards: Annotated[Path, Option(metavar="DIR", help="A WebDataset: a folder, or 'a/{0..9}.tar'.")] = Path("shards"),
@@ -49,9 +51,17 @@ def pretrain(
     from uwfmil.workflows.pretrain.plan import Hardware, load_recipe, run_pretraining
 
     flags = given(method=method, model=model, init=init, epochs=epochs, batch_size=batch_size, tracker=tracker)
-    flags |= given(probe=labels.settings(probe) or None)
-    how = load_recipe(recipe, merged(nested(parse_assignments(changes or ())), flags), out)
-    if result := run_pretraining(how, shards, out, Hardware(gpus, processes, nodes), where.launch(device), weights):
-        print(describe_run(result))
-        fed = [f"--set={name}={value}" for name, value in result.get("sweep_settings", {}).items()]
-        say(f"Use it with: {shlex.join(['uwfmil', 'sweep', '--encoder', str(out), *fed])}")
+    probe_settings = labels.settings(probe)
+    if probe_settings:
+        flags["probe"] = probe_settings
+    assignments = nested(parse_assignments(changes or ()))
+    settings = load_recipe(recipe, merged(assignments, flags), out)
+
+    hardware = Hardware(gpus, processes, nodes)
+    summary = run_pretraining(settings, shards, out, hardware, launch_flags.launch(device), weights)
+    if not summary:  # it was only shown, or queued
+        return
+    print(describe_run(summary))
+    sweep_command = ["uwfmil", "sweep", "--encoder", str(out)]
+    sweep_command += [f"--set={name}={value}" for name, value in summary.get("sweep_settings", {}).items()]
+    say(f"Use it with: {shlex.join(sweep_command)}")
