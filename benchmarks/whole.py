@@ -19,7 +19,7 @@ def _write_images(setup: Setup) -> None:
         image = ImageChops.offset(Image.open(sources[number // 2 % len(sources)]), 3 * number, 0)
         if number % 2:
             ImageDraw.Draw(image).circle(tuple(rng.uniform(0.4, 0.6, 2) * image.size), 120, "yellow")
-        (folder := setup.scratch / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        (folder := setup.scratch / "images" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         image.save(folder / f"{number}.jpg", quality=90)
 
 

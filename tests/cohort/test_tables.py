@@ -142,7 +142,7 @@ def test_named_grades_score_as_numbers_do_and_none_is_a_grade():
 
 def test_classes_are_inferred_mapped_and_dropped():
     assert labelled([0, 1, 2, 4]).classes == list("01234")
-    assert labelled(["10", "9"]).classes == ["9", "10"]
+    assert labelled(["10", "9", "11"]).classes == ["9", "10", "11"]
     assert labelled(["Mild", "mild", "mild", "severe"]).classes == ["mild", "severe"]
     cohort = labelled([0, "1.0", 2, 5], map={"0": "no", "1": "no", "2": "yes"}, drop=["5"])
     assert (cohort.task, [example.label for example in cohort.examples]) == ("binary", [0, 0, 1])
@@ -153,7 +153,7 @@ def test_folders_with_litter_splits_and_a_patient_pattern():
     touch(
         "d", "Train/a/p1_L.JPG", "test/b/p2_R.png", "test/b/._p2_R.png", "test/.DS_Store", "Train/a/Thumbs.db", "x.txt"
     )
-    cohort = read_cohort(Dataset(source="d", patient_pattern=r"(p\d)_"))
+    cohort = read_cohort(Dataset(source="d", classes=["a", "b"], patient_pattern=r"(p\d)_"))
     assert meaning(cohort) == [("Train/a/p1_L", 0, "p1", "train"), ("test/b/p2_R", 1, "p2", "test")]
     touch("d", "unused/c.png")
     with pytest.raises(InputError, match="unused lies beside"):
@@ -178,3 +178,66 @@ def test_text_that_we_write_is_no_formula_and_reads_back(text):
 def test_whatever_a_spreadsheet_would_evaluate_is_guarded(text):
     assert guarded(text) == f"'{text}"
     assert [guarded(number) for number in ("-1", "+0.5")] == ["-1", "+0.5"]
+
+
+def workbook(*rows):
+    touch(".", "a.jpg", "b.jpg", "c.jpg", "d.jpg")
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    return book
+
+
+def test_a_merged_cell_holds_for_all_its_rows_and_a_header_can_be_two_rows_deep():
+    book = workbook(
+        ["image", "patient", "Grading"],
+        [None, None, "label", "by"],
+        *[["a.jpg", "p1", 0], ["b.jpg"], ["c.jpg", "p2", 1], ["d.jpg", None, 0]],
+    )
+    for block in ("A1:A2", "B1:B2", "C1:D1", "B3:B4", "C3:C4", "B5:B6"):
+        book.active.merge_cells(block)
+    book.save("t.xlsx")
+    found = meaning(read_cohort(Dataset(source="t.xlsx")))
+    assert found == [("a", 0, "p1", ""), ("b", 0, "p1", ""), ("c", 1, "p2", ""), ("d", 0, "p2", "")]
+
+
+def test_hidden_rows_are_read_and_counted_and_a_hidden_sheet_is_passed_over():
+    book = workbook(["image", "label"], ["a.jpg", 0], ["b.jpg", 1], ["c.jpg", 1], ["d.jpg", 0])
+    book.copy_worksheet(book.active).sheet_state = "hidden"
+    for row in (3, 5, 9):
+        book.active.row_dimensions[row].hidden = True
+    book.save("t.xlsx")
+    cohort = read_cohort(Dataset(source="t.xlsx"))
+    assert cohort.labels() == [0, 1, 1, 0]
+    assert "2 rows hidden or filtered from view, from row 3" in cohort.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"),
+    [
+        ("gbk", "病变"),
+        ("shift_jis", "異常"),
+        ("cp1252", "œdème"),
+        ("cp1251", "отёк"),
+        ("utf-16-le", "x"),
+        ("utf-32", "x"),
+    ],
+)
+def test_no_code_page_is_guessed(encoding, label):
+    text = f"image,label\r\na.jpg,normal\r\nb.jpg,{label}\r\n"
+    with pytest.raises(InputError, match=r"t\.csv is not UTF-8 or UTF-16"):
+        read(text.encode(encoding), ["a.jpg", "b.jpg"])
+    assert read(text).classes == read(("\ufeff" + text).encode("utf-16-be")).classes == ["normal", label]
+
+
+def test_every_image_file_is_listed_whatever_its_suffix():
+    starts = {"a.jfif": b"", "b.avif": b"", "c": b"\xff\xd8\xff\xe0", "d.export": b"\x89PNG", "e.001": b"II*\0"}
+    others = {"notes.docx": b"PK\3\4", "README": b"BMI is in the table", "a.json": b"{}"}
+    touch("d", "normal/x.png", "dr/y.png")
+    for name, start in (starts | others).items():
+        Path("d/dr", name).write_bytes(start + bytes(200))
+    names = [example.name for example in read_cohort(Dataset(source="d")).examples]
+    assert names == [*(f"dr/{name}" for name in starts), "dr/y.png", "normal/x.png"]
+    cohort = read("image,label\na,1\nx,0\n", image_root="d")
+    assert cohort.examples[0].image.path.endswith("dr/a.jfif")
+    assert cohort.unlisted == names[1:-1]

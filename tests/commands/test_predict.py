@@ -118,14 +118,14 @@ def test_torchmil_reads_the_export_and_a_purged_cache_is_encoded_again(swept):
 
 def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, without_umap, recwarn):
     for number, path in enumerate(sorted(cohort.parent.glob("images/*"))[:21]):
-        target = Path("in", "ab"[number % 2], f"{number}.dcm")
+        target = Path("in", str(number % 2), f"{number}.dcm")
         target.parent.mkdir(parents=True, exist_ok=True)
         kind = "FA OPTOMAP" if number == 0 else "RG OPTOMAP"
         write_dicom(target, np.asarray(Image.open(path)), SeriesDescription=f"{kind} {NAME}")
-    os.truncate("in/b/1.dcm", 9000)
+    os.truncate("in/1/1.dcm", 9000)
     # A malformed value, which pydicom would quote in a warning.
-    Path("in/a/2.dcm").write_bytes(
-        Path("in/a/2.dcm").read_bytes().replace(b"1.2.840.10008.1.2.1\0", b"Zzyzx^Madeup.1.2.3.4")
+    Path("in/0/2.dcm").write_bytes(
+        Path("in/0/2.dcm").read_bytes().replace(b"1.2.840.10008.1.2.1\0", b"Zzyzx^Madeup.1.2.3.4")
     )
     ran = [
         uwfmil("shard", "in", "--out", "made/shards", "--set=size=224"),
@@ -145,7 +145,7 @@ def test_a_name_in_a_dicom_header_goes_nowhere(cohort, encoder, capfd, without_u
 
 def test_an_image_with_burned_in_text_is_used_but_never_shown(cohort, encoder, without_umap, monkeypatch):
     for number, path in enumerate(sorted(cohort.parent.glob("images/*"))[:20]):
-        (folder := Path("in", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        (folder := Path("in", str(number % 2))).mkdir(parents=True, exist_ok=True)
         write_dicom(
             folder / f"{number}.dcm", np.asarray(Image.open(path)), BurnedInAnnotation="YES" if number < 14 else "NO"
         )
@@ -160,4 +160,4 @@ def test_an_image_with_burned_in_text_is_used_but_never_shown(cohort, encoder, w
     uwfmil("sweep", "--data", "in", *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2")
     assert len(predictions("runs/sweep")) == 20
     assert len(shown) > 6 and min(int(path.stem) for path in shown) >= 14
-    assert [backdrop(f"in/a/{number}.dcm", Images()).any() for number in (0, 18)] == [False, True]
+    assert [backdrop(f"in/0/{number}.dcm", Images()).any() for number in (0, 18)] == [False, True]

@@ -1,5 +1,6 @@
 """The flags that commands share. Like all of cli, it imports nothing heavy, so --help is quick."""
 
+import csv
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 
 def count_option(text: str, *names: str, limit: int = 1_000_000) -> Any:
+    """A flag that takes a whole number from 1 to `limit`."""
+
     def count(typed: str | int) -> int:
         if not str(typed).isdecimal() or not str(typed).strip("0"):
             raise typer.BadParameter(f"{typed} is not a whole number of 1 or more")
@@ -33,13 +36,25 @@ def set_option(example: str) -> Any:
 
 
 def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
-    if wrong := [text for text in texts or () if "=" not in text]:
-        raise InputError(f"{flag} {wrong[0]} needs an = in it; see --help.")
-    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in texts or ())}
+    """The values of a repeated flag such as --map OLD=NEW."""
+    values = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise InputError(f"{flag} {text} needs an = in it; see --help.")
+        values[name.strip()] = value.strip()
+    return values
 
 
 def given(**values: Any) -> dict[str, Any]:
+    """Without the flags that were left out."""
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _comma_separated(text: str) -> list[str]:
+    """A name with a comma in it is put in double quotes, as in a CSV file."""
+    names = next(csv.reader(text.splitlines(), skipinitialspace=True), [""])
+    return [name.strip() for name in names]
 
 
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where networks run.")]
@@ -53,6 +68,8 @@ Workers = Annotated[int | None, count_option("Local workers (default: one a GPU 
 
 @dataclass
 class LaunchFlags:
+    """Where a command's tasks run: here, or on Slurm."""
+
     slurm: Annotated[bool, Option("--slurm", help="Submit it to Slurm, and return.")] = False
     wait: Annotated[bool, Option("--wait", help="Follow the Slurm jobs to their end.")] = False
     profile: ProfileFile = None
@@ -66,6 +83,8 @@ class LaunchFlags:
 
 @dataclass
 class ChoiceFlags:
+    """Which of a sweep's models a command means."""
+
     dataset: Annotated[str | None, name_option("Which data set of the sweep.")] = None
     encoder: Annotated[str | None, name_option("Which encoder of the sweep.")] = None
     variant: Annotated[str | None, name_option("Which variant of the sweep.")] = None
@@ -74,7 +93,7 @@ class ChoiceFlags:
 
 @dataclass
 class StudyFlags:
-    """What sweep and train change in a study."""
+    """The flags by which sweep and train change a study."""
 
     encoder: Annotated[list[str] | None, name_option("A preset, timm:NAME, hf:REPO, file or run. Repeatable.")] = None
     weights: Annotated[list[str] | None, Option(metavar="ENCODER=PATH", help="A copy on disk. Repeatable.")] = None
@@ -85,39 +104,48 @@ class StudyFlags:
     changes: Annotated[list[str] | None, set_option("head.epochs=50")] = None
 
     def overrides(self, seeds: int | None = None) -> dict[str, Any]:
+        """The study's settings that these flags change, by their dotted keys."""
         from uwfmil.core.config import merged, parse_assignments
 
-        weights, numbers = pairs(self.weights, "--weights"), [*range(seeds or 0)]
-        own = {"encoders": self.encoder, "recipe": self.recipe, "weights": weights, "seeds": numbers}
-        flagged: dict[str, Any] = {f"sweep.{name}": value for name, value in own.items() if value}
+        sweep = {
+            "encoders": self.encoder,
+            "recipe": self.recipe,
+            "weights": pairs(self.weights, "--weights"),
+            "seeds": list(range(seeds or 0)),
+        }
+        flagged: dict[str, Any] = {f"sweep.{name}": value for name, value in sweep.items() if value}
         if self.referable is not None:
             flagged["clinical.referable"] = self.referable
-        if (self.sensitivity, self.specificity) != (None, None):  # either takes the place of a study's
+        if self.sensitivity is not None or self.specificity is not None:  # either replaces both of a study's
             flagged |= {"clinical.sensitivity": self.sensitivity, "clinical.specificity": self.specificity}
         return merged(parse_assignments(self.changes or ()), flagged)
 
 
 @dataclass
 class ImageFlags:
+    """How a table's images and patients are found. Each field is named for its setting in [datasets.NAME]."""
+
     image_column: Annotated[str | None, name_option("The table's image column; {eye} in it reads both eyes.")] = None
-    patient_column: Annotated[str | None, name_option("The table's patient column.")] = None
+    patient_column: Annotated[str | None, name_option("The table's patient column, or '' if there is none.")] = None
     patient_pattern: Annotated[str | None, Option(metavar="REGEX", help="The patient in a path: '^([^/]+)/'.")] = None
     image_root: Annotated[str | None, Option(metavar="DIR", help="Where the images are, if not by the table.")] = None
     sheet: Annotated[str | None, name_option("The workbook's sheet.")] = None
     any_extension: Annotated[bool | None, Option("--any-extension", help="Take a.png where a row says a.jpg.")] = None
 
     def settings(self, source: str | None) -> dict[str, Any]:
-        """As a study's [datasets.NAME] would have them."""
+        """The flags that were given, as a study's [datasets.NAME] would have them."""
         values = given(**vars(self), source=source)
         if "map" in values:
             values["map"] = pairs(values["map"], "--map")
         if "classes" in values:
-            values["classes"] = [name.strip() for name in values["classes"].split(",")]
+            values["classes"] = _comma_separated(values["classes"])
         return values
 
 
 @dataclass
 class LabelFlags(ImageFlags):
+    """Those, and how one column of labels is read."""
+
     label_column: Annotated[str | None, name_option("The table's label column.")] = None
     map: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge a label. Repeatable.")] = None
     drop: Annotated[list[str] | None, Option(metavar="LABEL", help="Leave a label's images out. Repeatable.")] = None
@@ -125,6 +153,8 @@ class LabelFlags(ImageFlags):
 
 @dataclass
 class CohortFlags(LabelFlags):
+    """Those, and the targets and the split of a data set that is trained on."""
+
     targets: Annotated[list[str] | None, Option("--target", metavar="COLUMN", help="To predict. Repeatable.")] = None
     fold_column: Annotated[str | None, name_option("The table's column of given folds.")] = None
     split_column: Annotated[str | None, name_option("The table's column of train, val and test.")] = None
@@ -139,5 +169,8 @@ class CohortFlags(LabelFlags):
         bool | None,
         Option("--group-repeats/--no-group-repeats", help="Keep an eye's repeats in one fold (the default)."),
     ] = None
-    allow: Annotated[list[str] | None, Option(metavar="FAULT", help="missing, overlap or conflicts: go on.")] = None
+    allow: Annotated[
+        list[str] | None,
+        Option(metavar="FAULT", help="Go on despite missing, overlap, conflicts or unidentified. Repeatable."),
+    ] = None
     by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Also score by this column. Repeatable.")] = None

@@ -9,51 +9,69 @@ from uwfmil.core.errors import InputError, listed
 from uwfmil.core.messages import counted
 from uwfmil.targets.labels import identity
 
+INHERITED = ("validation", "split_seed", "group_repeats", "max_rejected")  # from the training set, unless given
+
 
 def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
-    """Where either has a given split, its sides are kept to."""
-    if _scales(train) != _scales(test):
-        sides = f"{spec.train_on} has the classes {_told(train)} and {spec.test_on} has {_told(test)}"
-        raise InputError(f"{sides}; make them the same with map and classes.")
+    """Joins two cohorts into one with a given split. A cohort that has its own split gives only that side of it."""
+    if _comparable_targets(train) != _comparable_targets(test):
+        raise InputError(
+            f"{spec.train_on} has the classes {_describe_targets(train)} and {spec.test_on} has "
+            f"{_describe_targets(test)}; make them the same with map and classes."
+        )
+    train_rows = [row for row, example in enumerate(train.examples) if example.split != "test"]
+    test_rows = [row for row, example in enumerate(test.examples) if example.split not in ("train", "val")]
+    examples = []
+    for row in train_rows:
+        split = "val" if train.examples[row].split == "val" else "train"
+        examples.append(_in_split(train.examples[row], spec.train_on, split))
+    examples += [_in_split(test.examples[row], spec.test_on, "test") for row in test_rows]
 
-    def moved(example: Example, source: str | None, split: str) -> Example:
-        # Two hospitals can both have a patient 1 and an image 1.jpg.
-        patient = f"{source}/{example.patient}" if example.patient else ""
-        return example._replace(order=f"{source}/{example.order}", patient=patient, split=split)
-
-    examples = [
-        moved(s, spec.train_on, "val" if s.split == "val" else "train") for s in train.examples if s.split != "test"
-    ]
-    examples += [moved(s, spec.test_on, "test") for s in test.examples if s.split not in ("train", "val")]
-    inherited = {"validation", "split_seed", "group_repeats", "max_rejected"} - spec.model_fields_set
-    changes = {name: getattr(train.spec, name) for name in inherited} | {
-        "allow": [*dict.fromkeys(train.spec.allow + spec.allow)]
-    }
     notes = [f"Trained on {spec.train_on} and tested on {spec.test_on}."]
-    fitted = train.patients(row for row, example in enumerate(train.examples) if example.split != "test")
-    tested = test.patients(row for row, example in enumerate(test.examples) if example.split not in ("train", "val"))
-    if shared := len(fitted & tested):
+    shared_ids = train.patients(train_rows) & test.patients(test_rows)
+    if shared_ids:
         notes.append(
-            f"Warning: both have {counted(shared, 'patient id')}, which are taken for different people. "
+            f"Warning: both have {counted(len(shared_ids), 'patient id')}, which are taken for different people. "
             "If they are the same, the test is not external; use one table with a split column."
         )
-    both = replace(train, spec=spec.model_copy(update=changes), examples=examples, unlisted=[], notes=notes)
-    parts = (spec.train_on, train), (spec.test_on, test)
-    patients = {image: f"{name}/{who}" for name, part in parts for image, who in part.left_out_patients.items()}
-    return replace(both, left_out=train.left_out + test.left_out, left_out_patients=patients)
+    settings = {name: getattr(train.spec, name) for name in INHERITED if name not in spec.model_fields_set}
+    settings["allow"] = list(dict.fromkeys(train.spec.allow + spec.allow))
+    left_out_patients: dict[str, str] = {}
+    for dataset, cohort in ((spec.train_on, train), (spec.test_on, test)):
+        left_out_patients |= {image: f"{dataset}/{patient}" for image, patient in cohort.left_out_patients.items()}
+    return replace(
+        train,
+        spec=spec.model_copy(update=settings),
+        examples=examples,
+        left_out=train.left_out + test.left_out,
+        notes=notes,
+        unlisted=[],
+        left_out_patients=left_out_patients,
+    )
 
 
-def _scales(cohort: Cohort) -> dict[str, list[str]]:
+def _in_split(example: Example, dataset: str | None, split: str) -> Example:
+    """With its data set's name before its own: two hospitals can both have a patient 1 and an image 1.jpg."""
+    patient = f"{dataset}/{example.patient}" if example.patient else ""
+    return example._replace(order=f"{dataset}/{example.order}", patient=patient, split=split)
+
+
+def _comparable_targets(cohort: Cohort) -> dict[str, list[str]]:
     return {name: list(map(identity, each.classes)) for name, each in cohort.by_target.items()}
 
 
-def _told(cohort: Cohort) -> str:
-    return " / ".join(f"{name} {listed(each.classes) or each.task}".strip() for name, each in cohort.by_target.items())
+def _describe_targets(cohort: Cohort) -> str:
+    texts = [f"{name} {listed(each.classes)} ({each.task})" for name, each in cohort.by_target.items()]
+    return " / ".join(" ".join(text.split()) for text in texts)
 
 
 def written_patients(cohort: Cohort) -> list[str]:
-    """Each example's patient as its own table has it."""
+    """Each example's patient as its own table has it, without the data set's name that `crossed` adds."""
     spec = cohort.spec
     if not spec.train_on:
         return [example.patient for example in cohort.examples]
-    return [s.patient.removeprefix(f"{spec.test_on if s.split == 'test' else spec.train_on}/") for s in cohort.examples]
+    patients = []
+    for example in cohort.examples:
+        dataset = spec.test_on if example.split == "test" else spec.train_on
+        patients.append(example.patient.removeprefix(f"{dataset}/"))
+    return patients

@@ -1,4 +1,4 @@
-"""A list of images, with whatever the user says about each."""
+"""A listing: the images of a table or a folder, before their labels are understood."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,26 +6,36 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
+    """One image, with the text that its row or its folders give for it."""
+
     name: str  # as the table gives it, or relative to the folder
-    file: str  # relative to the root; empty if there is no such file
-    row: int  # 0 in a folder
+    file: str  # relative to the listing's root; empty if there is no such file
+    row: int  # of the table; 0 in a folder
     label: str = ""
     patient: str = ""
     split: str = ""
-    columns: dict[str, str] = {}  # its subgroups
-    cells: dict[str, str] = {}  # of the targets' columns
-    namesake: str = ""  # of a missing file: one with another extension
+    covariates: dict[str, str] = {}  # the columns of `by`, and the eye
+    cells: dict[str, str] = {}  # the columns that were named as targets
+    namesake: str = ""  # if its file is missing, one that differs only in its extension
+    possible_patients: dict[str, str] = {}  # the columns that may be the patient, where none surely is
 
 
 @dataclass
 class Listing:
+    """The entries of one table or folder, with notes for the user on how it was read."""
+
     source: Path
-    root: Path
+    root: Path  # the folder that the entries' files are relative to
     entries: list[Entry]
     notes: list[str] = field(default_factory=list)
 
     def path(self, entry: Entry) -> str:
-        return entry.file if entry.file.startswith("/") else f"{self.root}/{entry.file}"
+        if entry.file.startswith("/"):
+            return entry.file
+        return f"{self.root}/{entry.file}"
 
     def where(self, entry: Entry) -> str:
-        return f"{self.source}, row {entry.row}" if entry.row else str(self.source / entry.name)
+        """The entry's place, for a message."""
+        if entry.row:
+            return f"{self.source}, row {entry.row}"
+        return str(self.source / entry.name)

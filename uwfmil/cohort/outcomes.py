@@ -1,94 +1,127 @@
-"""A listing's cells as the labels of each target."""
+"""Reads the cells of a listing as the labels of each target."""
 
 import json
 import shlex
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.core.errors import InputError
 from uwfmil.targets.base import Label, Target
-from uwfmil.targets.labels import Cells, FlagWriter, identity, plain_flag
+from uwfmil.targets.labels import Cells, FlagValue, FlagWriter, identity, plain_flag
 from uwfmil.targets.multilabel import NO_FINDING, Multilabel
 from uwfmil.targets.registry import target_of
 
-_YES, _NO = {"1", "yes", "y", "true", "x"}, {"0", "no", "n", "false"}
+_PRESENT = {"1", "yes", "y", "true", "x"}
+_ABSENT = {"0", "no", "n", "false"}
 
 
-class Labelled(NamedTuple):
+class TargetLabels(NamedTuple):
+    """One target, and its label for each entry of a listing."""
+
     target: Target
-    labels: list[Label | None]  # for each entry; None where it has none
-    texts: list[str]  # as they were written
+    labels: list[Label | None]  # None where an entry has none
+    texts: list[str]  # the cells as they were written
 
 
 def flag_writer(dataset: str, target: str) -> FlagWriter:
-    """For one of several targets, which the plain flags cannot tell apart."""
+    """For messages about one target. One of several needs --set, since the plain flags change them all."""
+    if not target:
+        return plain_flag
+    names = ("datasets", dataset, "targets", target)
+    path = ".".join(f'"{name}"' if "." in name else name for name in names)
 
-    def flag(setting: str, value: Any) -> str:
-        path = ".".join(f'"{name}"' if "." in name else name for name in ("datasets", dataset, "targets", target))
-        return f"--set {shlex.quote(f'{path}.{setting}={json.dumps(value, ensure_ascii=False)}')}"
+    def set_flag(setting: str, value: FlagValue) -> str:
+        return "--set " + shlex.quote(f"{path}.{setting}={_as_toml(value)}")
 
-    return flag if target else plain_flag
+    return set_flag
+
+
+def _as_toml(value: FlagValue) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_as_toml(old)} = {_as_toml(new)}" for old, new in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def targets_of(listing: Listing, spec: Dataset) -> dict[str, TargetSettings]:
-    """A target with no columns is the label column, or the class folders."""
-    found = list(listing.entries[0].cells)
-    if spec.targets and not found:
+    """Each target's settings by name. One with no columns is the label column, or the class folders."""
+    columns = list(listing.entries[0].cells)
+    if spec.targets and not columns:
         raise InputError(
             f"The {spec.preset} preset reads one label; leave --target out, or give its table as the data."
         )
-    return spec.named_targets() or {"labels": TargetSettings(columns=found).over(spec)}
+    return spec.named_targets() or {"labels": TargetSettings(columns=columns).over(spec)}
 
 
-def read_labels(listing: Listing, how: TargetSettings, source: str, flag: FlagWriter, *, gaps: bool) -> Labelled:
-    """With `gaps`, an empty cell is an image with no label, and not a fault."""
-    texts, final = written_labels(listing, how)
-    if "" in final and not gaps:
-        entry = listing.entries[final.index("")]
+def read_labels(
+    listing: Listing, settings: TargetSettings, source: str, flag: FlagWriter, *, allow_empty: bool
+) -> TargetLabels:
+    """Settles the target's kind and classes. With `allow_empty`, an empty cell is an entry with no label."""
+    written, relabelled = written_labels(listing, settings)
+    if "" in relabelled and not allow_empty:
+        entry = listing.entries[relabelled.index("")]
         raise InputError(f"{listing.where(entry)}: the label is empty; fill it in, or pass --drop ''")
-    declared, task = how.classes or [], how.task
-    if len(how.columns) > 1:
-        declared, task = [_unjoinable(name) for name in how.columns], Multilabel.task
-    cells = Cells([text for text in final if text], declared, source, flag)
-    target = target_of(cells, task, may_regress=bool(how.columns))
-    return Labelled(target, parsed_labels(listing, final, target), texts)
+    if len(settings.columns) > 1:
+        classes = [_finding_name(column) for column in settings.columns]
+        task: str | None = Multilabel.task
+    else:
+        classes = settings.classes or []
+        task = settings.task
+    cells = Cells([text for text in relabelled if text], classes, source, flag, list(settings.map.values()))
+    target = target_of(cells, task, may_regress=bool(settings.columns))
+    return TargetLabels(target, parsed_labels(listing, relabelled, target), written)
 
 
-def written_labels(listing: Listing, how: TargetSettings) -> tuple[list[str], Sequence[str | None]]:
-    """Each entry's, before and after `map` and `drop`."""
-    if len(how.columns) > 1:
-        return (joined := _joined(listing, how)), joined
-    texts = [entry.cells[how.columns[0]] if how.columns else entry.label for entry in listing.entries]
-    return texts, how.relabelled(texts)
+def written_labels(listing: Listing, settings: TargetSettings) -> tuple[list[str], Sequence[str | None]]:
+    """Each entry's label as text, before and after `map` and `drop`."""
+    if len(settings.columns) > 1:
+        joined = _joined_findings(listing, settings)
+        return joined, joined
+    if settings.columns:
+        texts = [entry.cells[settings.columns[0]] for entry in listing.entries]
+    else:
+        texts = [entry.label for entry in listing.entries]
+    return texts, settings.relabelled(texts)
 
 
-def _unjoinable(name: str) -> str:
-    return name.replace(";", ",")
+def _finding_name(column: str) -> str:
+    """Without the semicolon, which is what joins findings."""
+    return column.replace(";", ",")
 
 
-def _joined(listing: Listing, how: TargetSettings) -> list[str]:
-    """Columns of 0 and 1 as one cell of their names. A row with a gap in it gets an empty one."""
-    columns = {name: how.relabelled([entry.cells[name] for entry in listing.entries]) for name in how.columns}
-    for name, cells in columns.items():
-        marks = {identity(cell) for cell in cells if cell is not None}
-        if wrong := sorted(marks - _YES - _NO - {""}):
-            remedy = f"correct it, or use --map, or {plain_flag('drop', wrong[0])}"
-            raise InputError(f"{listing.source}: the column {name} holds {wrong[0]}, and not 0 or 1; {remedy}")
-        if "" in marks and not marks & _NO:
-            raise InputError(f"{listing.source}: {name} has blanks and no 0; if a blank means no, pass --map =0")
+def _joined_findings(listing: Listing, settings: TargetSettings) -> list[str]:
+    """Columns of 0 and 1 as one cell that names the findings. A row with a blank in it gets an empty cell."""
+    columns = {}
+    for name in settings.columns:
+        cells = settings.relabelled([entry.cells[name] for entry in listing.entries])
+        _require_zeros_and_ones(listing, name, cells)
+        columns[_finding_name(name)] = cells
     texts = []
     for row in zip(*columns.values(), strict=True):
-        names = [_unjoinable(name) for name, cell in zip(columns, row, strict=True) if identity(cell or "") in _YES]
-        texts.append((";".join(names) or NO_FINDING) if all(row) else "")
+        if not all(row):
+            texts.append("")
+            continue
+        findings = [name for name, cell in zip(columns, row, strict=True) if identity(cell) in _PRESENT]
+        texts.append(";".join(findings) or NO_FINDING)
     return texts
 
 
+def _require_zeros_and_ones(listing: Listing, column: str, cells: list[str | None]) -> None:
+    marks = {identity(cell) for cell in set(cells) if cell is not None}
+    wrong = sorted(marks - _PRESENT - _ABSENT - {""})
+    if wrong:
+        remedy = f"correct it, or use --map, or {plain_flag('drop', wrong[0])}"
+        raise InputError(f"{listing.source}: the column {column} holds {wrong[0]}, and not 0 or 1; {remedy}")
+    if "" in marks and not marks & _ABSENT:
+        raise InputError(f"{listing.source}: {column} has blanks and no 0; if a blank means no, pass --map =0")
+
+
 def parsed_labels(listing: Listing, texts: Sequence[str | None], target: Target) -> list[Label | None]:
-    known = {text: target.parse(text) for text in set(texts) if text}
+    """Each entry's label in the target's own form. A text that the target does not know is refused."""
+    label_of = {text: target.parse(text) for text in set(texts) if text}
     for entry, text in zip(listing.entries, texts, strict=True):
-        if text and known[text] is None:
+        if text and label_of[text] is None:
             remedy = f"correct it, use --map, or pass {plain_flag('drop', text)}"
             raise InputError(f"{listing.where(entry)}: the label {text} is not {target.expected()}; {remedy}")
-    return [known[text] if text else None for text in texts]
+    return [label_of[text] if text else None for text in texts]

@@ -1,86 +1,176 @@
-"""Who each image is of: from a column or a pattern, and where there is neither, what looks as if it would tell."""
+"""Patients in the images' paths, and the question that is asked where the data seems to have patients unnamed.
+
+A patient's images are alike. If a split parts them, the test score is flattered and nothing else shows it.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from uwfmil.cohort.tables import Table
+from uwfmil.cohort.entries import Entry, Listing
+from uwfmil.cohort.eyes import side_of
+from uwfmil.cohort.patient_columns import MAX_IMAGES, NO_PATIENTS, TYPICAL_MAX_IMAGES, look_like_patients
 from uwfmil.core.errors import InputError
 from uwfmil.targets.labels import plain_flag
-from uwfmil.targets.wording import is_missing
 
-_EYE = r"(?i:left|right|od|os|le|re|l|r)(?![A-Za-z])"
-# Each finds a patient in a file's name, and takes a name that it does not fit for a patient of its own.
-BY_EYE = [
-    rf"^(?:.*/)?(?:([^/]+?)[ _.-]+{_EYE}|(.+))",
-    rf"^(?:.*/)?(?:([^/]*?\d){_EYE}|(.+))",
-    rf"^(?:.*/)?(?:{_EYE}[ _.-]*([^/._-]+)|(.+))",
-]
-BY_PLACE = [r"^(?:(?:.*/)?([^/]+)/[^/]+$|(.+))", r"^(?:.*/)?(?:([^/]*?\d[^/]*?)[_-]|(.+))"]
-_PERSON = re.compile(r"patient|subject|person|participant|\b(pid|mrn|pat|pt|subj|case|eid)(\b|id|no)")
-_ID = re.compile(r"id\b|\b(no|nr|number|code|name|record)\b")
-_TRAIT = re.compile(
-    r"\b(age|sex|gender|race|ethnicity|date|year|time|dob|weight|height|grade|label|eye|visit|score|iop)\b"
+_EYE = r"(?i:(left|right|od|os|le|re|l|r))(?![A-Za-z])"
+# A file's name that holds the patient and the eye.
+_EYE_NAMES = (
+    re.compile(rf"^(?P<patient>.+?)[ _.-]+{_EYE}"),  # 17_left.jpg
+    re.compile(rf"^(?P<patient>.*?\d){_EYE}"),  # P17L.jpg
+    re.compile(rf"^(?:\D*[ _.-])?{_EYE}[ _.-]*(?P<patient>[^._-]*\d[^._-]*)"),  # OD_17.jpg
 )
-FILL_IN = "fill it in, since a guess could put one patient on both sides of a split"
-MOST_IMAGES = 12  # of a typical patient; values that more images share are a site's or a device's
+# Other parts of a path that can be the patient, as values for --patient-pattern. A path that does not fit the first
+# group matches the second, and so is a patient of its own.
+_NAMED_PART = r"(?i)^(?:.*?(?<![a-z])((?:patient|pat|pt|subject|subj|sub|participant|mrn)[ _-]?\d+)|(.+))"
+_OTHER_PARTS = (
+    r"^(?:(?:.*/)?([^/]+)/[^/]+/[^/]+$|(.+))",  # the folder above a visit's
+    r"^(?:(?:.*/)?([^/]+)/[^/]+$|(.+))",  # the folder
+    r"^(?:(?:.*/)?([^/]*?\d[^/]*?)[ _-][^/]*$|(.+))",  # the name, up to the end of its first number
+    r"^(?:(?:.*/)?([^/]*\d[^/]*)[ _-][^/]*$|(.+))",  # the name without its last part
+    r"^(?:(?:.*/)?([^/\d]+?)[ _-]+\(?\d[^/]*$|(.+))",  # the words before its first number
+    r"^(?:(?:.*/)?([^/]*\d)[A-Za-z]\.[^/.]+$|(.+))",  # the name without a last letter, as in 17a.jpg
+)
 
 
-def from_column(table: Table, named: str | None) -> list[str] | None:
-    column = named or next((name for name in ("patient", "patient id") if table.has(name)), None)
-    if (
-        column is None
-        or named == ""
-        or (not named and all(not cell or is_missing(cell) for cell in table.column(column)))
-    ):
-        return None
-    cells = table.filled(column, FILL_IN)
-    known = Counter(cells)
-    unknown = _placeholders(known)
-    for (row, _), cell in zip(table.rows, cells, strict=True):
-        if cell in unknown:
-            raise InputError(f"{table.path}, row {row}: {cell} names no patient; {FILL_IN}.")
-        if cell.endswith((".0", ",0")) and cell[:-2] in known:
-            raise InputError(f"{table.path}, row {row}: this patient is also written without its .0; spell them alike.")
-    return cells
-
-
-def _placeholders(rows_of: Counter[str]) -> set[str]:
-    """NA can be someone's initials. It stands for unknown patients where it has more rows than any one patient."""
-    most = max([2, *(rows for patient, rows in rows_of.items() if not is_missing(patient))])
-    return {patient for patient, rows in rows_of.items() if rows > most}
-
-
-def matched(path: str, pattern: re.Pattern[str]) -> str:
-    match = pattern.search(path.replace("\\", "/"))
-    return next((found for found in match.groups() or [match[0]] if found), "") if match else ""
-
-
-def _look_like_patients(values: Sequence[str]) -> bool:
-    counts = Counter(values)
-    shared = sum(count for count in counts.values() if count > 1)
-    return len(counts) >= max(4, len(values) / MOST_IMAGES) and shared >= len(values) / 4
-
-
-def column_hints(table: Table, taken: Collection[str]) -> list[str]:
-    notes = []
-    for name in dict.fromkeys(table.header):
-        if name in taken or _TRAIT.search(name) or table.header.count(name) > 1 or "" in (cells := table.column(name)):
-            continue
-        repeats, flag = len(set(cells)) < len(cells), plain_flag("patient-column", table.title(name))
-        is_code = not any(re.fullmatch(r"-?\d*[.,]\d+", cell) for cell in cells) and len(set(cells)) > len(cells) / 4
-        if _PERSON.search(name) or (repeats and (_ID.search(name) or is_code) and _look_like_patients(cells)):
-            sign = "repeats, and may be the patient" if repeats else "may be the patient"
-            notes.append(f"Warning: the column {table.title(name)} {sign}. To keep each in one fold, pass {flag}")
-    return notes
-
-
-def path_hints(paths: Sequence[str]) -> list[str]:
-    for pattern in (*BY_EYE, *BY_PLACE):
+def apply_pattern(listing: Listing, pattern: str) -> None:
+    """Takes each entry's patient from its path, by the user's --patient-pattern."""
+    try:
         compiled = re.compile(pattern)
-        if _look_like_patients([matched(path, compiled) for path in paths]):
-            sign = "names pair up by eye" if pattern in BY_EYE else "paths fall into small groups, as patients' do"
-            return [
-                f"Warning: the images' {sign}. To keep each in one fold, pass {plain_flag('patient-pattern', pattern)}"
-            ]
+    except re.error as error:
+        raise InputError(f"The patient pattern is not a regular expression: {error}; try '^([^/]+)/'.") from None
+    patients = [patient_in(entry, compiled) for entry in listing.entries]
+    if "" in patients:
+        unmatched = listing.entries[patients.index("")]
+        raise InputError(f"{listing.where(unmatched)}: the patient pattern does not match the path; widen it.")
+    _set_patients(listing, patients)
+
+
+def patient_in(entry: Entry, pattern: re.Pattern[str]) -> str:
+    """The first group that matched, or the whole match of a pattern with no groups. Empty if it does not match."""
+    match = pattern.search(_path(entry))
+    if not match:
+        return ""
+    return next(filter(None, match.groups() or [match[0]]), "")
+
+
+def find_unnamed_patients(listing: Listing, *, use_names: bool, must_know: bool) -> None:
+    """For where the user has named no patient column or pattern.
+
+    With `use_names`, file names that plainly give the patient are used. Anything else that looks like the patient is
+    a question for the user: a refusal if `must_know`, and otherwise a warning.
+    """
+    entries = listing.entries
+    known = [entry.patient for entry in entries]
+    doubts = []
+    found_in_names = False
+    if not any(known):
+        known = _from_names(entries) or [_path(entry) for entry in entries]
+        found_in_names = len(set(known)) < len(set(map(_path, entries)))
+        doubts = _doubts_about_paths(entries, known if use_names else [_path(entry) for entry in entries])
+    doubts = _doubts_about_columns(entries, known) + doubts
+
+    if doubts:
+        sign, flag = doubts[0]
+        if must_know:
+            raise InputError(
+                f"{listing.source}: {sign}. A patient on both sides of a split flatters the score.\n"
+                f"  To keep each in one fold, pass {flag}\n"
+                f"  If nothing in the data gives the patient, pass {NO_PATIENTS}"
+            )
+        listing.notes.append(f"Warning: {sign}. To group the images by it, pass {flag}")
+    if found_in_names and use_names:
+        _set_patients(listing, known)
+        listing.notes.append(f"The files' names are taken to give the patient; to ignore them, pass {NO_PATIENTS}")
+
+
+def _path(entry: Entry) -> str:
+    return (entry.file or entry.name).replace("\\", "/")
+
+
+def _set_patients(listing: Listing, patients: Sequence[str]) -> None:
+    pairs = zip(listing.entries, patients, strict=True)
+    listing.entries = [entry._replace(patient=patient) for entry, patient in pairs]
+
+
+def _by_pattern(entries: list[Entry], pattern: str) -> list[str]:
+    compiled = re.compile(pattern)
+    return [patient_in(entry, compiled) for entry in entries]
+
+
+def _from_names(entries: list[Entry]) -> list[str] | None:
+    """The patients, where the paths say `patient 17`, or the files' names pair up as left and right eyes."""
+    paths = set(map(_path, entries))
+    named = _by_pattern(entries, _NAMED_PART)
+    is_named = sum(patient not in paths for patient in named) >= len(entries) / 2
+    if is_named and 4 <= len(set(named)) < len(paths):
+        return named
+    for pattern in _EYE_NAMES:
+        patients = _paired_by_eye(entries, pattern)
+        if patients:
+            return patients
+    return None
+
+
+def _paired_by_eye(entries: list[Entry], pattern: re.Pattern[str]) -> list[str] | None:
+    patients = []
+    sides: dict[str, set[str]] = {}
+    for entry in entries:
+        match = pattern.match(_path(entry).rpartition("/")[2])
+        if match is None:
+            patients.append(_path(entry))
+            continue
+        patient = match["patient"]
+        (eye,) = (text for number, text in enumerate(match.groups(), 1) if number != pattern.groupindex["patient"])
+        patients.append(patient)
+        sides.setdefault(patient, set()).add(side_of(eye))
+    matched = sum(patient in sides for patient in patients)
+    with_both_eyes = sum(len(found) == 2 for found in sides.values())
+    if matched >= len(entries) / 4 and with_both_eyes >= 2 and len(sides) >= max(4, matched / MAX_IMAGES):
+        return patients
+    return None
+
+
+def _joins_more(values: Sequence[str], known: Sequence[str]) -> bool:
+    """Whether some value is shared by images that are not yet known to be of one patient."""
+    patient_of: dict[str, str] = {}
+    for value, patient in zip(values, known, strict=True):
+        if value and patient_of.setdefault(value, patient) != patient:
+            return True
+    return False
+
+
+def _doubts_about_columns(entries: list[Entry], known: list[str]) -> list[tuple[str, str]]:
+    """Each doubt is what was seen, and the flag that would use it. The column with the fewest values comes first."""
+    titles = {title for entry in entries for title in entry.possible_patients}
+    columns = {title: [entry.possible_patients.get(title, "") for entry in entries] for title in sorted(titles)}
+    doubts = []
+    for title in sorted(columns, key=lambda title: len(set(columns[title]))):
+        if _joins_more(columns[title], known):
+            doubts.append((f"the column {title} repeats, and may be the patient", plain_flag("patient-column", title)))
+    return doubts
+
+
+def _doubts_about_paths(entries: list[Entry], known: list[str]) -> list[tuple[str, str]]:
+    for pattern in _OTHER_PARTS:
+        parts = _by_pattern(entries, pattern)
+        if _could_be_patients(parts) and _joins_more(parts, known) and not _are_the_classes(entries, parts):
+            sign = "the images' paths fall into small groups, as patients' do"
+            return [(sign, plain_flag("patient-pattern", pattern))]
     return []
+
+
+def _could_be_patients(parts: list[str]) -> bool:
+    """Many small groups, or else very many groups of a middling size, as in a study with many visits."""
+    sizes = [count for count in Counter(parts).values() if count > 1]
+    return look_like_patients(parts) or (len(sizes) >= 20 and TYPICAL_MAX_IMAGES < sum(sizes) / len(sizes) <= 50)
+
+
+def _are_the_classes(entries: list[Entry], parts: list[str]) -> bool:
+    """Whether the groups are just the classes or the splits, as with dr/1.png or dr_1.png."""
+    paths = set(map(_path, entries))
+    groups = {(part, entry.label) for part, entry in zip(parts, entries, strict=True) if part not in paths}
+    labels = {label for _, label in groups}
+    are_measurements = any(re.fullmatch(r"-?\d*[.,]\d+", label) for label in labels)
+    splits = {entry.split for entry in entries}
+    return len(groups) <= len(labels) * len(splits) and not are_measurements

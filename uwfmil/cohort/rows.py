@@ -1,85 +1,146 @@
-"""A table's rows as entries."""
+"""Turns a table's rows into entries: one for each row, or two where a row has both of a patient's eyes."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from uwfmil.cohort import given_splits, patients
+from uwfmil.cohort import given_splits
 from uwfmil.cohort.entries import Entry, Listing
-from uwfmil.cohort.eyes import EYE, SIDES, forms
+from uwfmil.cohort.eyes import EYE, SIDES, names_for_side, side_of
 from uwfmil.cohort.folders import Finder
+from uwfmil.cohort.patient_columns import read_patients, refuse_rounded_ids
 from uwfmil.cohort.settings import Dataset
-from uwfmil.cohort.tables import Table, plain, read_table
+from uwfmil.cohort.tables import Table, column_key, read_table
 from uwfmil.core.errors import InputError
 from uwfmil.targets.labels import identity
 
-NO_LABELS = ("eye", "sex", "gender", "male", "female", "split")  # columns that are often of 0 and 1
+NOT_FINDINGS = ("eye", "sex", "gender", "male", "female", "split")  # though they are often columns of 0 and 1
 
 
 def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str] = ()) -> Listing:
-    """`optional` are columns of labels to read if they are there."""
-    image, label = spec.image_column or "image", spec.label_column or "label"
-    columns = [name for target in spec.named_targets().values() for name in target.columns]
-    needs_label = labelled and not columns and (spec.label_column or not spec.joins_columns)
-    needed = {image: "--image-column", **dict.fromkeys(columns, "--target")}
-    table = read_table(path, needed | ({label: "--label-column"} if needs_label else {}), spec.sheet)
+    """Unless `labelled`, the table need have no labels. `optional` are columns of labels to read if they are there."""
+    image_column = spec.image_column or "image"
+    label_column = spec.label_column or "label"
+    target_columns = [name for target in spec.named_targets().values() for name in target.columns]
+    needed = {image_column: "--image-column", **dict.fromkeys(target_columns, "--target")}
+    if labelled and not target_columns and (spec.label_column or not spec.joins_columns):
+        needed[label_column] = "--label-column"
+    table = read_table(path, needed, spec.sheet)
     root = Path(spec.image_root).absolute() if spec.image_root else path.parent
     if not root.is_dir():
         raise InputError(f"There is no folder {root}; check --image-root.")
-    if labelled and not (columns or table.has(label)):
-        columns = _flag_columns(table, spec)
-    columns += filter(table.has, optional)
-    taken = {plain(form) for name in (image, label, *columns) for side in SIDES for form in forms(name, side)}
-    splits, notes = given_splits.from_table(table, spec, taken) if labelled else (None, [])
-    people = patients.from_column(table, spec.patient_column)
-    if not (people or spec.patient_pattern or spec.patient_column == ""):
-        notes += patients.column_hints(table, {*taken, *map(plain, spec.by)})
+    if labelled and not target_columns and not table.has(label_column):
+        target_columns = _finding_columns(table, spec)
+    target_columns += filter(table.has, optional)
+
+    taken = _keys_for_both_eyes([image_column, label_column, *target_columns])
+    splits = [""] * len(table.rows)
+    notes = list(table.notes)
+    if labelled:
+        splits, split_notes = given_splits.from_table(table, spec, taken)
+        notes += split_notes
+    patients = read_patients(table, spec, taken, labelled=labelled)
+
     finder = Finder(root, any_extension=spec.any_extension)
-    sides = SIDES if EYE in image else [""]
-    each_side = [_entries(table, spec, side, columns, finder) for side in sides]
-    entries = [
-        entry._replace(patient=people[i] if people else entry.patient, split=splits[i] if splits else "")
-        for i, row in enumerate(zip(*each_side, strict=True))
-        for entry in row
-        if entry.name  # a patient can have one eye's image alone
-    ]
-    return Listing(path, root, entries, notes)
-
-
-def _entries(table: Table, spec: Dataset, side: str, columns: list[str], finder: Finder) -> list[Entry]:
-    """One for each row. `side` is empty where a row is an image, and otherwise which eye is read."""
-
-    def column(name: str) -> list[str]:
-        if EYE in name and not side:
-            raise InputError(f"The column {name} is one for each eye; write --image-column with {EYE} in it too.")
-        return table.column(name, side or "left")
-
-    image, label, eye = spec.image_column or "image", spec.label_column or "label", spec.eye_column or "eye"
-    names = column(image) if side else table.filled(image, "name its image")
-    labels = column(label) if spec.label_column or table.has(label) else [""] * len(names)
-    groups, cells = {name: column(name) for name in spec.by}, {name: column(name) for name in columns}
-    if side or spec.eye_column or table.has(eye):
-        groups["eye"] = [side] * len(names) if side else column(eye)
+    sides = list(SIDES) if EYE in image_column else [""]
+    entries_by_side = [_entries(table, spec, side, target_columns, finder) for side in sides]
     entries = []
-    for i, (name, (row, _)) in enumerate(zip(names, table.rows, strict=True)):
-        file = finder.find(name, f"{table.path}, row {row}") if name else None
-        entry = Entry(name, file or "", row, labels[i], f"{table.path.stem} row {row}" if side else "")
-        namesake = next(iter(finder.namesakes(name)), "") if name and not file else ""
-        own, targets = ({key: values[i] for key, values in each.items()} for each in (groups, cells))
-        entries.append(entry._replace(columns=own, cells=targets, namesake=namesake))
+    for index, row_entries in enumerate(zip(*entries_by_side, strict=True)):
+        possible = {title: cells[index] for title, cells in patients.possible.items()}
+        for entry in row_entries:
+            if entry.name:  # a patient can have one eye's image alone
+                patient = patients.ids[index] or entry.patient
+                entries.append(entry._replace(patient=patient, split=splits[index], possible_patients=possible))
+    return Listing(path, root, entries, notes + patients.notes)
+
+
+def _keys_for_both_eyes(columns: list[str]) -> set[str]:
+    keys: set[str] = set()
+    for name in columns:
+        for side in SIDES:
+            keys.update(map(column_key, names_for_side(name, side)))
+    return keys
+
+
+def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], finder: Finder) -> list[Entry]:
+    """One for each row. `side` is the eye to read where a row has both, and empty where a row is one image."""
+    image_column = spec.image_column or "image"
+    names = table.column(image_column, side or "left")
+    if not side and "" in names:
+        raise InputError(f"{table.where(names.index(''))}: {image_column} is empty; name its image.")
+
+    label_column = spec.label_column or "label"
+    has_label_column = bool(spec.label_column) or table.has(label_column)
+    eyes = [side] * len(names) if side else _eyes(table, spec, [label_column, *target_columns])
+    labels = _cells(table, label_column, eyes) if has_label_column else [""] * len(names)
+    targets = {name: _cells(table, name, eyes) for name in target_columns}
+    covariates = {name: _cells(table, name, eyes) for name in spec.by}
+    if any(eyes) or table.has(spec.eye_column or "eye"):
+        covariates["eye"] = eyes
+
+    entries = []
+    for index, name in enumerate(names):
+        row = table.rows[index][0]
+        file = finder.find(name, table.where(index)) if name else None
+        namesakes = finder.namesakes(name) if name and not file else []
+        entry = Entry(
+            name=name,
+            file=file or "",
+            row=row,
+            label=labels[index],
+            patient=f"{table.path.stem} row {row}" if side else "",
+            covariates={column: cells[index] for column, cells in covariates.items()},
+            cells={column: cells[index] for column, cells in targets.items()},
+            namesake=namesakes[0] if namesakes else "",
+        )
+        entries.append(entry)
+    refuse_rounded_ids(table, image_column, ["" if entry.file else entry.name for entry in entries])
     return entries
 
 
-def _flag_columns(table: Table, spec: Dataset) -> list[str]:
-    """Those of 0s and 1s, where the labels are not named."""
-    named = spec.fold_column, spec.eye_column, spec.patient_column, given_splits.split_column(table, spec)
-    roles = {*NO_LABELS, *map(plain, filter(None, [*spec.by, *named]))}
-    roles |= set(filter(given_splits.FOLD_COLUMN.fullmatch, table.header))
-    names = [name for name in table.header if name not in roles and table.header.count(name) == 1]
-    found = [
-        table.title(name)
-        for name in names
-        if {identity(cell) for cell in table.column(name)} - {""} in ({"0", "1"}, {"0"})
-    ]
-    if len(found) < 2:
+def _eyes(table: Table, spec: Dataset, label_columns: list[str]) -> list[str]:
+    """Each row's eye: from the eye column, or else from which of a left and a right column of labels is filled."""
+    if spec.eye_column or table.has("eye"):
+        return table.column(spec.eye_column or "eye")
+    paired = [name for name in label_columns if EYE in name]
+    filled_sides: list[set[str]] = [set() for _ in table.rows]
+    for name in paired:
+        for side in SIDES:
+            for sides, cell in zip(filled_sides, table.column(name, side), strict=True):
+                if cell:
+                    sides.add(side)
+    return [sides.pop() if len(sides) == 1 else "" for sides in filled_sides]
+
+
+def _cells(table: Table, name: str, eyes: list[str]) -> list[str]:
+    """A column's cells. With {eye} in its name, each row's cell is from the column of that row's eye."""
+    if EYE not in name:
+        return table.column(name)
+    columns = {side: table.column(name, side) for side in SIDES}
+    cells = []
+    for index, eye in enumerate(eyes):
+        side = side_of(eye)
+        if side in columns:
+            cells.append(columns[side][index])
+            continue
+        filled = {column[index] for column in columns.values()} - {""}
+        if len(filled) > 1:
+            raise InputError(
+                f"{table.where(index)}: {name} differs between the eyes, and nothing says which eye the image is of; "
+                f"give --eye-column a column of L and R, or write --image-column with {EYE} in it too."
+            )
+        cells.append(filled.pop() if filled else "")
+    return cells
+
+
+def _finding_columns(table: Table, spec: Dataset) -> list[str]:
+    """The columns of 0 and 1, for a multilabel task whose columns were not named."""
+    roles = [spec.fold_column, spec.eye_column, spec.patient_column, given_splits.split_column(table, spec), *spec.by]
+    taken = {*NOT_FINDINGS, *(column_key(name) for name in roles if name)}
+    findings = []
+    for name in table.columns_except(taken):
+        values = set(map(identity, set(table.column(name)))) - {""}
+        if values in ({"0", "1"}, {"0"}) and not given_splits.FOLD_COLUMN.fullmatch(name):
+            findings.append(table.title(name))
+    if len(findings) < 2:
         raise InputError(f"{table.path} has no column label, nor columns of 0 and 1; name the labels with --target.")
-    return found
+    return findings

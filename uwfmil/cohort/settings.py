@@ -1,4 +1,4 @@
-"""The settings of a data set."""
+"""The settings of a data set: a study's [datasets.NAME], which docs/data.md describes."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -13,7 +13,7 @@ TaskName = Annotated[str, one_of(TARGETS)]
 
 
 class Labelling(Settings):
-    """How a column's cells become labels."""
+    """The settings that turn a column's cells into labels."""
 
     classes: list[str] | None = None
     task: TaskName | None = None
@@ -21,34 +21,43 @@ class Labelling(Settings):
     drop: list[str] = []
 
     def relabelled(self, labels: Sequence[str]) -> list[str | None]:
-        """Each label after `map`, or None where `drop` takes it out."""
-        renamed = {identity(old): new for old, new in self.map.items()}
+        """Each label after `map`, or None where `drop` takes it out under its old name or its new one."""
+        renames = {identity(old): new for old, new in self.map.items()}
         dropped = {identity(label) for label in self.drop}
-
-        def final(label: str) -> str | None:
-            new = renamed.get(identity(label), label)
-            return None if dropped & {identity(label), identity(new)} else new.strip()
-
-        table = {label: final(label) for label in set(labels)}
-        return [table[label] for label in labels]
+        outcome: dict[str, str | None] = {}
+        for label in set(labels):
+            renamed = renames.get(identity(label), label)
+            is_dropped = identity(label) in dropped or identity(renamed) in dropped
+            outcome[label] = None if is_dropped else renamed.strip()
+        return [outcome[label] for label in labels]
 
 
 class TargetSettings(Labelling):
+    """The settings of one of a data set's targets."""
+
     columns: list[str] = []  # where they are not the target's own name
 
-    def over(self, general: Labelling) -> "TargetSettings":
-        """A target's own settings win over its data set's, and its `map` and `drop` add to them."""
-        own = {"classes": self.classes or general.classes, "task": self.task or general.task}
-        return self.model_copy(update={**own, "map": general.map | self.map, "drop": general.drop + self.drop})
+    def over(self, dataset: Labelling) -> "TargetSettings":
+        """Laid over its data set's settings: its own `classes` and `task` win, and its `map` and `drop` add."""
+        settings = {
+            "classes": self.classes or dataset.classes,
+            "task": self.task or dataset.task,
+            "map": dataset.map | self.map,
+            "drop": dataset.drop + self.drop,
+        }
+        return self.model_copy(update=settings)
 
 
 def as_tables(targets: Any) -> Any:
-    """A list of columns is a table of targets that have no settings of their own."""
-    is_list = isinstance(targets, list) and all(isinstance(name, str) for name in targets)
-    return {name: {} for name in targets} if is_list else targets
+    """A list of columns is short for a table of targets that have no settings of their own."""
+    if isinstance(targets, list) and all(isinstance(name, str) for name in targets):
+        return {name: {} for name in targets}
+    return targets
 
 
 class Dataset(Labelling):
+    """Where a data set is, how its table is read, and how it is split."""
+
     source: str | None = None
     preset: Literal["mmrdr", "deepdrid", "tumour"] | None = None
     image_root: str | None = None
@@ -56,6 +65,7 @@ class Dataset(Labelling):
     image_column: str | None = None
     label_column: str | None = None
     targets: Annotated[dict[str, TargetSettings], BeforeValidator(as_tables), Field(max_length=100)] = added({})
+    # For these three, None means that the column is looked for, and "" that there is none.
     patient_column: str | None = None
     split_column: str | None = None
     fold_column: str | None = added(None)
@@ -66,7 +76,7 @@ class Dataset(Labelling):
     validation: Annotated[float, Field(gt=0, lt=1)] = 0.2
     split_seed: SignedSeed = 0
     group_repeats: bool = True
-    allow: list[Literal["missing", "overlap", "conflicts"]] = []
+    allow: list[Literal["missing", "overlap", "conflicts", "unidentified"]] = []
     max_rejected: Share = 0.1
     by: list[str] = []
     train_on: str | None = None
@@ -76,24 +86,28 @@ class Dataset(Labelling):
 
     @property
     def joins_columns(self) -> bool:
+        """Whether its task makes one target of several columns of 0 and 1."""
         return self.task is not None and TARGETS[self.task].joins_columns
 
     def named_targets(self) -> dict[str, TargetSettings]:
-        """Empty where the label column is the one target."""
-        own = {name: each.model_copy(update={"columns": each.columns or [name]}) for name, each in self.targets.items()}
-        bare = [name for name, each in self.targets.items() if each == TargetSettings()]
-        if self.joins_columns and len(bare) > 1:
-            own = {"labels": TargetSettings(columns=bare), **{name: own[name] for name in own if name not in bare}}
-        return {name: each.over(self) for name, each in own.items()}
+        """Each of `targets` with its settings in full. Empty where the label column is the one target."""
+        targets = {}
+        for name, target in self.targets.items():
+            targets[name] = target.model_copy(update={"columns": target.columns or [name]})
+        without_settings = [name for name, target in self.targets.items() if target == TargetSettings()]
+        if self.joins_columns and len(without_settings) > 1:
+            others = {name: target for name, target in targets.items() if name not in without_settings}
+            targets = {"labels": TargetSettings(columns=without_settings), **others}
+        return {name: target.over(self) for name, target in targets.items()}
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        crossed = [name is not None for name in (self.train_on, self.test_on)]
-        if not (all(crossed) if self.source is None else not any(crossed)):
+    def _require_consistent(self) -> Self:
+        sides_named = (self.train_on is not None) + (self.test_on is not None)
+        if sides_named != (2 if self.source is None else 0):
             raise ValueError("give either source, or both train_on and test_on")
-        described = [name for name in ("by", "map", "drop", "classes", "targets") if getattr(self, name)]
-        if self.source is None and described:
-            raise ValueError(f"{described[0]} describes a source; move it to the data set that has one")
+        for name in ("by", "map", "drop", "classes", "targets"):
+            if self.source is None and getattr(self, name):
+                raise ValueError(f"{name} describes a source; move it to the data set that has one")
         if self.split_column and self.fold_column:
             raise ValueError("give split_column or fold_column, and not both")
         return self

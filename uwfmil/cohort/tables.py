@@ -1,18 +1,19 @@
-"""Reads CSV, TSV and xlsx as people save them. Every cell is text, with its row number."""
+"""Reads CSV, TSV and xlsx as people save them. Every cell is text, and every row keeps its number."""
 
 import csv
 import io
 import re
-import zipfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from uwfmil.cohort.eyes import SIDES, forms, paired
-from uwfmil.cohort.folders import IMAGE_SUFFIXES
+from uwfmil.cohort.eyes import SIDES, names_for_side, paired_columns
+from uwfmil.cohort.folders import IMAGE_SUFFIXES, has_image_suffix
+from uwfmil.cohort.workbooks import read_workbook
 from uwfmil.core.errors import InputError, listed
+from uwfmil.core.messages import counted
 from uwfmil.core.text import read_text
 from uwfmil.targets.labels import plain_flag
 
@@ -20,193 +21,272 @@ MAX_ROWS = 2_000_000
 MAX_BYTES = 500_000_000
 TITLE_ROWS = 30  # the header is looked for this far down
 SEPARATORS = ",;\t|"
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOK_SUFFIXES)
 
-_SPACED = re.compile(r"^(.*?\.(?:jpe?g|png|tiff?|dcm|dicom)|\S+) +(.*)$", re.IGNORECASE | re.MULTILINE)
+# A line whose cells are parted by spaces: a file's name, which can hold spaces itself, and then the rest.
+_ANY_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_SPACED_LINE = re.compile(rf"^(.*?(?:{_ANY_SUFFIX})|\S+) +(.*)$", re.IGNORECASE | re.MULTILINE)
 
-Lines = list[list[str]]
+Lines = list[list[str]]  # a file's cells, before its header is known
+Needed = Mapping[str, str]  # each column that must be there, with the flag that would name another. Images come first
 
 
 @dataclass(frozen=True)
 class Table:
+    """A header and the rows under it. Columns are asked for by name, in any case and with _ for a space."""
+
     path: Path
-    titles: list[str]  # as they were written
-    rows: list[tuple[int, list[str]]]  # as a spreadsheet numbers them
+    titles: list[str]  # the header as it was written
+    rows: list[tuple[int, list[str]]]  # each row's number in a spreadsheet, and its cells
+    notes: list[str] = field(default_factory=list)
 
     @cached_property
     def header(self) -> list[str]:
-        return [plain(title) for title in self.titles]
+        return [column_key(title) for title in self.titles]
 
     def title(self, name: str) -> str:
-        return self.titles[self.header.index(plain(name))]
+        return self.titles[self.header.index(column_key(name))]
 
     def has(self, name: str) -> bool:
-        return _is_among(name, self.header)
+        return _is_in_header(name, self.header)
+
+    def columns_except(self, taken: Collection[str]) -> list[str]:
+        """The other columns that have a name of their own."""
+        return [name for name in self.header if name and name not in taken and self.header.count(name) == 1]
 
     def column(self, name: str, side: str = "left") -> list[str]:
-        """`side` is what {eye} in the name stands for."""
-        found = next((form for form in map(plain, forms(name, side)) if form in self.header), None)
-        if found is None:
+        """A column's cells. `side` is what {eye} in its name stands for."""
+        keys = [key for key in map(column_key, names_for_side(name, side)) if key in self.header]
+        if not keys:
             raise InputError(f"{self.path} has no column {name}; its columns are {listed(self.header)}.")
-        if self.header.count(found) > 1:
+        if self.header.count(keys[0]) > 1:
             raise InputError(f"{self.path} has more than one column called {name}; rename all but one.")
-        index = self.header.index(found)
+        index = self.header.index(keys[0])
         return [cells[index] if index < len(cells) else "" for _, cells in self.rows]
 
-    def filled(self, name: str, remedy: str) -> list[str]:
-        if "" in (cells := self.column(name)):
-            raise InputError(f"{self.path}, row {self.rows[cells.index('')][0]}: {name} is empty; {remedy}.")
-        return cells
+    def where(self, index: int) -> str:
+        """The place of a column's cell, for a message."""
+        return f"{self.path}, row {self.rows[index][0]}"
 
 
-def _is_among(name: str, header: Collection[str]) -> bool:
-    return all(any(plain(form) in header for form in forms(name, side)) for side in SIDES)
+def column_key(title: str) -> str:
+    """What columns' names are compared by."""
+    return " ".join(_trimmed(title).replace("_", " ").split()).casefold()
 
 
-def tidy(cell: str) -> str:
-    return cell.replace("\u200b", "").replace("\ufeff", "").replace("\0", "").strip()
+def _trimmed(cell: str) -> str:
+    """Without the spaces around it, or the invisible characters that come with pasted text."""
+    return cell.replace("\u200b", "").replace("\ufeff", "").strip()
 
 
-def plain(name: str) -> str:
-    return " ".join(tidy(name).replace("_", " ").split()).casefold()
+def _is_in_header(name: str, header: Collection[str]) -> bool:
+    """A name with {eye} in it must be there for both eyes."""
+    return all(_is_there_for_side(name, side, header) for side in SIDES)
 
 
-def read_table(path: Path, needed: Mapping[str, str], sheet: str | None = None) -> Table:
-    """`needed` maps each column that must be there to the option that would name another."""
+def _is_there_for_side(name: str, side: str, header: Collection[str]) -> bool:
+    return any(column_key(each) in header for each in names_for_side(name, side))
+
+
+def read_table(path: Path, needed: Needed, sheet: str | None = None) -> Table:
+    """The header is the first row that has the `needed` columns. In a workbook they choose the sheet too."""
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(f"{path} is not a table that uwfmil reads; save it as .csv, .tsv or .xlsx.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB; remove unused columns.")
-    read = _workbook_lines if path.suffix.lower().startswith(".xls") else _text_lines
-    lines, first = read(path, needed, sheet)
-    if len(lines) > MAX_ROWS:
-        raise _too_long(path)
-    start = _header_index(lines, needed) or 0
-    header = [plain(cell) for cell in lines[start]]
-    rows = [(n, [tidy(cell) for cell in cells]) for n, cells in enumerate(lines[start + 1 :], start + 1 + first)]
-    # A repeated header is what joining two exports leaves behind.
-    rows = [(n, cells) for n, cells in rows if any(cells) and not _is_header(cells, header)]
-    for number, cells in rows:
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        return _read_sheet(path, needed, sheet)
+    return _read_delimited(path, needed)
+
+
+def _table(path: Path, lines: Lines, needed: Needed, first_number: int = 1) -> Table:
+    """`first_number` is the row number of the first line."""
+    _require_few_enough_rows(path, len(lines))
+    start = _header_index(lines, needed)
+    assert start is not None
+    # Where a header is two merged rows deep, the lower one has the columns' own names.
+    while needed and start + 1 < len(lines) and _has_columns(lines[start + 1], needed):
+        start += 1
+    titles = [_trimmed(cell) for cell in lines[start]]
+    header = [column_key(title) for title in titles]
+    rows = []
+    for number, line in enumerate(lines[start + 1 :], first_number + start + 1):
+        cells = [_trimmed(cell) for cell in line]
+        if not any(cells) or _repeats_header(cells, header):
+            continue
         if any(cells[len(header) :]):
             raise InputError(
                 f"{path}, row {number}: more cells than the header has; quote cells that hold the separator."
             )
-    return Table(path, [tidy(cell) for cell in lines[start]], rows)
+        rows.append((number, cells))
+    return Table(path, titles, rows)
 
 
-def _too_long(path: Path) -> InputError:
-    return InputError(f"{path} is over the limit of {MAX_ROWS:,} rows; split it.")
+def _require_few_enough_rows(path: Path, count: int) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows; split it.")
 
 
-def _is_header(cells: Sequence[str], header: list[str]) -> bool:
-    return plain(cells[0]) == header[0] and [plain(cell) for cell in cells] == header
+def _repeats_header(cells: Sequence[str], header: list[str]) -> bool:
+    """As joining two exports leaves behind. The first cell is tried alone, for speed."""
+    return column_key(cells[0]) == header[0] and [column_key(cell) for cell in cells] == header
 
 
-def _header_index(lines: Lines, needed: Collection[str]) -> int | None:
-    headers = (set(map(plain, cells)) for cells in lines[:TITLE_ROWS])
-    return next((i for i, header in enumerate(headers) if all(_is_among(name, header) for name in needed)), None)
+def _has_columns(cells: Sequence[str], needed: Needed) -> bool:
+    header = set(map(column_key, cells))
+    return all(_is_in_header(name, header) for name in needed)
 
 
-def _is_file(cell: str) -> bool:
-    return tidy(cell).lower().endswith(IMAGE_SUFFIXES)
+def _header_index(lines: Lines, needed: Needed) -> int | None:
+    for index, cells in enumerate(lines[:TITLE_ROWS]):
+        if _has_columns(cells, needed):
+            return index
+    return None
 
 
-def _header_for(lines: Lines) -> list[str] | None:
-    """Of a list that starts with its first image: image and label, or image and the other columns' numbers."""
-    first = [tidy(cell) for cell in next((cells for cells in lines if any(cells)), [])]
-    if sum(map(_is_file, first)) != 1:
-        return None
-    other = "label" if sum(map(bool, first)) == 2 else "column {}"
-    return ["image" if _is_file(cell) else other.format(n) if cell else "" for n, cell in enumerate(first, 1)]
+def _is_file_name(cell: str) -> bool:
+    return has_image_suffix(_trimmed(cell))
 
 
-def _no_header(path: Path, readings: Iterable[Lines], needed: Mapping[str, str]) -> InputError:
-    starts = [lines[:TITLE_ROWS] for lines in readings]
-    headers = [(cells, lines[i + 1 :]) for lines in starts for i, cells in enumerate(lines) if any(map(tidy, cells))]
-    if not headers:
-        return InputError(f"{path} is empty; give a table with the columns {listed(needed)}.")
+def _read_sheet(path: Path, needed: Needed, name: str | None) -> Table:
+    sheets = read_workbook(path)
+    if name is not None:
+        if name not in sheets:
+            raise InputError(f"{path} has no sheet {name}; its sheets are {listed(sheets)}.")
+        sheets = {name: sheets[name]}
+    usable = [title for title, sheet in sheets.items() if _header_index(sheet.lines, needed) is not None]
+    usable = [title for title in usable if sheets[title].is_visible] or usable
+    if not usable:
+        raise _missing_column(path, [sheet.lines for sheet in sheets.values()], needed)
+    if len(usable) > 1:
+        raise InputError(f"{path} has more than one sheet of images ({listed(usable)}); choose one with --sheet.")
 
-    def fit(header: list[str]) -> tuple[int, int]:
-        return sum(_is_among(name, set(map(plain, header))) for name in needed), sum(map(bool, header))
-
-    titles, rows = max(headers, key=lambda each: fit(each[0]))
-    header = list(map(plain, titles))
-    name = next(name for name in needed if not _is_among(name, header))
-    lacks = f"{path} has no column {name} (it has {listed(filter(None, header))})"
-    files = [column for n, column in enumerate(header) if any(_is_file(cells[n]) for cells in rows if n < len(cells))]
-    pairs = paired(header)
-    if images := next((pair for pair in pairs if set(forms(pair, "left")) & set(files)), None):
-        label = next((pair for pair in pairs if pair != images), None)
-        flags = plain_flag("image-column", images) + (f" {plain_flag('label-column', label)}" if label else "")
-        return InputError(f"{lacks}; it has a row for each patient, so read both eyes with {flags}")
-    if name == next(iter(needed)) and len(files) == 1:
-        return InputError(f"{lacks}; name the right one, as in {plain_flag(needed[name][2:], files[0])}")
-    return InputError(f"{lacks}; name the right one with {needed[name]}, or add a header row if it has none.")
+    sheet = sheets[usable[0]]
+    table = _table(path, sheet.lines, needed)
+    hidden = [number for number, _ in table.rows if number in sheet.hidden_rows]
+    if not hidden:
+        return table
+    note = (
+        f"The sheet has {counted(len(hidden), 'row')} hidden or filtered from view, from row {hidden[0]}. "
+        "All rows are read; to leave those out, delete them."
+    )
+    return replace(table, notes=[note])
 
 
-def _text_lines(path: Path, needed: Mapping[str, str], _sheet: str | None) -> tuple[Lines, int]:
-    """Also the number of the first line, which is 0 where the header is ours."""
-    text = re.sub(r"(?m)^```\w*\s*?$", "", read_text(path))  # the fence of a table that was copied from a page
-    if text.count("\n") > MAX_ROWS:
-        raise _too_long(path)
-    start = "\n".join(text.split("\n", TITLE_ROWS)[:TITLE_ROWS])
-    if not any(separator in start for separator in SEPARATORS):
-        text = _SPACED.sub(lambda row: f"{row[1]}\t" + "\t".join(row[2].split()), text) if _has_cells(start) else text
+def _read_delimited(path: Path, needed: Needed) -> Table:
+    text = read_text(path)
+    _require_few_enough_rows(path, text.count("\n"))
+    text = _with_tabs_for_spaces(text)
+    # The separator is the one that gives a header with the needed columns, and of those the widest.
     starts = {separator: _split(path, text, separator, TITLE_ROWS) for separator in SEPARATORS}
-    found = {s: lines[i] for s, lines in starts.items() if (i := _header_index(lines, needed)) is not None}
-    if found:
-        return _split(path, text, max(found, key=lambda separator: len(found[separator])), None), 1
-    widest = max(starts, key=lambda separator: max(map(len, starts[separator]), default=0))
-    if not (header := _header_for(starts[widest])):
-        raise _no_header(path, starts.values(), needed)
-    if _header_index([header], needed) is None:
-        raise _no_header(path, [[header]], needed)
-    return [header, *_split(path, text, widest, None)], 0
+    header_widths = {}
+    for separator, start in starts.items():
+        index = _header_index(start, needed)
+        if index is not None:
+            header_widths[separator] = len(start[index])
+    if header_widths:
+        separator = max(header_widths, key=lambda each: header_widths[each])
+        return _table(path, _split_all(path, text, separator), needed)
+
+    separator = max(starts, key=lambda each: max(map(len, starts[each]), default=0))
+    header = _header_for_a_bare_list(starts[separator])
+    if header is None:
+        raise _missing_column(path, starts.values(), needed)
+    if not _has_columns(header, needed):
+        raise _missing_column(path, [[header]], needed)
+    return _table(path, [header, *_split_all(path, text, separator)], needed, first_number=0)
 
 
-def _has_cells(start: str) -> bool:
-    """Whether spaces part its cells, as against lying in its files' names."""
-    return any(_is_file(word) for line in start.splitlines() for word in line.split()[:-1])
+def _with_tabs_for_spaces(text: str) -> str:
+    """For a list such as `a.jpg 3`, which has no separator but spaces after its files' names."""
+    start = text.split("\n", TITLE_ROWS)[:TITLE_ROWS]
+    if any(separator in line for separator in SEPARATORS for line in start):
+        return text
+    if not any(_is_file_name(word) for line in start for word in line.split()[:-1]):
+        return text
+    return _SPACED_LINE.sub(lambda line: "\t".join([line[1], *line[2].split()]), text)
 
 
-def _split(path: Path, text: str, separator: str, most: int | None) -> Lines:
+def _header_for_a_bare_list(lines: Lines) -> list[str] | None:
+    """For a list that starts with its first image: `image` and `label`, or `image` and the other columns' numbers."""
+    first = next((cells for cells in lines if any(cells)), [])
+    if sum(map(_is_file_name, first)) != 1:
+        return None
+    has_two_cells = sum(bool(_trimmed(cell)) for cell in first) == 2
+    header = []
+    for number, cell in enumerate(first, 1):
+        if _is_file_name(cell):
+            header.append("image")
+        elif not _trimmed(cell):
+            header.append("")
+        else:
+            header.append("label" if has_two_cells else f"column {number}")
+    return header
+
+
+def _split(path: Path, text: str, separator: str, max_rows: int | None) -> Lines:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
-        lines = list(islice(reader, most))
+        return list(islice(reader, max_rows))
     except csv.Error:
         raise InputError(f"{path}, line {reader.line_num}: a quote is never closed; close it.") from None
-    if most is None:
-        _refuse_swallowed_rows(path, lines, separator)
-    return lines
 
 
-def _refuse_swallowed_rows(path: Path, lines: Lines, separator: str) -> None:
-    """A stray quote makes one cell of the rows after it, and they would vanish unseen."""
+def _split_all(path: Path, text: str, separator: str) -> Lines:
+    """A stray quote makes one cell of the rows after it, and they would vanish unseen. So that is refused."""
+    lines = _split(path, text, separator, None)
     for number, cells in enumerate(lines, 1):
         for cell in cells:
-            if "\n" in cell and (
-                len(cells) == 1 or any(line.count(separator) >= max(1, len(cells) - 1) for line in cell.split("\n")[1:])
-            ):
+            if "\n" in cell and _holds_rows(cell, separator, len(cells)):
                 raise InputError(
                     f"{path}, row {number}: a quote is never closed, and takes in the next rows; remove it."
                 )
+    return lines
 
 
-def _workbook_lines(path: Path, needed: Mapping[str, str], sheet: str | None) -> tuple[Lines, int]:
-    import pandas as pd
+def _holds_rows(cell: str, separator: str, row_width: int) -> bool:
+    """Whether the later lines of a cell look like rows, and not like a note of several lines."""
+    return row_width == 1 or any(line.count(separator) >= row_width - 1 for line in cell.split("\n")[1:])
 
-    try:
-        frames = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
-    except (zipfile.BadZipFile, KeyError, ValueError):
-        raise InputError(f"{path} is not a readable workbook; save it again as .xlsx, with no password.") from None
-    sheets = {name: frame.fillna("").to_numpy().tolist() for name, frame in frames.items()}
-    if sheet is not None:
-        if sheet not in sheets:
-            raise InputError(f"{path} has no sheet {sheet}; its sheets are {listed(sheets)}.")
-        sheets = {sheet: sheets[sheet]}
-    usable = [name for name, lines in sheets.items() if _header_index(lines, needed) is not None]
-    if not usable:
-        raise _no_header(path, sheets.values(), needed)
-    if len(usable) > 1:
-        raise InputError(f"{path} has more than one sheet of images ({listed(usable)}); choose one with --sheet.")
-    return sheets[usable[0]], 1
+
+def _missing_column(path: Path, readings: Iterable[Lines], needed: Needed) -> InputError:
+    """Names the column that the likeliest header lacks. `readings` are a file's sheets, or its ways to be split."""
+    candidates = []
+    for lines in readings:
+        for index, cells in enumerate(lines[:TITLE_ROWS]):
+            header = [column_key(cell) for cell in cells]
+            if any(header):
+                candidates.append((header, lines[index + 1 : TITLE_ROWS]))
+    if not candidates:
+        return InputError(f"{path} is empty; give a table with the columns {listed(needed)}.")
+
+    def likeness(header: list[str]) -> tuple[int, bool, int]:
+        found = sum(_is_in_header(name, header) for name in needed)
+        return found, not any(map(_is_file_name, header)), len(set(header) - {""})
+
+    header, rows = max(candidates, key=lambda candidate: likeness(candidate[0]))
+    name = next(name for name in needed if not _is_in_header(name, header))
+    fault = f"{path} has no column {name} (it has {listed(filter(None, header))})"
+    return InputError(f"{fault}; {_way_to_name(name, header, rows, needed)}")
+
+
+def _way_to_name(name: str, header: list[str], rows: Lines, needed: Needed) -> str:
+    file_columns = []
+    for index, column in enumerate(header):
+        if any(_is_file_name(cells[index]) for cells in rows if index < len(cells)):
+            file_columns.append(column)
+    pairs = paired_columns(header)
+    image_pairs = [pair for pair in pairs if set(names_for_side(pair, "left")).intersection(file_columns)]
+    other_pairs = [pair for pair in pairs if pair not in image_pairs]
+    setting = needed[name].removeprefix("--")
+    if image_pairs:
+        flags = plain_flag("image-column", image_pairs[0])
+        if other_pairs:
+            flags += f" {plain_flag('label-column', other_pairs[0])}"
+        return f"it has a row for each patient, so read both eyes with {flags}"
+    if name == next(iter(needed)) and len(file_columns) == 1:
+        return f"name the right one, as in {plain_flag(setting, file_columns[0])}"
+    if setting == "label-column" and other_pairs:
+        return f"name the right one, or read each eye's own column with {plain_flag(setting, other_pairs[0])}"
+    return f"name the right one with {needed[name]}, or add a header row if it has none."

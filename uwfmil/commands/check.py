@@ -1,6 +1,6 @@
 """`uwfmil check`: what a data set holds, and what is wrong with it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from uwfmil.cohort.audit import Audit, audit_pixels
@@ -21,58 +21,81 @@ from uwfmil.shards.sources import in_shards, overlap_note
 from uwfmil.targets.labels import FlagWriter
 
 
-def _inspect(paths: list[str], images: Images) -> Manifest:
-    found = []
-    with progress("Reading images", len(paths)) as show:
-        for image in map_ahead(lambda path: inspect_image(path, images), paths, cores()):
-            found.append(image)
-            show(len(found), "")
-    return Manifest.of(found)
-
-
 def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path], sheet: Path | None) -> Json:
+    """Every finding, as --json prints them. `sheet` is where to draw a contact sheet, if anywhere."""
     # Rows without files are listed with everything else, and do not end the check.
     cohort = read_cohort(spec, strict=False, name=name)
-    examples = cohort.examples
-    facts, signatures = _inspect([example.image.path for example in examples], images)
-    audit = audit_pixels(cohort, facts, signatures)
+    manifest = _inspect([example.image.path for example in cohort.examples], images)
+    audit = audit_pixels(cohort, manifest.facts, manifest.signatures)
     missing = sum(Reason.read(reason).why == Why.MISSING for _, reason in cohort.left_out)
     if missing and "missing" not in spec.allow:
         audit.problems.insert(0, f"{counted(missing, 'row')} with no file; mend them, or pass --allow missing.")
-    hashes, patients = [fact["sha256"] for fact in facts], [example.patient for example in examples]
-    seen = (row for folder in shards for row in in_shards(folder, hashes, patients, signatures).nonzero()[0])
-    if overlap := {examples[row].name for row in seen}:
-        audit.notes.append(overlap_note("The pretraining set", len(overlap)))
-    targets = {key: _of_target(each, audit.of(each), flag_writer(name, key)) for key, each in cohort.by_target.items()}
+    in_pretraining = _in_pretraining(cohort, manifest, shards)
+    if in_pretraining:
+        audit.notes.append(overlap_note("The pretraining set", len(in_pretraining)))
+
+    targets = {}
+    for target, its_cohort in cohort.by_target.items():
+        targets[target] = _target_findings(its_cohort, audit.of(its_cohort), flag_writer(name, target))
+    first_target = next(iter(targets))
     if sheet:
-        shareable = [row for row in audit.usable if not facts[row].get("burned_in")]
-        draw_contact_sheet(next(iter(cohort.by_target.values())), shareable, images, sheet)
+        shareable = [row for row in audit.usable if not manifest.facts[row].get("burned_in")]
+        draw_contact_sheet(cohort.by_target[first_target], shareable, images, sheet)
     return {
-        **next(iter(targets.values())),
+        **targets[first_target],
         "images": len(audit.usable),
         "patients": len(cohort.patients(audit.usable)),
         "split": describe_split(cohort),
         "rejected": [{"image": image, "reason": reason} for image, reason in [*cohort.left_out, *audit.rejected]],
         "unlisted": cohort.unlisted,
-        "duplicates": [[examples[row].name for row in group] for group in audit.duplicates],
-        "conflicts": [[examples[row].name for row in group] for group in audit.conflicts],
-        "in_pretraining": sorted(overlap),
+        "duplicates": [_names(cohort, group) for group in audit.duplicates],
+        "conflicts": [_names(cohort, group) for group in audit.conflicts],
+        "in_pretraining": in_pretraining,
         "notes": [*cohort.notes, *audit.notes],
         "problems": audit.problems,
         "targets": targets if cohort.several_targets else {},
     }
 
 
-def _of_target(cohort: Cohort, audit: Audit, flag: FlagWriter) -> Json:
+def _inspect(paths: list[str], images: Images) -> Manifest:
+    inspected = []
+    with progress("Reading images", len(paths)) as show:
+        for image in map_ahead(lambda path: inspect_image(path, images), paths, cores()):
+            inspected.append(image)
+            show(len(inspected), "")
+    return Manifest.of(inspected)
+
+
+def _names(cohort: Cohort, rows: Iterable[int]) -> list[str]:
+    return [cohort.examples[row].name for row in rows]
+
+
+def _in_pretraining(cohort: Cohort, manifest: Manifest, shards: Sequence[Path]) -> list[str]:
+    """The examples whose file, patient or eye is in any of these sets of shards."""
+    hashes = [fact["sha256"] for fact in manifest.facts]
+    patients = [example.patient for example in cohort.examples]
+    names: set[str] = set()
+    for folder in shards:
+        (rows,) = in_shards(folder, hashes, patients, manifest.signatures).nonzero()
+        names.update(_names(cohort, rows))
+    return sorted(names)
+
+
+def _target_findings(cohort: Cohort, audit: Audit, flag: FlagWriter) -> Json:
     def tally(rows: list[int]) -> Json:
         return {"patients": len(cohort.patients(rows)), "classes": cohort.target.tally(cohort.labels(rows))}
 
+    folds = []
+    sizes = []
+    for fold in audit.folds:
+        folds.append({part: tally(fold[part]) for part in PARTS})
+        sizes.append({part: len(fold[part]) for part in PARTS})
     return {
         "images": len(audit.usable),
         "task": cohort.task,
         **tally(audit.usable),
-        "folds": [{part: tally(fold[part]) for part in PARTS} for fold in audit.folds],
-        "sizes": [{part: len(fold[part]) for part in PARTS} for fold in audit.folds],
+        "folds": folds,
+        "sizes": sizes,
         "summary": cohort.target.describe(cohort.labels(audit.usable) or cohort.labels()),
         "advice": cohort.target.advice(flag),
     }

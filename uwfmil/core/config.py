@@ -1,4 +1,4 @@
-"""Reads TOML and --set into strict settings, and words their errors."""
+"""Reads TOML files and --set into checked settings, and explains what is wrong with them."""
 
 import re
 import tomllib
@@ -14,12 +14,14 @@ from uwfmil.core.text import read_text
 
 
 class Settings(BaseModel):
+    """The base of every group of settings: it cannot be changed, and refuses names that it does not know."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
 
 
-Kind = TypeVar("Kind", bound=BaseModel)
+Model = TypeVar("Model", bound=BaseModel)
 # Every number has a limit, far above real use, so that a slip is refused before it takes the machine's memory.
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
@@ -33,7 +35,7 @@ Seeds = Annotated[list[Seed], Field(max_length=MAX_SEEDS)]
 
 
 def added(default: Any) -> Any:
-    """A field that is newer than its model. At its default it is not dumped, so earlier keys still hold."""
+    """A field that was added after a release. It is not dumped at its default, so that stored keys still match."""
     return Field(default, exclude_if=lambda value: value == default)
 
 
@@ -49,29 +51,31 @@ def one_of(names: Collection[str]) -> AfterValidator:
 
 
 def read_toml(path: Path, kind: str) -> Json:
+    """`kind` is the name of its format, whose version is checked."""
     if not path.is_file():
         raise InputError(
             f"There is no file {path}; check the path. `uwfmil init` writes a study and a profile, "
             "and the examples in launch/ and slurm/ are in uwfmil's repository."
         )
-    # Copying from a page leaves its code fence, and no-break spaces around the keys.
-    text = re.sub(r"(?m)^```\w*\s*?$", "", read_text(path))
-    text = re.sub(r"(?m)^[^\"'\n]+", lambda outside: outside[0].replace("\xa0", " "), text)
     try:
-        content = tomllib.loads(text)
+        content = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f"{path} is not valid TOML: {error}; put text in straight quotes, and write paths with /."
+            f"{path} is not valid TOML: {error}; retype that line with plain spaces, "
+            "text in straight quotes, and / in paths."
         ) from None
     check_version(kind, content.pop("version", 1), path)
     return content
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Json:
+    """Tables are merged at every depth. Any other value in `changes` replaces that in `base`."""
     result = dict(base)
     for name, value in changes.items():
-        both_tables = isinstance(value, Mapping) and isinstance(result.get(name), Mapping)
-        result[name] = merged(result[name], value) if both_tables else value
+        if isinstance(value, Mapping) and isinstance(result.get(name), Mapping):
+            result[name] = merged(result[name], value)
+        else:
+            result[name] = value
     return result
 
 
@@ -86,6 +90,7 @@ def nested(dotted: Mapping[str, Any]) -> Json:
 
 
 def parse_assignments(assignments: Iterable[str]) -> Json:
+    """The values of --set, by their dotted keys."""
     dotted: Json = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -99,7 +104,8 @@ def parse_assignments(assignments: Iterable[str]) -> Json:
     return dotted
 
 
-def validated(model: type[Kind], content: Mapping[str, Any], where: str) -> Kind:
+def validated(model: type[Model], content: Mapping[str, Any], where: str) -> Model:
+    """`where` names the file or the section, for the message."""
     try:
         return model.model_validate(content)
     except ValidationError as error:
@@ -107,20 +113,27 @@ def validated(model: type[Kind], content: Mapping[str, Any], where: str) -> Kind
 
 
 def _explain(model: type[BaseModel], error: ValidationError) -> str:
+    """pydantic's first complaint, in the terms of the user's file."""
     first = error.errors()[0]
-    place = [str(part) for part in first["loc"] if "[" not in str(part) and "constrained" not in str(part)]
-    name = ".".join(place)
+    # pydantic puts the names of union members among the keys.
+    keys = [str(part) for part in first["loc"] if "[" not in str(part) and "constrained" not in str(part)]
+    name = ".".join(keys)
     if first["type"] == "extra_forbidden":
-        return f"{name} is not a setting; {choices(place[-1], _fields_at(model, place[:-1]))}"
+        return f"{name} is not a setting; {choices(keys[-1], _field_names(model, keys[:-1]))}"
     if first["type"] == "missing":
         return f"{name} is required; add it"
     if first["type"] == "value_error":
-        return (f"{name}: " if name else "") + str(first["ctx"]["error"])
+        reason = str(first["ctx"]["error"])
+        return f"{name}: {reason}" if name else reason
     return f"{name} cannot be {first['input']!r}; {first['msg'].replace('Input', 'it', 1)}"
 
 
-def _fields_at(model: Any, place: list[str]) -> list[str]:
-    for name in place:
+def _field_names(model: Any, keys: list[str]) -> list[str]:
+    """The settings of the table that these keys lead to."""
+    for key in keys:
         fields = getattr(model, "model_fields", None)
-        model = fields[name].annotation if fields else get_args(model)[1]
+        if fields:
+            model = fields[key].annotation
+        else:  # a dict of tables by the user's own names, such as datasets
+            model = get_args(model)[1]
     return list(model.model_fields)

@@ -1,77 +1,147 @@
-"""What the usual words for a label say about it."""
+"""What the common words for a label mean: which of two classes is positive, and which cells hold no label."""
 
+import json
 import re
-import shlex
-from collections import Counter
 
-from uwfmil.core.errors import InputError, listed
-from uwfmil.targets.labels import Cells, identity, plain_flag
+from uwfmil.core.errors import InputError
+from uwfmil.targets.labels import Cells, identity
 
-JOINERS = (";", "|", ",", "+", "/", " ")
-NAMED_NEGATIVE = 3
-MOST_TO_KEEP = 12  # past this many values, a column is not one of classes
-_NEGATIVES = re.compile(
+JOINERS = (";", "|", ",", "+", "/", " ")  # what can join several labels in one cell
+
+# How surely a name is that of the negative class.
+NAMED_NEGATIVE = 3  # normal
+NEGATION_OF_THE_OTHER = 2  # non-referable, beside referable
+DESCRIBED_AS_NEGATIVE = 1  # normal fundus
+
+_NEGATIVE = re.compile(
     r"normals?|healthy|controls?|none|no|n|non|neg|negatives?|false|f|absent|benign|unaffected|wnl|nil|clear|\(?-\)?"
     r"|no (findings?|disease|abnormality|pathology)|nein|gesund|sain|sano|正常|阴性"
 )
-_HEALTHY_WORD = re.compile(r"\b(normal|healthy|controls?|negative|benign|free|absent)\b")
-_NEGATED = re.compile(r"\b(no|non|not|without)\b")
-_MISSING = re.compile(r"n[/.]?a\.?|<na>|nan|null|nd|missing|unknown|not available|\?+|\.|[-–—]+|#[a-z/0]+[!?]?")
+_POSITIVE = re.compile(
+    r"yes|true|pos|positives?|present|abnormal|malignant|referable|refer|cases?|diseased?|affected|pathological"
+    r"|\(?\+\)?|异常|阳性"
+)
+_HEALTHY_WORDS = {"normal", "healthy", "control", "controls", "negative", "benign", "free", "absent"}
+_NEGATIONS = {"no", "non", "not", "without"}
+_EMPTY_WORDS = re.compile(r"fundus|fundi|(eye|retina|image|photo|subject|patient|case|group|class|finding)s?")
+# Each runs from the milder to the worse. The worse of two is the one that a test is meant to find.
+_SEVERITY_SCALES = (
+    ("mild", "moderate", "severe", "proliferative"),
+    ("early", "intermediate", "late|advanced"),
+    ("low", "high"),
+    ("inactive", "active"),
+    ("stable", "progress(ing|ed|ion|ive)"),
+    (
+        "na?ev(us|i)|osteomas?|ha?emangiomas?|melanocytomas?|hamartomas?|chrpe",  # the eye's benign tumours
+        "melanomas?|retinoblastomas?|lymphomas?|carcinomas?|metastas[ei]s|cancer",  # and its malignant ones
+    ),
+)
+_MISSING = re.compile(
+    r"n[/.]?a\.?|<na>|nan|null|n[/.]?d\.?|\?+|\.+|/|[-–—_]+|#[a-z/0]+[!?]?"
+    r"|missing|unknown|unk|blank|empty|tbd|tbc|todo|pending|excluded?|未知|缺失"
+    r"|(not ?|non ?|un)(available|provided|given|recorded|reported|stated|specified|known|applicable|done|set|defined"
+    r"|graded|labell?ed|rated|read|assessed|examined|evaluated|determined|assigned|classified|annotated)"
+    r"|(no|missing) (label|grade|data|value|answer|result|record|info|information|image)"
+)
+_UNGRADABLE = re.compile(
+    r"(not ?|non ?|un)(grade?able|readable|assessable|evaluable|usable|interpretable)"
+    r"|(can ?not|can t|could not|unable to) (be )?(grade|assess|determine|read)(e?d)?"
+    r"|(poor|bad|low|insufficient|inadequate) (image )?quality|inadequate|indeterminate|uncertain|unsure|unclear"
+)
 
 
-def negativity(name: str, other: str) -> int:
-    """How surely `name` is the negative class beside `other`. The surest is NAMED_NEGATIVE."""
-    # Words are parted however they were joined: NoDR, no_dr and 0-Normal.
-    words, rest = (
-        " ".join(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text))).casefold()
-        for text in (name, other)
-    )
-    if _NEGATIVES.fullmatch(words or name) and not (words == "f" and rest != "t"):
-        return NAMED_NEGATIVE
-    squeezed, theirs = words.replace(" ", ""), rest.replace(" ", "")
-    if theirs and squeezed in (f"{prefix}{theirs}" for prefix in ("no", "non", "not", "n")):
-        return 0 if _HEALTHY_WORD.search(rest) else 2  # "not healthy" is ill
-    return int(bool(_HEALTHY_WORD.search(words)) != bool(_NEGATED.search(words)))
-
-
-def negative_then_positive(classes: list[str], cells: Cells) -> list[str]:
-    first, second = classes
-    is_backwards = not cells.declared and negativity(second, first) > negativity(first, second)
-    return [second, first] if is_backwards else classes
+def words_of(name: str) -> list[str]:
+    """The words of a name in lower case, however they were joined: NoDR, no_dr and 0-no-DR have the same."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W\d_]+", spaced.casefold())
 
 
 def is_missing(text: str) -> bool:
-    return bool(_MISSING.fullmatch(identity(text)))
+    """Whether a cell says that it has no value, as NA and `not provided` do."""
+    if _MISSING.fullmatch(identity(text)):
+        return True
+    has_digits = any(character.isdigit() for character in text)
+    return not has_digits and bool(_MISSING.fullmatch(" ".join(words_of(text))))
 
 
-def refuse_missing_markers(cells: Cells) -> None:
-    declared, texts = set(map(identity, cells.declared)), sorted(set(cells.texts))
-    markers = [text for text in texts if is_missing(text) and identity(text) not in declared]
-    if not markers or set(texts) == {"+", "-"}:
-        return
-    drop = " ".join(
-        f"--drop={shlex.quote(marker)}" if marker[0] == "-" else plain_flag("drop", marker) for marker in markers
+def is_ungradable(text: str) -> bool:
+    return bool(_UNGRADABLE.fullmatch(" ".join(words_of(text))))
+
+
+def negativity(name: str, other: str) -> int:
+    """How surely `name` is the negative class beside `other`: from 0, no sign of it, to NAMED_NEGATIVE."""
+    words = words_of(name)
+    other_words = words_of(other)
+    is_female = words == ["f"] and other_words != ["t"]
+    if _NEGATIVE.fullmatch(" ".join(words) or name) and not is_female:
+        return NAMED_NEGATIVE
+
+    negations = [prefix + "".join(other_words) for prefix in ("no", "non", "not", "n")]
+    if other_words and "".join(words) in negations:
+        if _HEALTHY_WORDS.intersection(other_words):  # "not healthy" is ill
+            return 0
+        return NEGATION_OF_THE_OTHER
+
+    is_healthy = bool(_HEALTHY_WORDS.intersection(words))
+    is_negated = bool(_NEGATIONS.intersection(words))
+    if is_healthy == is_negated:
+        return 0
+    if words[0] in ("no", "without") or words[-1] == "free":
+        return DESCRIBED_AS_NEGATIVE
+    # "Normal tension glaucoma" and "non-exudative AMD" are diseases: they have a word that the other name lacks.
+    own_words = set(words) - _HEALTHY_WORDS - _NEGATIONS - set(other_words)
+    if all(_EMPTY_WORDS.fullmatch(word) for word in own_words):
+        return DESCRIBED_AS_NEGATIVE
+    return 0
+
+
+def negative_then_positive(classes: list[str], cells: Cells) -> list[str]:
+    """Puts two classes in order. Where their names do not say which is positive, the user is asked."""
+    if cells.declared:
+        return classes
+    first, second = classes
+    for is_negative in (_by_name, _by_code, _by_severity):
+        first_is_negative = is_negative(first, second)
+        if first_is_negative != is_negative(second, first):
+            return [first, second] if first_is_negative else [second, first]
+    raise InputError(
+        f"{cells.source}: which class is the positive one, that sensitivity is of? List the negative class first.\n"
+        f"  If {second} is positive, pass {cells.flag('classes', [first, second])}\n"
+        f"  If {first} is positive, pass {cells.flag('classes', [second, first])}\n"
+        f"In a study file, that is classes = {json.dumps([first, second], ensure_ascii=False)}, or the reverse."
     )
-    message = f"{cells.source}: {listed(markers)} looks like a missing label; leave it out with {drop}"
-    names = [*cells.declared, *markers] if cells.declared else list({identity(text): text for text in texts}.values())
-    if len(names) > MOST_TO_KEEP:
-        raise InputError(message)
-    unordered = f" {cells.flag('task', 'multiclass')}" if len(names) > 2 else ""
-    raise InputError(f"{message} or keep it as a class with {cells.flag('classes', names)}{unordered}")
 
 
-def refuse_joined_labels(cells: Cells) -> None:
-    """A cell is taken to join labels where its parts turn up in other cells too."""
-    texts = sorted({identity(text): text for text in set(cells.texts)}.items())
-    for sign in JOINERS[:-1]:
-        parts = [[part.strip("[]'\" ") for part in key.split(sign)] for key, _ in texts]
-        counts = Counter(part for each in parts for part in set(each))
-        for (_, text), each in zip(texts, parts, strict=True):
-            shared = [counts[part] > 1 for part in each]
-            is_number = sign == "," and re.fullmatch(r"[+-]?\d+,\d+", text)
-            if len(each) > 1 and all(each) and not is_number and (any(shared) if sign in ";|" else all(shared)):
-                each_label, whole = (cells.flag("task", task) for task in ("multilabel", "multiclass"))
-                raise InputError(
-                    f"{cells.source}: cells such as {text} hold several labels; pass {each_label} to predict each, "
-                    f"or {whole} to take each cell as one class."
-                )
+def _by_name(negative: str, positive: str) -> bool:
+    ours = negativity(negative, positive)
+    theirs = negativity(positive, negative)
+    if ours or theirs:
+        return ours > theirs
+    return bool(_POSITIVE.fullmatch(" ".join(words_of(positive)) or positive))
+
+
+def _by_code(negative: str, positive: str) -> bool:
+    """0 and 1, R0 and R2, -1 and 1, or DME- and DME+. Not 1 and 2, since 1 is yes in many forms."""
+    negative = identity(negative)
+    positive = identity(positive)
+    if negative == "0" or (negative, positive) == ("-1", "1"):
+        return True
+    if "+" in positive and positive.replace("+", "-") == negative:
+        return True
+    return re.sub(r"\d+", "0", positive) == negative
+
+
+def _by_severity(negative: str, positive: str) -> bool:
+    for scale in _SEVERITY_SCALES:
+        lower = _steps_named(negative, scale)
+        higher = _steps_named(positive, scale)
+        if lower and higher and max(lower) < min(higher):
+            return True
+    return False
+
+
+def _steps_named(name: str, scale: tuple[str, ...]) -> list[int]:
+    words = words_of(name)
+    if _NEGATIONS.intersection(words) or "quality" in words:
+        return []
+    return [step for step, pattern in enumerate(scale) if any(re.fullmatch(pattern, word) for word in words)]

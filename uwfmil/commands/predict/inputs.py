@@ -11,9 +11,9 @@ from pathlib import Path
 from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.listing import read_listing
 from uwfmil.cohort.outcomes import parsed_labels, written_labels
-from uwfmil.cohort.rows import NO_LABELS
+from uwfmil.cohort.rows import NOT_FINDINGS
 from uwfmil.cohort.settings import Dataset, TargetSettings
-from uwfmil.cohort.tables import TABLE_SUFFIXES, plain, read_table
+from uwfmil.cohort.tables import TABLE_SUFFIXES, column_key, read_table
 from uwfmil.core.errors import InputError, listed
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.targets.base import Label, Target
@@ -54,7 +54,7 @@ def find_truth(listing: Listing, spec: Dataset, target: Target, trained_on: Labe
 
     own_columns = trained_on.columns
     if spec.label_column:
-        is_own = [plain(spec.label_column)] == list(map(plain, own_columns))
+        is_own = [column_key(spec.label_column)] == list(map(column_key, own_columns))
         return _from_column(listing, spec, target, trained_on, spec.label_column, is_own=is_own)
     if len(own_columns) == 1 and first.cells:
         return _from_column(listing, spec, target, trained_on, own_columns[0], is_own=True)
@@ -160,8 +160,8 @@ def _rival_columns(listing: Listing, spec: Dataset, target: Target, trained_on: 
     """The table's other columns that hold labels of this target, and differ from `label`."""
     image_column = spec.image_column or "image"
     table = read_table(listing.source, {image_column: "--image-column"}, spec.sheet)
-    roles = (DEFAULT_COLUMN, image_column, spec.patient_column or "patient", "fold", *NO_LABELS)
-    others = [name for name in table.header if name not in map(plain, roles) and table.header.count(name) == 1]
+    roles = (DEFAULT_COLUMN, image_column, spec.patient_column or "patient", "fold", *NOT_FINDINGS)
+    others = [name for name in table.header if name not in map(column_key, roles) and table.header.count(name) == 1]
 
     def labels_in(column: str) -> list[Label | None]:
         """Empty where the column holds anything else."""

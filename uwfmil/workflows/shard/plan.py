@@ -10,7 +10,7 @@ from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.local import Pool
 from uwfmil.cohort.cohort import read_any_listing
 from uwfmil.cohort.entries import Listing
-from uwfmil.cohort.listing import patient_in
+from uwfmil.cohort.patients import patient_in
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import validated
 from uwfmil.core.errors import InputError

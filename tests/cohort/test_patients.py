@@ -1,0 +1,203 @@
+"""A patient's images are kept together, or the user is asked. Each offered flag must work as it is printed."""
+
+import random
+from pathlib import Path
+
+import openpyxl
+import pytest
+from table_files import COUNT, groups, offers, read, refusal, touch, write_table
+
+from uwfmil.cohort.audit import audit_table
+from uwfmil.cohort.cohort import read_any_listing
+from uwfmil.cohort.listing import read_listing
+from uwfmil.cohort.settings import Dataset
+
+PAIRS = [[i, i + 1] for i in range(0, COUNT, 2)]
+SINGLES = [[i] for i in range(COUNT)]
+
+
+@pytest.mark.parametrize(
+    "column",
+    ["MRN", "PatientID", "patient-no.", "Subject", "subj_id", "Hospital No.", "NHS number", "Pt ID", "id_paciente"],
+)
+def test_a_column_that_can_only_be_the_patient_is_used(column):
+    write_table({column: lambda i: 700 + i // 2, "patient age": lambda i: 50 + i // 4})
+    assert groups(read()) == PAIRS
+    assert groups(read(*offers(read().notes[0]))) == SINGLES
+
+
+def test_no_fold_parts_a_patient_that_was_found():
+    write_table({"MRN": lambda i: i // 2})
+    cohort = read()
+    for fold in audit_table(cohort).folds:
+        assert all(row ^ 1 in rows for rows in fold.values() for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [("ID", "{}"), ("case no", "{}"), ("StudyID", "S{}"), ("who", "{}"), ("x", "AB-{}"), ("Patient name", "Jo{}")],
+)
+def test_a_column_that_may_be_the_patient_is_asked_about(column, cell):
+    write_table({column: lambda i: cell.format(i // 2), "site": lambda i: i % 2})
+    use, ignore = offers(refusal())
+    assert (groups(read(use)), groups(read(ignore))) == (PAIRS, SINGLES)
+
+
+def test_two_patient_columns_are_asked_about_only_if_they_disagree():
+    write_table({"MRN": lambda i: i // 2, "subject": lambda i: f"s{i // 2}"})
+    assert groups(read()) == PAIRS
+    write_table({"MRN": lambda i: i // 2, "subject": lambda i: f"s{i // 4}"})
+    assert len(groups(read(offers(refusal())[0]))) == 6
+
+
+def test_measurements_dates_and_sites_are_no_patients():
+    thickness = random.Random(0).choices(range(520, 540), k=COUNT)
+    columns = {
+        "cct": thickness.__getitem__,
+        "exam": lambda i: f"2024-01-{1 + i // 2:02}",
+        "length": lambda i: f"23.{i // 2}",
+        "site id": lambda i: i // 4,
+        "case": lambda i: ("case", "control")[i % 2],
+        "fellow eye grade": lambda i: (i ^ 1) % 5,
+        "ID": str,
+    }
+    write_table(columns | {"image": lambda i: f"{i}.png"})
+    assert (groups(read()), read().notes) == (SINGLES, [])
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"Fellow Eye ID": lambda i: f"e{i ^ 1:02}"},
+        {"other_eye": lambda i: f"C:\\scans\\E{i ^ 1:02}.PNG"},
+        {"contralateral image": lambda i: "" if i % 2 else f"e{i + 1:02}.png"},
+        {"Eye ID": lambda i: 100 + i, "FellowEyeID": lambda i: f"{100 + (i ^ 1)}.0"},
+    ],
+)
+def test_a_column_of_fellow_eyes_makes_patients(columns):
+    write_table(columns)
+    assert groups(read()) == PAIRS
+
+
+def test_fellow_eyes_join_the_eyes_that_were_given_as_patients():
+    write_table({"eye id": lambda i: i // 2, "fellow eye id": lambda i: i // 2 ^ 1})
+    fours = [[*range(i, i + 4)] for i in range(0, COUNT, 4)]
+    assert groups(read()) == groups(read("--patient-column 'eye id'")) == fours
+
+
+def test_fellow_eyes_that_cannot_be_found_are_asked_about():
+    write_table({"fellow eye id": lambda i: f"elsewhere{i}"})
+    assert groups(read(*offers(refusal()))) == SINGLES
+
+
+@pytest.mark.parametrize("blank", ["", "NA", "not recorded"])
+def test_rows_with_no_patient_id_need_leave(blank):
+    write_table({"patient": lambda i: f"p{i // 2}" if i >= 20 else blank})
+    assert "20 of 24 rows have no id" in refusal()
+    assert groups(read(*offers(refusal()))) == SINGLES[:20] + PAIRS[10:]
+
+
+def test_predicting_needs_no_answer():
+    write_table({"MRN": lambda i: i // 2 if i < 20 else ""})
+    assert len({entry.patient for entry in read_listing(Dataset(source="t.csv"), labelled=False).entries}) == 14
+    write_table({"who": lambda i: i // 2})
+    assert "--patient-column who" in read_listing(Dataset(source="t.csv"), labelled=False).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "eyes"),
+    [
+        ("{p}_{e}.png", ("left", "right")),
+        ("img/{p}-{e}-2.png", ("OD", "OS")),
+        ("P{p}{e}.png", "LR"),
+        ("{e}_{p}.png", "lr"),
+        ("scan_{e}_{p}.png", ("OD", "OS")),
+        ("Patient {p}/{e}.png", "ab"),
+    ],
+)
+def test_names_that_plainly_give_the_patient_are_used(name, eyes):
+    write_table({"image": lambda i: name.format(p=i // 2, e=eyes[i % 2]) if i < 23 else "odd.png"})
+    assert groups(read()) == PAIRS[:11] + SINGLES[22:]
+    assert groups(read(*offers(read().notes[0]))) == SINGLES
+
+
+def test_shards_keep_their_layout_whatever_the_names_say():
+    write_table({"image": lambda i: f"{i // 2}_{'LR'[i % 2]}.png"})
+    listing = read_any_listing(Dataset(source="t.csv"), labelled=False)
+    assert {entry.patient for entry in listing.entries} == {""}
+    assert groups(read(*offers(listing.notes[0]))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("p{p}/{e}.png", "ab"),
+        ("x{p}_{e}.png", "12"),
+        ("p{p}/{e}/scan.png", ("2019", "2020")),
+        ("{p}{e}.png", "ab"),
+        ("Smith_{letter}_{e}.png", "12"),
+    ],
+)
+def test_paths_that_may_give_the_patient_are_asked_about(name, parts):
+    write_table({"image": lambda i: name.format(p=i // 2, letter="ABCDEFGHIJKM"[i // 2], e=parts[i % 2])})
+    use, ignore = offers(refusal())
+    assert (groups(read(use)), groups(read(ignore))) == (PAIRS, SINGLES)
+
+
+def test_a_visit_in_the_name_is_not_taken_for_a_patient():
+    write_table({"image": lambda i: f"p{i // 4}_v{i // 2 % 2}_{'LR'[i % 2]}.png"})
+    assert len(groups(read(offers(refusal())[0]))) == 6
+
+
+@pytest.mark.parametrize("name", ["{c}/{i}.png", "{c}/{c}_{i}.png", "{c}/image ({i}).png", "{c}/IMG_{i:04}.png"])
+@pytest.mark.parametrize("classes", [("dr", "normal"), ("amd", "dr", "rd", "rp", "rvo")])
+def test_numbered_files_in_class_folders_are_no_patients(name, classes):
+    touch("d/" + name.format(c=label, i=i) for label in classes for i in range(8))
+    cohort = read(source="d")
+    assert (len(cohort.examples), cohort.patients(range(16)), cohort.notes) == (8 * len(classes), set(), [])
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda i: f"{310_500_000_000 + i // 2 * 400_000:.5E}",
+        lambda i: f"3,1{i // 2:02}E+11",
+        lambda i: 310_500_000_000 + i // 2 * 1_000_000,
+        lambda i: f"11010119900307{i // 4}000",
+    ],
+)
+@pytest.mark.parametrize("column", ["patient", "MRN"])
+def test_ids_that_have_lost_digits_are_refused(cell, column):
+    write_table({column: cell})
+    assert "lost digits" in refusal()
+
+
+@pytest.mark.parametrize(
+    "cell", [lambda i: 310_500_000_000 + i // 2, lambda i: f"{i // 2:.6e}", lambda i: f"{i // 2}E5"]
+)
+def test_ids_that_are_whole_are_read(cell):
+    write_table({"patient": cell})
+    assert groups(read()) == PAIRS
+
+
+def test_a_workbooks_number_keeps_15_digits():
+    def save(first_id):
+        book = openpyxl.Workbook()
+        book.active.append(["image", "label", "patient"])
+        for i in range(COUNT):
+            book.active.append([f"e{i:02}.png", i // 2 % 2, first_id + i // 2])
+        book.save("t.xlsx")
+
+    write_table({})
+    save(10**14)
+    assert groups(read(source="t.xlsx")) == PAIRS
+    save(11 * 10**16)
+    assert "lost digits" in refusal(source="t.xlsx")
+
+
+def test_image_ids_are_found_without_their_zeros_but_not_without_their_digits():
+    touch(["007.png", "012.png", "310512345678.png"])
+    Path("t.csv").write_text("image,label\n7,0\n12.0,1\n")
+    assert [Path(example.image.path).name for example in read().examples] == ["007.png", "012.png"]
+    Path("t.csv").write_text("image,label\n7,0\n12,1\n3.10512E+11,1\n")
+    assert "row 4: image has ids such as 3.10512E+11" in refusal("--allow missing")
