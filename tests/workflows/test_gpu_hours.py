@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from in_process import module_without_workers  # noqa: F401
+from in_process import module_without_workers, without_rendering  # noqa: F401
 from support import CLASSES, ROOT, SMALL, predictions, status, uwfmil, wait_for, write_encoder
 
 from uwfmil.cluster import meter
@@ -79,7 +79,7 @@ def test_every_attempt_counts_while_it_runs_and_however_it_ends(monkeypatch):
     assert len(list((ledger.folder / meter.FOLDER).iterdir())) == 2
 
 
-def test_status_and_the_report_give_the_hours(cohort, encoder, without_umap):
+def test_status_and_the_report_give_the_hours(cohort, encoder, without_rendering):  # noqa: F811
     uwfmil("sweep", "--data", cohort, *CLASSES, *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2", "--no-report")
     assert "GPU hours" not in uwfmil("status").out
     (folder := Path("runs/sweep/state", meter.FOLDER)).mkdir()
@@ -114,8 +114,8 @@ def test_tokens_cross_the_network_once_while_the_node_has_room(dtype, monkeypatc
     read("b"), read("a")
     monkeypatch.setattr(node_copy, "LEFT_FREE", 1)
     for name in "cabcab":
-        tokens, places = read(name)
-        assert torch.equal(tokens, bags[name][0]) and (places == bags[name][1]).all()
+        tokens, positions = read(name)
+        assert torch.equal(tokens, bags[name][0]) and (positions == bags[name][1]).all()
     assert reads == list("bacc")
 
 
@@ -127,6 +127,7 @@ def test_tokens_are_never_copied_into_memory(monkeypatch, capsys):
 
 def test_a_small_cohort_is_encoded_in_even_pieces_on_a_cpu_with_the_same_result(cohort, encoder):
     flags = "sweep", "--data", cohort, *CLASSES, *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2", "--no-report"
+    flags += ("--recipe=strong",)
     uwfmil(*flags, "--set=images.size=812", "--out=pieces")
     uwfmil(*flags, "--set=images.size=812", "--set=sweep.chunk=32", "--out=whole")
     assert [status(out)["stages"]["encode"]["done"] for out in ("pieces", "whole")] == [3, 1]
