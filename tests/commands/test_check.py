@@ -2,13 +2,11 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 from support import CLASSES, SMALL, status, uwfmil
 
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv
-from uwfmil.imaging import repeats
 
 PAIRS = [(1610, 1614), (1613, 1688), (1644, 1645), (1691, 1692), (1699, 1700), (1704, 1705), (1714, 1715)]
 
@@ -79,11 +77,3 @@ def test_the_tumour_sets_repeats_are_found_and_can_be_kept_together(real_data):
     assert sum(map(len, groups)) < 30
     assert all(len({name.partition("/")[0] for name in group}) == 1 for group in loose["duplicates"])
     assert ["both sides" in " ".join(found["notes"]) for found in (loose, grouped)] == [True, False]
-
-
-def test_pairs_are_found_across_blocks(monkeypatch):
-    monkeypatch.setattr(repeats, "BLOCK", 4)
-    signatures = np.random.default_rng(0).integers(-50, 50, (11, repeats.SIGNATURE)).astype(np.int8)
-    signatures[[2, 9]], signatures[10] = signatures[1], signatures[5]
-    assert sorted(repeats.similar_pairs(signatures)) == [(1, 2), (1, 9), (2, 9), (5, 10)]
-    assert repeats.components(5, [(3, 4), (1, 4), (0, 2)]) == [0, 1, 0, 1, 1]

@@ -23,8 +23,7 @@ from uwfmil.features.store import ArrayStore
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.resize import resize_grey
-from uwfmil.imaging.settings import Images, Tiles
-from uwfmil.imaging.tiles import cut, offsets
+from uwfmil.imaging.settings import Images
 from uwfmil.migrations.cache_layout import entry_file
 
 RGB = np.array(draw_eye(0, size=(320, 256))) * np.array([1, 1, 0], np.uint8)
@@ -35,8 +34,9 @@ def deep(values, bits=16):
     return np.rint(values / 255 * (2**bits - 1)).astype(np.uint16)
 
 
-def coded(meaning):
+def coded(meaning, code=""):
     item = pydicom.Dataset()
+    item.CodeValue = code
     item.CodeMeaning = meaning
     return item
 
@@ -62,12 +62,24 @@ def pages(path, *each):
             tiff.write(values, metadata=None, **options)
 
 
+def bare_dicom(path):
+    write_dicom(path, RGB)
+    dataset = pydicom.dcmread(path)
+    dataset.preamble = None
+    del dataset.file_meta
+    dataset.save_as(path, implicit_vr=True, little_endian=True)
+    assert b"DICM" not in path.read_bytes()[:200]
+
+
 VARYING = np.dstack([GREY, np.where(GREY > 0, 255, 0).astype(np.uint8)])
 EXACT = {
     "tiff with a thumbnail first": lambda p: pages(p, (GREY[::8, ::8], {"subfiletype": 1}), (GREY, {})),
     "tiff with an unmarked thumbnail": lambda p: pages(p, (RGB[::5, ::5], {}), (RGB, {})),
     "tiff pyramid": lambda p: pages(p, (GREY, {"subifds": 1}), (GREY[::2, ::2], {"subfiletype": 1})),
     "tiff whose alpha varies": lambda p: Image.fromarray(VARYING).save(p, "TIFF"),
+    "bmp": lambda p: Image.fromarray(RGB).save(p, "BMP"),
+    "webp": lambda p: Image.fromarray(RGB).save(p, "WEBP", lossless=True),
+    "dicom with no preamble": bare_dicom,
     "grey png": lambda p: Image.fromarray(GREY).save(p, "PNG"),
     "png with alpha": lambda p: Image.fromarray(RGB).convert("RGBA").save(p, "PNG"),
     "16-bit grey png": lambda p: Image.fromarray(deep(GREY)).save(p, "PNG"),
@@ -189,18 +201,6 @@ def test_our_resize_is_pillows_in_floating_point(size):
     assert np.abs(resize_grey(GREY, *size) - expected).max() < 0.501
 
 
-def test_the_papers_grid_and_others():
-    assert offsets(1024, Tiles()) == [0, 196, 392, 588, 784]
-    assert offsets(1024, Tiles(cover=True)) == [0, 160, 320, 480, 640, 800]
-    assert len(offsets(4000, Tiles(cover=False))) == 20
-    image = np.zeros((1, 420, 616), np.uint8)
-    image[0, 230:, 430:] = 200
-    tiles, layout = cut(image, Tiles(max_black=0.9))
-    assert (layout.coords.tolist(), layout.positions.tolist()) == ([[392, 196]], [[2, 1]])
-    assert (tiles[0] == image[:, 196:, 392:]).all()
-    assert [tile.shape for tile in cut(image[:, :100, :224], Tiles(max_black=0))[0]] == [(1, 224, 224)]
-
-
 def test_geometry_and_colour_settings():
     framed = np.zeros((400, 600, 3), np.uint8)
     framed[100:300, 200:300] = RGB[30:230, 110:210] | 32
@@ -236,3 +236,167 @@ def test_what_an_older_decoder_cached_is_not_trusted():
         write_arrays(entry_file(store.folder, hash_file(name)), {"signature": np.zeros(1)}, {"facts": {"width": 40}})
     assert inspect_image("a.tif", Images(), store).facts["width"] == 320
     assert "angiography" in inspect_image("a.dcm", Images(), store).facts["rejected"]
+
+
+def cached_by_an_older_decoder(name):
+    """A store with a stand-in for this file's canvas, under the hash that earlier releases knew it by."""
+    store = ArrayStore(Path("cache"))
+    with store.writing() as keep:
+        keep(hash_file(name), {"signature": np.zeros(1)}, {"facts": {"width": -1, "burned_in": False}})
+    return store
+
+
+def is_taken_from_the_old_cache(name):
+    return inspect_image(name, Images(size=224), cached_by_an_older_decoder(name)).facts.get("width") == -1
+
+
+@pytest.mark.parametrize("form", ["jpeg", "grey png", "16-bit rgb png", "lzw tiff", "dicom", "jpeg dicom", "rle dicom"])
+def test_files_that_decode_as_they_did_keep_their_cache(form):
+    (EXACT | ROUNDED)[form](Path("image"))
+    assert is_taken_from_the_old_cache("image")
+
+
+@pytest.mark.parametrize("name", ["a.jfif", "a.png", "a.tif", "a.dcm", "a"])
+def test_content_wins_over_a_suffix(name):
+    Path("a.jpg").write_bytes(jpeg_bytes())
+    Path(name).write_bytes(jpeg_bytes())
+    assert (canvas(name) == canvas("a.jpg")).all()
+
+
+def as_jpeg(pixels, **options):
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=100, **options)
+    return buffer.getvalue()
+
+
+def with_first_segment(jpeg, segment=b""):
+    """In place of its JFIF marker."""
+    assert jpeg[6:10] == b"JFIF"
+    return jpeg[:2] + segment + jpeg[20:]
+
+
+def adobe(transform):
+    return b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0" + bytes([transform])
+
+
+UNCONVERTED = io.BytesIO()
+Image.frombytes("YCbCr", (320, 256), RGB.tobytes()).save(UNCONVERTED, "JPEG", quality=100, subsampling=0)
+BASELINE = uid.JPEGBaseline8Bit
+J2K = imagecodecs.jpeg2k_encode(RGB, level=0, codecformat="j2k", mct=True)
+GREY_TAGS = {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2"}
+MISLEADING = {
+    "planar": (BASELINE, jpeg_bytes(), {"PlanarConfiguration": 1}),
+    "rows and columns swapped": (BASELINE, jpeg_bytes(), {"Rows": 320, "Columns": 256}),
+    "too few rows": (BASELINE, jpeg_bytes(), {"Rows": 100}),
+    "16 bits": (BASELINE, jpeg_bytes(), {"BitsAllocated": 16, "BitsStored": 12, "HighBit": 11}),
+    "signed": (BASELINE, jpeg_bytes(), {"PixelRepresentation": 1}),
+    "colour tagged as grey": (BASELINE, jpeg_bytes(), GREY_TAGS),
+    "grey tagged as colour": (BASELINE, as_jpeg(GREY), {}),
+    "ycbcr tagged as jpeg 2000's": (BASELINE, jpeg_bytes(), {"PhotometricInterpretation": "YBR_ICT"}),
+    "subsampled, tagged as rgb": (BASELINE, with_first_segment(as_jpeg(RGB)), {"PhotometricInterpretation": "RGB"}),
+    "adobe's ycbcr": (BASELINE, with_first_segment(jpeg_bytes(), adobe(1)), {"PhotometricInterpretation": "RGB"}),
+    "adobe's rgb": (BASELINE, with_first_segment(UNCONVERTED.getvalue(), adobe(0)), {}),
+    "jpeg 2000 tagged as ycbcr": (uid.JPEG2000Lossless, J2K, {}),
+    "planar jpeg 2000": (uid.JPEG2000Lossless, J2K, {"PlanarConfiguration": 1, "PhotometricInterpretation": "RGB"}),
+    "jpeg 2000 tagged as jpeg": (BASELINE, J2K, {}),
+}
+
+
+@pytest.mark.parametrize("form", MISLEADING)
+@pytest.mark.parametrize("plugin", ["pylibjpeg", "pillow"])
+def test_a_compressed_stream_wins_over_its_tags(form, plugin, monkeypatch):
+    for decoder in map(get_decoder, (BASELINE, uid.JPEG2000, uid.JPEG2000Lossless)):
+        monkeypatch.setattr(decoder, "_available", {plugin: decoder._available[plugin]})
+    syntax, frame, tags = MISLEADING[form]
+    write_dicom("a.dcm", RGB, "YBR_FULL", syntax=syntax, frame=frame)
+    dataset = pydicom.dcmread("a.dcm")
+    dataset.update(tags)
+    dataset.save_as("a.dcm")
+    expected = GREY[None] if form == "grey tagged as colour" else RGB.transpose(2, 0, 1)
+    assert np.abs(canvas("a.dcm", size="native", colour="rgb") - expected).mean() < 1.5
+    assert not is_taken_from_the_old_cache("a.dcm")
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"AcquisitionDeviceTypeCodeSequence": [coded("Spaltlampe", "397247004")]},
+        {"AcquisitionDeviceTypeCodeSequence": [coded("", "R-1021B")]},
+        {"AcquisitionDeviceTypeCodeSequence": [coded("Specular Microscope", "99")]},
+        {"AnatomicRegionSequence": [coded("Hornhaut", "28726007")]},
+        {"BodyPartExamined": "EYELID"},
+        *({"SeriesDescription": text} for text in ("Slit-lamp OD", "External", "External eye", "Anterior segment")),
+    ],
+)
+def test_photographs_of_the_front_of_the_eye_are_set_aside(tags):
+    write_dicom("a.dcm", RGB, **tags)
+    facts = inspect_image("a.dcm", Images(), cached_by_an_older_decoder("a.dcm")).facts
+    assert facts["rejected"].startswith("set aside")
+    assert canvas("a.dcm", all_modalities=True).shape == (1, 224, 224)
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"AcquisitionDeviceTypeCodeSequence": [coded("Fundus Camera", "409898007")]},
+        {"AcquisitionDeviceTypeCodeSequence": [coded("Scanning Laser Ophthalmoscope", "392001008")]},
+        {"AnatomicRegionSequence": [coded("Retina", "5665001")], "BodyPartExamined": "EYE"},
+        {"ProtocolName": "Fundus and anterior segment", "SeriesDescription": "External referral"},
+    ],
+)
+def test_fundus_photographs_that_name_their_instrument_are_kept(tags):
+    write_dicom("a.dcm", RGB, **tags)
+    assert canvas("a.dcm").shape == (1, 224, 224)
+
+
+ALPHA = np.full(GREY.shape, 255, np.uint8)
+ALPHA[:, :100] = 0
+ALPHA[:, 100:130] = 102
+CUT_OUT = np.where(ALPHA > 0, 255, 0)
+PREMULTIPLIED = np.rint(RGB * (ALPHA[..., None] / 255)).astype(np.uint8)
+
+
+def keyed(path, mode):
+    """Level 255, which the picture lacks, is the transparent one."""
+    image = Image.fromarray(np.where(ALPHA > 0, GREY, 255).astype(np.uint8)).convert(mode)
+    image.save(path, "PNG", transparency=(255, 255, 255) if mode == "RGB" else 255)
+
+
+def deep_keyed(path):
+    Image.fromarray(deep(np.where(ALPHA > 0, GREY, 255))).save(path, "PNG", transparency=65535)
+
+
+RGBA = np.dstack([RGB, ALPHA])
+LA = np.dstack([GREY, ALPHA])
+TRANSPARENT = {
+    "rgba png": (ALPHA, lambda p: Image.fromarray(RGBA).save(p, "PNG")),
+    "la png": (ALPHA, lambda p: Image.fromarray(LA).save(p, "PNG")),
+    "16-bit rgba png": (ALPHA, lambda p: p.write_bytes(imagecodecs.png_encode(deep(RGBA)))),
+    "16-bit la png": (ALPHA, lambda p: p.write_bytes(imagecodecs.png_encode(deep(LA)))),
+    "palette png": (CUT_OUT, lambda p: keyed(p, "P")),
+    "keyed grey png": (CUT_OUT, lambda p: keyed(p, "L")),
+    "keyed rgb png": (CUT_OUT, lambda p: keyed(p, "RGB")),
+    "keyed 16-bit png": (CUT_OUT, deep_keyed),
+    "rgba tiff": (ALPHA, lambda p: Image.fromarray(RGBA).save(p, "TIFF")),
+    "la tiff": (ALPHA, lambda p: Image.fromarray(LA).save(p, "TIFF")),
+    "16-bit rgba tiff": (ALPHA, lambda p: tifffile.imwrite(p, deep(RGBA))),
+    "planar rgba tiff": (
+        ALPHA,
+        lambda p: tifffile.imwrite(p, RGBA.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"),
+    ),
+    "premultiplied tiff": (
+        ALPHA,
+        lambda p: tifffile.imwrite(p, np.dstack([PREMULTIPLIED, ALPHA]), extrasamples=["assocalpha"]),
+    ),
+}
+
+
+@pytest.mark.parametrize("form", TRANSPARENT)
+def test_what_is_transparent_is_black(form):
+    alpha, write = TRANSPARENT[form]
+    write(Path("image"))
+    found = canvas("image", size="native")[0]
+    assert GREY[:, :100].mean() > 20
+    assert not found[:, :100].any()
+    assert np.abs(found - GREY * (alpha / 255)).max() < 1.5
+    assert not is_taken_from_the_old_cache("image")

@@ -1,35 +1,45 @@
-"""Shares of a fold's labelled patients, for learning curves. Each holds all the smaller ones."""
+"""Shares of a fold's labelled patients, for learning curves. Each share holds all the smaller ones."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from uwfmil.cohort.audit import Audit
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.core.iterables import grouped
 from uwfmil.core.keys import key_of
-from uwfmil.imaging.repeats import members
 
-FEWEST_PATIENTS = 2
+MIN_PATIENTS = 2
 
 
 def fitted_rows(cohort: Cohort, audit: Audit, fold: int, seed: int, fraction: float) -> tuple[list[int], list[int]]:
-    """A run's training and validation rows. Both shrink, since a validation label costs as much as any."""
-    parts, salt = audit.folds[fold], (cohort.spec.split_seed, seed, fold)
-    if fraction == 1:
-        return parts["train"], parts["val"]
-    train, val = (_share(cohort, parts[part], audit.groups, fraction, salt) for part in ("train", "val"))
+    """A run's training and validation examples. Both shrink, since a validation label costs as much as any."""
+    train = audit.folds[fold]["train"]
+    val = audit.folds[fold]["val"]
+    if fraction < 1:
+        salt = (cohort.spec.split_seed, seed, fold)
+        train = _subset(cohort, train, audit.groups, fraction, salt)
+        val = _subset(cohort, val, audit.groups, fraction, salt)
     return train, val
 
 
-def _share(cohort: Cohort, rows: Sequence[int], roots: Sequence[int], fraction: float, salt: object) -> list[int]:
+def _subset(cohort: Cohort, rows: Sequence[int], group_of: Sequence[int], fraction: float, salt: object) -> list[int]:
     """The first of each stratum's patients in a fixed order, and always one, so that no class is lost."""
     strata = dict(zip(rows, cohort.target.strata(cohort.labels(rows)), strict=True))
-    sizes = Counter(stratum for each in strata.values() for stratum in each)
-    patients = [[rows[place] for place in group] for group in members([roots[row] for row in rows])]
-    patients.sort(key=lambda own: key_of(salt, min(cohort.examples[row].order for row in own)))
-    queues: dict[int, list[list[int]]] = {}
-    for own in patients:
-        rarest = min((stratum for row in own for stratum in strata[row]), key=lambda each: (sizes[each], each))
-        queues.setdefault(rarest, []).append(own)
-    least = 1 if len(queues) >= FEWEST_PATIENTS else FEWEST_PATIENTS
-    kept = (own for queue in queues.values() for own in queue[: max(least, round(fraction * len(queue)))])
-    return sorted(row for own in kept for row in own)
+    stratum_sizes = Counter(stratum for row in rows for stratum in strata[row])
+
+    def shuffled_rank(patient_rows: list[int]) -> str:
+        return key_of(salt, min(cohort.examples[row].order for row in patient_rows))
+
+    def rarest_stratum(patient_rows: list[int]) -> int:
+        patient_strata = [stratum for row in patient_rows for stratum in strata[row]]
+        return min(patient_strata, key=lambda stratum: (stratum_sizes[stratum], stratum))
+
+    patients = sorted(grouped((group_of[row], row) for row in rows).values(), key=shuffled_rank)
+    by_stratum = grouped((rarest_stratum(patient_rows), patient_rows) for patient_rows in patients)
+    min_each = 1 if len(by_stratum) >= MIN_PATIENTS else MIN_PATIENTS
+    kept = []
+    for stratum_patients in by_stratum.values():
+        count = max(min_each, round(fraction * len(stratum_patients)))
+        for patient_rows in stratum_patients[:count]:
+            kept += patient_rows
+    return sorted(kept)

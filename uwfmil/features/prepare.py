@@ -1,4 +1,4 @@
-"""Decodes each image once."""
+"""Decodes each image once, keeps its canvas in the cache, and lists what was found."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,67 +16,89 @@ from uwfmil.imaging.pixels import content_hash, is_dicom, unreadable_source
 from uwfmil.imaging.reasons import Rejected
 from uwfmil.imaging.repeats import SIGNATURE
 from uwfmil.imaging.settings import Images
+from uwfmil.migrations.prepared_images import dicom_header_was_checked
 
 
 class Inspected(NamedTuple):
-    facts: Json  # sha256, and either `rejected` or what the canvas says of itself
+    """What is known of one image file once it has been read."""
+
+    facts: Json  # path, stamp and sha256; and either `rejected` with the reason, or the canvas's facts
     signature: Array
 
 
 class Manifest(NamedTuple):
+    """The facts and signatures of many images, in one order."""
+
     facts: list[Json]
-    signatures: Array
+    signatures: Array  # [images, SIGNATURE]
 
     @classmethod
     def of(cls, images: Iterable[Inspected]) -> "Manifest":
-        found = list(images)
-        signatures = np.array([image.signature for image in found], np.int8).reshape(-1, SIGNATURE)
-        return cls([image.facts for image in found], signatures)
+        facts = []
+        signatures = []
+        for image in images:
+            facts.append(image.facts)
+            signatures.append(image.signature)
+        return cls(facts, np.array(signatures, np.int8).reshape(-1, SIGNATURE))
 
     def write(self, path: Path) -> None:
         write_arrays(path, {"signatures": self.signatures}, {"facts": self.facts})
 
     @classmethod
     def read(cls, paths: Sequence[Path]) -> "Manifest":
-        parts = [read_arrays(path) for path in paths]
-        signatures = [arrays["signatures"] for arrays, _ in parts] or [np.zeros((0, SIGNATURE), np.int8)]
-        return cls([fact for _, about in parts for fact in about["facts"]], np.concatenate(signatures))
+        """Several files, joined."""
+        facts = []
+        signatures = [np.zeros((0, SIGNATURE), np.int8)]
+        for path in paths:
+            arrays, about = read_arrays(path)
+            facts += about["facts"]
+            signatures.append(arrays["signatures"])
+        return cls(facts, np.concatenate(signatures))
 
 
 def read_facts(paths: Sequence[Path]) -> list[Json]:
-    return [fact for path in paths for fact in read_arrays(path, ())[1]["facts"]]
+    """Of several manifests, without reading their signatures."""
+    facts = []
+    for path in paths:
+        _, about = read_arrays(path, ())
+        facts += about["facts"]
+    return facts
 
 
-def inspect_image(source: str, how: Images, store: ArrayStore | None = None, keep: Keep | None = None) -> Inspected:
-    """The canvas is looked for on the store, and a new one is given to `keep`."""
+def inspect_image(
+    source: str, settings: Images, store: ArrayStore | None = None, keep: Keep | None = None
+) -> Inspected:
+    """The canvas is looked for in `store` first, and a new one is given to `keep`."""
     try:
         stamp = stamp_of(source)
-        known = {"path": source, "stamp": stamp, "sha256": content_hash(Path(source))}
-        if store and (found := _on_store(store, known)):
-            return found
+        file_facts = {"path": source, "stamp": stamp, "sha256": content_hash(Path(source))}
+        cached = _from_store(store, file_facts) if store else None
+        if cached:
+            return cached
         try:
-            canvas = load_canvas(Path(source), how)
+            canvas = load_canvas(Path(source), settings)
         except Rejected as reason:
-            return Inspected({**known, "rejected": str(reason)}, np.zeros(SIGNATURE, np.int8))
-        changed = stamp_of(source) != stamp
+            return Inspected({**file_facts, "rejected": str(reason)}, np.zeros(SIGNATURE, np.int8))
+        has_changed = stamp_of(source) != stamp
     except OSError as error:
         raise unreadable_source(error) from None
-    if changed:  # its pixels would be stored under the hash of other bytes
+    if has_changed:  # its pixels would be stored under the hash of other bytes
         raise WorkError("An image changed while it was being read; run the command again once copying has ended.")
     if keep:
-        keep(known["sha256"], {"pixels": canvas.pixels, "signature": canvas.signature}, {"facts": canvas.facts})
-    return Inspected({**canvas.facts, **known}, canvas.signature)
+        keep(file_facts["sha256"], {"pixels": canvas.pixels, "signature": canvas.signature}, {"facts": canvas.facts})
+    return Inspected({**canvas.facts, **file_facts}, canvas.signature)
 
 
-def _on_store(store: ArrayStore, known: Json) -> Inspected | None:
+def _from_store(store: ArrayStore, file_facts: Json) -> Inspected | None:
     try:
-        arrays, about = store.read(known["sha256"])
+        arrays, about = store.read(file_facts["sha256"])
     except DamagedFile:
         return None
-    # The first release kept DICOM files of other modalities, and did not note burned-in text.
-    is_current = "burned_in" in about["facts"] or not is_dicom(Path(known["path"]))
-    return Inspected({**about["facts"], **known}, arrays["signature"]) if is_current else None
+    if not dicom_header_was_checked(about["facts"]) and is_dicom(Path(file_facts["path"])):
+        return None
+    return Inspected({**about["facts"], **file_facts}, arrays["signature"])
 
 
 def read_pixels(store: ArrayStore, sha256: str) -> Array:
-    return store.read(sha256, ("pixels",))[0]["pixels"]
+    arrays, _ = store.read(sha256, ("pixels",))
+    return arrays["pixels"]

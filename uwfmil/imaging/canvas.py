@@ -1,4 +1,4 @@
-"""An image file to the canvas that is cut into tiles, and the facts that checks need about it."""
+"""Turns an image file into the canvas that is cut into tiles, with the facts that checks need about it."""
 
 import hashlib
 from pathlib import Path
@@ -17,11 +17,15 @@ from uwfmil.imaging.settings import Images
 
 BLACK = 10  # this grey level or less is frame, not retina
 
+Box = tuple[int, int, int, int]  # left, top, right and bottom
+
 
 class Canvas(NamedTuple):
+    """An image at the size and in the colours that the settings ask for."""
+
     pixels: Array  # [channels, height, width], uint8
-    signature: Array
-    facts: Json  # width and height of the original; box, the part of it on the canvas; black; digest
+    signature: Array  # by which repeats are found
+    facts: Json  # see `load_canvas`
 
     @property
     def is_shareable(self) -> bool:
@@ -29,57 +33,86 @@ class Canvas(NamedTuple):
         return not self.facts.get("burned_in")
 
 
-def load_canvas(path: Path, how: Images) -> Canvas:
+def load_canvas(path: Path, settings: Images) -> Canvas:
     # A crop is enlarged afterwards, so it needs every pixel of the original.
-    reducible = how.colour == "grey" and how.size != "native" and not how.crop_to_retina
-    image, size, burned_in = open_picture(path, how, int(how.size) if reducible else None)
-    box = _retina_box(image) if how.crop_to_retina else (0, 0, *size)
-    if how.crop_to_retina:
+    grey_at = None
+    if settings.colour == "grey" and settings.size != "native" and not settings.crop_to_retina:
+        grey_at = settings.size
+    image, (width, height), burned_in = open_picture(path, settings, grey_at)
+
+    box = (0, 0, width, height)
+    if settings.crop_to_retina:
+        box = _retina_box(image)
         image = image.crop(box)
-    target = _canvas_size(box[2] - box[0], box[3] - box[1], how)
-    if how.colour == "grey" and how.fast_decode:
+
+    size = _canvas_size(box, settings)
+    if settings.colour == "grey" and settings.fast_decode:
         # Grey before the resize, which then has a third of the work.
-        image = Image.fromarray(resize_grey(np.asarray(image if image.mode == "L" else image.convert("L")), *target))
+        image = Image.fromarray(resize_grey(np.asarray(_grey(image)), *size))
     else:
-        image = image.resize(target, Image.Resampling.BILINEAR)
-    grey = image if image.mode == "L" else image.convert("L")
+        image = image.resize(size, Image.Resampling.BILINEAR)
+
+    grey = _grey(image)
     thumbnail = np.asarray(grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=1))
     if thumbnail.max() <= BLACK or np.ptp(thumbnail) <= 2:
-        raise Rejected(Why.BLANK, "black or one flat colour")
-    pixels = _channels(image, grey, how.colour)
+        raise _blank()
+
+    pixels = _channels(image, grey, settings.colour)
     facts = {
-        "width": size[0],
-        "height": size[1],
-        "box": list(box),
-        "black": float((thumbnail <= BLACK).mean()),
-        "digest": hashlib.sha256(pixels.data).hexdigest()[:24],
+        "width": width,  # of the original
+        "height": height,
+        "box": list(box),  # the part of the original that is on the canvas
+        "black": float((thumbnail <= BLACK).mean()),  # the share that is frame
+        "digest": hashlib.sha256(pixels.data).hexdigest()[:24],  # the same for exact copies in any format
     }
-    marked = {} if burned_in is None else {"burned_in": burned_in}
-    return Canvas(pixels, signature_of(thumbnail, BLACK), facts | marked)
+    if burned_in is not None:
+        facts["burned_in"] = burned_in
+    return Canvas(pixels, signature_of(thumbnail, BLACK), facts)
 
 
-def _canvas_size(width: int, height: int, how: Images) -> tuple[int, int]:
-    if how.size == "native":
+def _blank() -> Rejected:
+    return Rejected(Why.BLANK, "black or one flat colour")
+
+
+def _grey(image: Image.Image) -> Image.Image:
+    if image.mode == "L":
+        return image  # `convert` would copy it
+    return image.convert("L")
+
+
+def _canvas_size(box: Box, settings: Images) -> tuple[int, int]:
+    left, top, right, bottom = box
+    width = right - left
+    height = bottom - top
+    if settings.size == "native":
         return width, height
-    if not how.keep_aspect:
-        return how.size, how.size
-    scale = how.size / max(width, height)
+    if not settings.keep_aspect:
+        return settings.size, settings.size
+    scale = settings.size / max(width, height)
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def _retina_box(image: Image.Image) -> tuple[int, int, int, int]:
-    """The rows and columns that are over a tenth as full as the fullest, which ignores burned-in text."""
-    lit = np.asarray(image.convert("L")) > BLACK
+def _retina_box(image: Image.Image) -> Box:
+    lit = np.asarray(_grey(image)) > BLACK
     if not lit.any():
-        raise Rejected(Why.BLANK, "black or one flat colour")
-    columns, rows = (np.flatnonzero(full > full.max() / 10) for full in (lit.sum(axis=0), lit.sum(axis=1)))
-    return int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1
+        raise _blank()
+    left, right = _lit_span(lit.sum(axis=0))
+    top, bottom = _lit_span(lit.sum(axis=1))
+    return left, top, right, bottom
+
+
+def _lit_span(lit_counts: Array) -> tuple[int, int]:
+    """The rows or columns that are over a tenth as full as the fullest, which ignores burned-in text."""
+    full = np.flatnonzero(lit_counts > lit_counts.max() / 10)
+    return int(full[0]), int(full[-1]) + 1
 
 
 def _channels(image: Image.Image, grey: Image.Image, colour: str) -> Array:
     if colour == "grey":
         return np.asarray(grey)[None]
-    planes = np.array(image.convert("RGB")).transpose(2, 0, 1)
+    planes = np.array(image.convert("RGB")).transpose(2, 0, 1)  # [3, height, width]
     if colour == "red-green":
         planes[2] = 0
-    return np.ascontiguousarray(planes[1:2] if colour == "green" else planes)
+    elif colour == "green":
+        planes = planes[1:2]
+    return np.ascontiguousarray(planes)

@@ -1,4 +1,4 @@
-"""An image's colours, with nothing of where they are."""
+"""A histogram of an image's colours, which says nothing of where they are."""
 
 from pathlib import Path
 
@@ -11,12 +11,14 @@ from uwfmil.imaging.settings import Decoding
 
 BINS = 32
 STEP = 0.02  # shares are rounded to this, so that a few small lesions of their own colour do not show
-HISTOGRAM = 3 * BINS
+HISTOGRAM = 3 * BINS  # its length
 
 
-def colour_histogram(path: Path, how: Decoding) -> Array:
-    """Cumulative, so that a forest can split on any level. It is of pixels, not of averages over them."""
-    sample = open_picture(path, how).image.resize((192, 192), Image.Resampling.NEAREST).convert("RGB")
-    counts = np.reshape(sample.histogram(), (3, BINS, -1)).sum(axis=2)
+def colour_histogram(path: Path, settings: Decoding) -> Array:
+    """Cumulative, so that a forest can split on any level."""
+    image = open_picture(path, settings).image
+    sample = image.resize((192, 192), Image.Resampling.NEAREST).convert("RGB")  # pixels, not averages of them
+    counts = np.reshape(sample.histogram(), (3, BINS, -1)).sum(axis=2)  # [channels, bins]
     shares = counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)
-    return np.round(shares.clip(STEP, 1 - STEP) / STEP).ravel()  # lesions lie in the tails
+    without_tails = shares.clip(STEP, 1 - STEP)  # lesions lie there
+    return np.round(without_tails / STEP).ravel()

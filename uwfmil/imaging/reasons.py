@@ -1,4 +1,4 @@
-"""Why an image is left out. A reason is ours alone, so it holds nothing from the file."""
+"""Why an image is left out. A reason is in our own words, and quotes nothing from the file."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from uwfmil.core.errors import listed
 
 
 class Why(StrEnum):
-    """The values are stored, and must keep their spelling."""
+    """A kind of reason. The values are stored, and must keep their spelling."""
 
     MISSING = "missing"
     UNREADABLE = "unreadable"
@@ -25,13 +25,17 @@ class Why(StrEnum):
 
 
 class Reason(NamedTuple):
+    """Why one image is left out, and what the user can do about it."""
+
     why: Why
     detail: str
     remedy: str = ""
 
     def __str__(self) -> str:
         """The form that is stored, and that `read` undoes."""
-        return f"{self.summary}; {self.remedy}" if self.remedy else self.summary
+        if self.remedy:
+            return f"{self.summary}; {self.remedy}"
+        return self.summary
 
     @classmethod
     def read(cls, stored: str) -> "Reason":
@@ -45,7 +49,7 @@ class Reason(NamedTuple):
 
     @property
     def is_fault(self) -> bool:
-        """As against a sound image that is not wanted."""
+        """False for a sound image that is not wanted."""
         return self.why not in (Why.SET_ASIDE, Why.EXCLUDED, Why.DUPLICATE, Why.DROPPED, Why.REPEATED)
 
 
@@ -53,17 +57,21 @@ NO_FILE = Reason(Why.MISSING, "no such file")
 
 
 class Rejected(Exception):
+    """Raised for an image that cannot be used. The rest of its data set goes on without it."""
+
     def __init__(self, why: Why, detail: str, remedy: str = "") -> None:
         self.reason = Reason(why, detail, remedy)
         super().__init__(str(self.reason))
 
 
 def by_reason(stored: Iterable[str]) -> str:
+    """A count of each reason, for a message."""
     counts = Counter(Reason.read(text).summary for text in stored)
     return listed(f"{count:,} {summary}" for summary, count in counts.most_common())
 
 
 def too_many_rejected(stored: Sequence[str], total: int, limit: float) -> str | None:
+    """The message to refuse with, if more than the share `limit` of the images are faulty."""
     faults = [text for text in stored if Reason.read(text).is_fault]
     if len(faults) <= limit * total:
         return None

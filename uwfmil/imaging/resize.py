@@ -4,44 +4,57 @@ Pillow rounds to bytes between its two passes. On a dark retina that noise moves
 """
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from uwfmil.core.arrays import Array
 
-STRIP = 64  # rows that are made at a time, which keeps their floats in the cache
+STRIP_ROWS = 64  # that are made at a time, which keeps their floats in the CPU's cache
+
+
+class Strip(NamedTuple):
+    """Some rows of the result, and how they are made."""
+
+    rows: slice
+    source_rows: slice
+    weights: Any  # sparse [rows, source rows]
 
 
 @lru_cache(maxsize=16)
-def _weights(length: int, target: int) -> Any:
-    """A sparse [target, length] matrix with a triangle on each row."""
+def _weights(source_length: int, length: int) -> Any:
+    """A sparse [length, source_length] matrix with a triangle on each row."""
     from scipy import sparse
 
-    reach, centres = max(1.0, length / target), (np.arange(target)[:, None] + 0.5) * length / target
-    taps = np.floor(centres - reach).astype(int) + np.arange(int(2 * reach) + 2)
-    weights = np.maximum(0, 1 - np.abs(taps + 0.5 - centres) / reach) * ((taps >= 0) & (taps < length))
-    used = weights.nonzero()
-    values = (weights / weights.sum(axis=1, keepdims=True))[used].astype(np.float32)
-    return sparse.csr_array((values, (used[0], taps[used])), shape=(target, length))
+    radius = max(1.0, source_length / length)
+    centres = (np.arange(length)[:, None] + 0.5) * source_length / length
+    taps = np.floor(centres - radius).astype(int) + np.arange(int(2 * radius) + 2)  # [length, taps]: source indices
+    is_inside = (taps >= 0) & (taps < source_length)
+    weights = np.maximum(0, 1 - np.abs(taps + 0.5 - centres) / radius) * is_inside
+    weights /= weights.sum(axis=1, keepdims=True)
+    rows, columns = weights.nonzero()
+    values = weights[rows, columns].astype(np.float32)
+    return sparse.csr_array((values, (rows, taps[rows, columns])), shape=(length, source_length))
 
 
 @lru_cache(maxsize=16)
-def _strips(length: int, target: int) -> list[tuple[slice, slice, Any]]:
-    """For each strip: its rows, the source rows that it draws on, and the weights between them."""
+def _strips(source_height: int, height: int) -> list[Strip]:
     strips = []
-    for top in range(0, target, STRIP):
-        weights = _weights(length, target)[top : top + STRIP]
-        source = slice(weights.indices.min(), weights.indices.max() + 1)
-        strips.append((slice(top, top + STRIP), source, weights[:, source]))
+    for top in range(0, height, STRIP_ROWS):
+        rows = slice(top, top + STRIP_ROWS)
+        weights = _weights(source_height, height)[rows]
+        source_rows = slice(weights.indices.min(), weights.indices.max() + 1)
+        strips.append(Strip(rows, source_rows, weights[:, source_rows]))
     return strips
 
 
 def resize_grey(pixels: Array, width: int, height: int) -> Array:
     if pixels.shape == (height, width):
         return pixels
-    across, result = _weights(pixels.shape[1], width), np.empty((height, width), np.uint8)
-    for rows, source, down in _strips(pixels.shape[0], height):
-        strip = down @ pixels[source].astype(np.float32)
-        result[rows] = np.rint(across @ np.ascontiguousarray(strip.T)).T
+    source_height, source_width = pixels.shape
+    across = _weights(source_width, width)
+    result = np.empty((height, width), np.uint8)
+    for strip in _strips(source_height, height):
+        shortened = strip.weights @ pixels[strip.source_rows].astype(np.float32)  # [rows, source_width]
+        result[strip.rows] = np.rint(across @ np.ascontiguousarray(shortened.T)).T
     return result

@@ -11,30 +11,36 @@ from PIL import Image
 
 from uwfmil.core.arrays import Array
 from uwfmil.imaging.reasons import Rejected, Why
-from uwfmil.imaging.samples import check_size, depth_in_use, from_samples
+from uwfmil.imaging.samples import (
+    alpha_mask,
+    check_size,
+    depth_in_use,
+    from_samples,
+    on_black,
+    without_hidden_colour,
+)
 from uwfmil.imaging.settings import Decoding
 
 # tifffile's complaints name the file, and a file's name can be a patient's.
 logging.getLogger("tifffile").disabled = True
 
+PHOTOMETRICS = ("MINISBLACK", "MINISWHITE", "RGB", "PALETTE", "YCBCR")
+THUMBNAIL_OR_MASK = 0b101  # bits of NewSubfileType
 
-def read_tiff(path: Path, how: Decoding) -> tuple[Image.Image, int]:
-    """The picture, and its orientation."""
+
+def read_tiff(path: Path, settings: Decoding) -> tuple[Image.Image, int]:
+    """The picture, and its EXIF orientation."""
     with tifffile.TiffFile(path) as tiff:
         series = _picture_series(tiff)
         page = series.keyframe
         check_size(page.imagewidth, page.imagelength)
-        if page.photometric.name not in ("MINISBLACK", "MINISWHITE", "RGB", "PALETTE", "YCBCR"):
+        if page.photometric.name not in PHOTOMETRICS:
             raise Rejected(Why.UNSUPPORTED, f"{page.photometric.name} TIFF", "export it as RGB or grey")
-        samples = _colour_samples(series.asarray() if series.size > page.size else page.asarray(), page)
-        if page.photometric.name == "PALETTE":
-            samples, bits = page.colormap.T[samples], 16
-        elif page.bitspersample == 16:
-            bits = depth_in_use(samples, how, page.tags.valueof("MaxSampleValue"))
-        else:
-            bits = page.bitspersample
-        image = from_samples(samples, bits, invert=page.photometric.name == "MINISWHITE")
-        return image, int(page.tags.valueof("Orientation", 1))
+        has_several_pages = series.size > page.size
+        samples = series.asarray() if has_several_pages else page.asarray()
+        if samples.ndim == 3 and page.axes != "YXS":
+            samples = np.moveaxis(samples, 0, -1)  # to [height, width, channels]
+        return _picture(samples, page, settings), int(page.tags.valueof("Orientation", 1))
 
 
 def _area(series: Any) -> int:
@@ -44,31 +50,65 @@ def _area(series: Any) -> int:
 def _picture_series(tiff: Any) -> Any:
     """The largest, beside which only thumbnails and masks may lie. Some exports store red and green as two pages."""
     main, *others = sorted(tiff.series, key=lambda series: (-_area(series), series.keyframe.is_mask))
-    if main.size == main.keyframe.size and (tiff.imagej_metadata or {}).get("images", 1) > 1:
+    has_several_pages = main.size > main.keyframe.size
+    declared_pages = (tiff.imagej_metadata or {}).get("images", 1)
+    if declared_pages > 1 and not has_several_pages:
         raise Rejected(Why.UNREADABLE, "truncated or damaged")  # tifffile would give the pages that are left
-    rivals = [each for each in others if not each.keyframe.subfiletype & 0b101 and 4 * _area(each) > _area(main)]
-    if rivals or (main.size > main.keyframe.size and (main.axes != "CYX" or main.shape[0] > 3)):
+
+    unmarked = [series for series in others if not series.keyframe.subfiletype & THUMBNAIL_OR_MASK]
+    has_second_picture = any(4 * _area(series) > _area(main) for series in unmarked)
+    pages_are_channels = main.axes == "CYX" and main.shape[0] <= 3
+    if has_second_picture or (has_several_pages and not pages_are_channels):
         raise Rejected(Why.UNSUPPORTED, "a TIFF of several images", "export one image a file")
     return main
 
 
-def _has_alpha(page: Any) -> bool:
-    return any(extra != 0 for extra in page.extrasamples)
+def _picture(samples: Array, page: Any, settings: Decoding) -> Image.Image:
+    colours = _colour_samples(samples, page)
+    alpha_channel = _alpha_channel(page)
+    if alpha_channel is not None:
+        colours = without_hidden_colour(colours, samples[..., alpha_channel])
+
+    bits = page.bitspersample
+    if page.photometric.name == "PALETTE":
+        image = from_samples(page.colormap.T[colours], 16)
+    else:
+        if bits == 16:
+            bits = depth_in_use(colours, settings, page.tags.valueof("MaxSampleValue"))
+        image = from_samples(colours, bits, invert=page.photometric.name == "MINISWHITE")
+
+    is_premultiplied = tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples  # so already on black
+    if alpha_channel is None or is_premultiplied:
+        return image
+    return on_black(image, alpha_mask(samples[..., alpha_channel], bits))
+
+
+def _alpha_channel(page: Any) -> int | None:
+    first_extra = page.samplesperpixel - len(page.extrasamples)
+    for channel, meaning in enumerate(page.extrasamples, first_extra):
+        if meaning != tifffile.EXTRASAMPLE.UNSPECIFIED:
+            return channel
+    return None
 
 
 def _colour_samples(samples: Array, page: Any) -> Array:
-    if samples.ndim == 3 and page.axes != "YXS":
-        samples = np.moveaxis(samples, 0, -1)
+    if samples.ndim == 2:
+        return samples
     if page.photometric.name == "YCBCR" and page.compression.name != "JPEG":
-        return np.asarray(Image.merge("YCbCr", [Image.fromarray(samples[..., c]) for c in range(3)]).convert("RGB"))
-    # A second sample is the green laser, unless it is marked as alpha, or is as flat as an opaque one.
-    if samples.shape[2:] == (2,) and (_has_alpha(page) or samples[..., 1].min() == samples[..., 1].max() > 0):
-        return samples[..., 0]
-    return samples
+        planes = [Image.fromarray(samples[..., channel]) for channel in range(3)]
+        return np.asarray(Image.merge("YCbCr", planes).convert("RGB"))
+    if samples.shape[2] == 2:
+        # A second sample is the green laser, unless it is marked as alpha, or is as flat as an opaque one.
+        second = samples[..., 1]
+        if _alpha_channel(page) is not None or second.min() == second.max() > 0:
+            return samples[..., 0]
+    return samples[..., :3]
 
 
-def has_more_than_its_picture(path: Path) -> bool:
+def tiff_extras(path: Path) -> tuple[bool, bool]:
+    """Whether it has several pages, and whether its picture has alpha."""
     with suppress(Exception), tifffile.TiffFile(path) as tiff:  # a damaged one is rejected when it is decoded
-        first = tiff.pages.first
-        return len(tiff.pages) > 1 or bool(first.subifds) or (first.samplesperpixel == 2 and _has_alpha(first))
-    return False
+        if len(tiff.pages) == 1 and not tiff.pages.first.subifds:
+            return False, _alpha_channel(tiff.pages.first) is not None
+        return True, any(_alpha_channel(series.keyframe) is not None for series in tiff.series)
+    return False, False
