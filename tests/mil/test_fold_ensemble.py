@@ -129,6 +129,13 @@ def test_heads_that_differ_only_in_scale_are_made_one_though_their_folds_differ_
     np.testing.assert_allclose(combine_outputs(alignment.members, outputs, False), alignment.outputs, atol=0.02)
 
 
+def test_offsets_between_heads_do_not_stretch_the_common_scale():
+    rng = np.random.default_rng(0)
+    signal = rng.normal(size=(200, 1))
+    alignment = align_heads(folds_of([signal + offset for offset in (-8, -4, 0, 4, 8)], rng), False)
+    np.testing.assert_allclose(alignment.outputs, signal, atol=1e-3)
+
+
 def test_the_mean_of_heads_that_disagree_keeps_one_heads_spread():
     rng = np.random.default_rng(0)
     alignment = align_heads(folds_of(noisy_heads(rng, rng.normal(size=5000), noise=1), rng), False)

@@ -79,10 +79,11 @@ def align_heads(folds: Sequence[FoldOutputs], is_softmax: bool) -> Alignment:
                 wanted = pairs.other_outputs[own] * scales[partners] + shifts[partners]
                 scales[head], shifts[head] = _matching(pairs.outputs[own], wanted)
 
-    # The common scale can drift meanwhile. It is brought back to that of the heads' own outputs.
-    common_scale, common_shift = _matching(raw * scales[heads] + shifts[heads], raw)
-    scales = scales * common_scale
-    shifts = shifts * common_scale + common_shift
+    # The common scale is arbitrary so far. It becomes the average of the heads' own, so outputs keep their meaning.
+    average_scale = (1 / scales).mean(axis=0)
+    scales *= average_scale
+    shifts *= average_scale
+    shifts += (raw - (raw * scales[heads] + shifts[heads])).mean(axis=0)
     pooled = raw * scales[heads] + shifts[heads]
 
     widening = _widening(pairs, scales, shifts)
