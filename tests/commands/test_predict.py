@@ -9,6 +9,7 @@ import pytest
 import tifffile
 import torch
 from dicoms import NAME, write_dicom
+from in_process import module_without_workers  # noqa: F401
 from PIL import Image
 from support import CLASSES, SMALL, predictions, uwfmil, write_encoder
 from torchmil.datasets import ProcessedMILDataset

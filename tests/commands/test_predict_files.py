@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from in_process import module_without_workers  # noqa: F401
 from PIL import Image, ImageDraw
 from support import ROOT, uwfmil
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from in_process import module_without_workers  # noqa: F401
 from PIL import Image, ImageDraw
 from support import CLASSES, ROOT, SMALL, stamps, uwfmil
 
@@ -141,6 +142,18 @@ def test_every_kind_of_target(own_cohort, encoder, shared_cache, target):
     uwfmil("predict", MODEL, own_cohort, "--out=p.csv")
     scores = {row["metric"]: float(row["value"]) for row in read_csv(Path("p-scores.csv"))}
     assert scores["r2"] > 0.2 if "r2" in scores else scores["auroc"] > 0.7
+
+
+def test_a_replaced_model_is_made_again_without_training(cohort, encoder, shared_cache):
+    command = ("train", "--data", cohort, "--encoder", encoder, *QUICK, shared_cache, "--recipe=strong", "--out", MODEL)
+    uwfmil(*command, *CLASSES)
+    first = MODEL.read_bytes()
+    assert "this run will replace it" in uwfmil(*command, *BINARY).err
+    assert read_card(MODEL).classes == ["no", "yes"]
+    heads = stamps("m.training/models")
+    uwfmil(*command, *CLASSES)
+    assert MODEL.read_bytes() == first
+    assert stamps("m.training/models") == heads
 
 
 @pytest.mark.parametrize(
