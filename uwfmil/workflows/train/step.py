@@ -30,7 +30,7 @@ class TrainStep(Step):
     """The last step of `uwfmil train`, in the place of a sweep's merge."""
 
     stage = "train"
-    default_needs = Needs("process", minutes=60, memory_gb=12)
+    default_needs = Needs("main", memory_gb=12)
 
     head: HeadStep  # any fold's
     merge: MergeStep
