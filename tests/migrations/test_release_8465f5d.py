@@ -56,12 +56,16 @@ def test_its_sweep_is_read_reported_and_exported(without_umap):
 
 
 @pytest.mark.slow
-def test_its_study_run_again_trains_and_encodes_nothing():
+def test_its_study_run_again_encodes_nothing_and_refits_only_the_heads_whose_probabilities_changed():
     before = stamps("sweep/models") | stamps("sweep/cache")
     uwfmil(*SWEEP)
-    assert stamps("sweep/models") | stamps("sweep/cache") == before
-    for name in TABLES:
-        assert_same_table(f"sweep/{name}.csv")
+    after = stamps("sweep/models") | stamps("sweep/cache")
+    assert [path.parent.name for path in after if after[path] != before.get(path)] == ["strong", "strong"]
+    assert_same_table("sweep/splits.csv")
+    theirs, ours = (pd.read_csv(folder / "sweep/predictions.csv") for folder in (RELEASE, Path()))
+    floor = np.where(theirs.variant == "strong", 1e-4, 0)
+    np.testing.assert_allclose(ours.p_yes, floor + (1 - 2 * floor) * theirs.p_yes, atol=1e-5, rtol=0)
+    assert ours.predicted.tolist() == theirs.predicted.tolist()
 
 
 @pytest.mark.slow
