@@ -121,6 +121,14 @@ def test_names_that_plainly_give_the_patient_are_used(name, eyes):
     assert groups(read(*offers(read().notes[0]))) == SINGLES
 
 
+def test_a_measurement_that_repeats_casts_no_doubt_on_the_names_but_an_id_does():
+    names = {"image": lambda i: f"{i // 2}_{'LR'[i % 2]}.png"}
+    write_table(names | {"hba1c": lambda i: 40 + i // 4})
+    assert groups(read()) == PAIRS
+    write_table(names | {"record": lambda i: 40 + i // 4})
+    assert len(groups(read(offers(refusal())[0]))) == 6
+
+
 def test_shards_keep_their_layout_whatever_the_names_say():
     write_table({"image": lambda i: f"{i // 2}_{'LR'[i % 2]}.png"})
     listing = read_any_listing(Dataset(source="t.csv"), labelled=False)

@@ -100,6 +100,17 @@ def _words(table: Table, name: str) -> str:
     return " ".join(words_of(table.title(name)))
 
 
+def _is_named_as_patient(title: str) -> bool:
+    return bool(_PATIENT_ID.fullmatch(re.sub(r"[\W_]+", "", title.casefold())))
+
+
+def is_named_as_id(title: str) -> bool:
+    """Whether a column's name is that of some id, which may be the patient's."""
+    words = " ".join(words_of(title))
+    is_of_an_image = re.search(r"\b(visit|image|photo|frame)\b", words)
+    return _is_named_as_patient(title) or (bool(_ID_WORD.search(words)) and not is_of_an_image)
+
+
 def _column_called_patient(table: Table) -> str | None:
     for name in ("patient", "patient id"):
         if table.has(name) and _known(table.column(name)):
@@ -111,7 +122,7 @@ def _column_of_patient_ids(table: Table, columns: list[str]) -> str | None:
     """The column whose name can only mean the patient, as MRN does. None if two such columns group rows differently."""
     found = []
     for name in columns:
-        if _PATIENT_ID.fullmatch(re.sub(r"[\W_]+", "", name)):
+        if _is_named_as_patient(name):
             cells = _known(table.column(name))
             # With few values, `subject` or `hospital no` is more likely a topic or a site.
             if len(set(cells)) >= max(3, len(cells) / TYPICAL_MAX_IMAGES):
@@ -234,9 +245,9 @@ def _may_be_the_patient(table: Table, name: str) -> bool:
     counts = Counter(cells)
     if len(counts) == len(cells):
         return False
-    if _PATIENT_ID.fullmatch(re.sub(r"[\W_]+", "", name)):
+    if _is_named_as_patient(name):
         return len(counts) > 2
-    if _ID_WORD.search(words) and not re.search(r"\b(visit|image|photo|frame)\b", words):
+    if is_named_as_id(table.title(name)):
         return len(counts) >= max(4, len(cells) / MAX_IMAGES) and not _is_a_small_code(counts, len(cells))
 
     if not look_like_patients(cells) or len(counts) < len(table.rows) / 6:  # the name says nothing, so more is asked

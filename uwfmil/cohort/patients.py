@@ -6,10 +6,17 @@ A patient's images are alike. If a split parts them, the test score is flattered
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.eyes import side_of
-from uwfmil.cohort.patient_columns import MAX_IMAGES, NO_PATIENTS, TYPICAL_MAX_IMAGES, look_like_patients
+from uwfmil.cohort.patient_columns import (
+    MAX_IMAGES,
+    NO_PATIENTS,
+    TYPICAL_MAX_IMAGES,
+    is_named_as_id,
+    look_like_patients,
+)
 from uwfmil.core.errors import InputError
 from uwfmil.targets.labels import plain_flag
 
@@ -31,6 +38,14 @@ _OTHER_PARTS = (
     r"^(?:(?:.*/)?([^/\d]+?)[ _-]+\(?\d[^/]*$|(.+))",  # the words before its first number
     r"^(?:(?:.*/)?([^/]*\d)[A-Za-z]\.[^/.]+$|(.+))",  # the name without a last letter, as in 17a.jpg
 )
+MAX_DOUBTS = 4  # in one message
+
+
+class Doubt(NamedTuple):
+    """Something in the data that may be the patient."""
+
+    sign: str  # what was seen
+    flag: str  # that would use it
 
 
 def apply_pattern(listing: Listing, pattern: str) -> None:
@@ -61,26 +76,25 @@ def find_unnamed_patients(listing: Listing, *, use_names: bool, must_know: bool)
     a question for the user: a refusal if `must_know`, and otherwise a warning.
     """
     entries = listing.entries
-    known = [entry.patient for entry in entries]
-    doubts = []
-    found_in_names = False
-    if not any(known):
-        known = _from_names(entries) or [_path(entry) for entry in entries]
-        found_in_names = len(set(known)) < len(set(map(_path, entries)))
-        doubts = _doubts_about_paths(entries, known if use_names else [_path(entry) for entry in entries])
-    doubts = _doubts_about_columns(entries, known) + doubts
+    paths = [_path(entry) for entry in entries]
+    from_table = [entry.patient for entry in entries]
+    from_names = None if any(from_table) else _from_names(entries)
+    if any(from_table):
+        doubts = _doubts_about_columns(entries, from_table, named_only=True)
+    elif from_names and use_names:
+        doubts = _doubts_about_columns(entries, from_names, named_only=True) + _doubts_about_paths(entries, from_names)
+    else:
+        doubts = _doubts_about_columns(entries, paths, named_only=False) + _doubts_about_paths(entries, paths)
 
+    if doubts and must_know:
+        lines = [f"{listing.source}: who is each image of? A patient on both sides of a split flatters the score."]
+        lines += [f"  {doubt.sign}. If that is the patient, pass {doubt.flag}" for doubt in doubts[:MAX_DOUBTS]]
+        lines.append(f"  If nothing in the data gives the patient, pass {NO_PATIENTS}")
+        raise InputError("\n".join(lines))
     if doubts:
-        sign, flag = doubts[0]
-        if must_know:
-            raise InputError(
-                f"{listing.source}: {sign}. A patient on both sides of a split flatters the score.\n"
-                f"  To keep each in one fold, pass {flag}\n"
-                f"  If nothing in the data gives the patient, pass {NO_PATIENTS}"
-            )
-        listing.notes.append(f"Warning: {sign}. To group the images by it, pass {flag}")
-    if found_in_names and use_names:
-        _set_patients(listing, known)
+        listing.notes.append(f"Warning: {doubts[0].sign}. If that is the patient, pass {doubts[0].flag}")
+    if from_names and use_names:
+        _set_patients(listing, from_names)
         listing.notes.append(f"The files' names are taken to give the patient; to ignore them, pass {NO_PATIENTS}")
 
 
@@ -140,23 +154,27 @@ def _joins_more(values: Sequence[str], known: Sequence[str]) -> bool:
     return False
 
 
-def _doubts_about_columns(entries: list[Entry], known: list[str]) -> list[tuple[str, str]]:
-    """Each doubt is what was seen, and the flag that would use it. The column with the fewest values comes first."""
-    titles = {title for entry in entries for title in entry.possible_patients}
-    columns = {title: [entry.possible_patients.get(title, "") for entry in entries] for title in sorted(titles)}
+def _doubts_about_columns(entries: list[Entry], known: list[str], *, named_only: bool) -> list[Doubt]:
+    """`known` is each entry's patient so far. Once there are any, values that merely repeat raise no doubt."""
+    titles: set[str] = set()
+    for entry in entries:
+        titles.update(entry.possible_patients)
+    columns = {}
+    for title in sorted(titles):
+        if is_named_as_id(title) or not named_only:
+            columns[title] = [entry.possible_patients.get(title, "") for entry in entries]
     doubts = []
-    for title in sorted(columns, key=lambda title: len(set(columns[title]))):
+    for title in sorted(columns, key=lambda title: (not is_named_as_id(title), len(set(columns[title])))):
         if _joins_more(columns[title], known):
-            doubts.append((f"the column {title} repeats, and may be the patient", plain_flag("patient-column", title)))
+            doubts.append(Doubt(f"The column {title} repeats", plain_flag("patient-column", title)))
     return doubts
 
 
-def _doubts_about_paths(entries: list[Entry], known: list[str]) -> list[tuple[str, str]]:
+def _doubts_about_paths(entries: list[Entry], known: list[str]) -> list[Doubt]:
     for pattern in _OTHER_PARTS:
         parts = _by_pattern(entries, pattern)
         if _could_be_patients(parts) and _joins_more(parts, known) and not _are_the_classes(entries, parts):
-            sign = "the images' paths fall into small groups, as patients' do"
-            return [(sign, plain_flag("patient-pattern", pattern))]
+            return [Doubt("A part of the images' paths repeats", plain_flag("patient-pattern", pattern))]
     return []
 
 
