@@ -68,6 +68,21 @@ def test_a_value_that_is_no_class_is_dropped_or_kept_as_the_user_says(labels):
     assert list(tally(read(keep)).values()) == [8, 8, 8]
 
 
+@pytest.mark.parametrize("marker", ["NA", "n/a", "#N/A", "NaN", "?", "-", "null"])
+def test_a_missing_label_is_no_class_unless_asked(marker):
+    write_labels("no", "yes", marker)
+    drop, keep = offers(refusal())
+    assert (tally(read(drop)), tally(read(keep))) == ({"no": 8, "yes": 8}, {"no": 8, "yes": 8, marker: 8})
+
+
+@pytest.mark.parametrize("joined", ["DR;DME", "DR|DME", "DR, DME", "DME + DR", "['DR', 'DME']"])
+def test_joined_labels_are_no_class(joined):
+    write_labels("DR", "DME", joined, "none")
+    assert "pass --task multilabel to predict each, or --task multiclass" in refusal()
+    assert tally(read("--task multilabel")) == {"DME": 12, "DR": 12}
+    assert list(tally(read("--task multiclass")).values()) == [6] * 4
+
+
 def test_a_sixth_grade_is_asked_about():
     write_labels(*range(6))
     assert "5 often means ungradable" in refusal()

@@ -97,6 +97,18 @@ def test_rows_with_no_patient_id_need_leave(blank):
     assert groups(read(*offers(refusal()))) == SINGLES[:20] + PAIRS[10:]
 
 
+@pytest.mark.parametrize("second", ["P-11", "p 11", "P11.", "Ｐ１１", "'P11"])
+def test_one_patient_spelt_two_ways(second):
+    write_table({"patient": lambda i: second if i == 23 else f"P{i // 2}"})
+    assert "row 25: this patient is also written another way, in row 24" in refusal()
+
+
+def test_ids_that_merely_look_alike_are_two_patients():
+    ids = ["1-23", "12-3", "123", "-1", "1", "01", "1.5", "15", "1.1", "1.10", "A1", "1A"]
+    write_table({"patient": lambda i: ids[i // 2]})
+    assert groups(read()) == PAIRS
+
+
 def test_predicting_needs_no_answer():
     write_table({"MRN": lambda i: i // 2 if i < 20 else ""})
     assert len({entry.patient for entry in read_listing(Dataset(source="t.csv"), labelled=False).entries}) == 14

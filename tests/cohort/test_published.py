@@ -14,6 +14,7 @@ from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.presets import with_defaults
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import parse_assignments
+from uwfmil.core.errors import InputError
 from uwfmil.targets.regression import number_in
 from uwfmil.workflows.sweep.definition import load_study
 
@@ -104,21 +105,6 @@ def test_given_folds_may_not_cut_a_patient():
     assert "A patient is in two splits" in refusal("--fold-column=part")
 
 
-@pytest.mark.parametrize("marker", ["NA", "n/a", "#N/A", "NaN", "?", "-", "null"])
-def test_a_missing_label_is_no_class_unless_asked(marker):
-    table("image,label", lambda i: f"{NAMES[i]},{('no', 'yes', marker)[i % 3]}")
-    said = refusal()
-    assert list(check(*hint(said, "out with "))["classes"]) == ["no", "yes"]
-    assert marker in check(*hint(said, "class with "))["classes"]
-
-
-@pytest.mark.parametrize("joined", ["DR;DME", "DR|DME", '"DR, DME"', "DME + DR", "\"['DR', 'DME']\""])
-def test_joined_labels_are_no_class(joined):
-    table("image,label", lambda i: f"{NAMES[i]},{('DR', 'DME', joined, 'none')[i % 4]}")
-    assert check(*hint(refusal(), "pass "))["classes"] == {"DME": 12, "DR": 12}
-    assert len(check("--task=multiclass")["classes"]) == 4
-
-
 def test_columns_of_flags_are_one_target():
     table("image,DR,Normal,age", lambda i: f"{NAMES[i]},{i % 2},{'' if i == 0 else int(i % 3 == 0)},{40 + i}")
     named, found = check("--task=multilabel", "--target=DR", "--target=Normal"), check("--task=multilabel")
@@ -159,13 +145,16 @@ def test_a_patient_marked_as_missing_is_not_one_person():
     assert not any(example.patient for example in read_cohort(Dataset(source="t.csv")).examples)
 
 
-def test_ids_on_both_sides_of_an_external_test_are_counted():
+def test_ids_on_both_sides_of_an_external_test_are_asked_about():
     def cohort(first):
         table("image,label,patient", lambda i: f"{NAMES[i]},{i % 2},MRN{first + i // 2}")
         return read_cohort(Dataset(source="t.csv"))
 
     spec = Dataset(train_on="a", test_on="b")
-    assert "both have 3 patient ids" in crossed(spec, cohort(0), cohort(9)).notes[-1]
+    with pytest.raises(InputError, match="both have 3 patient ids"):
+        crossed(spec, cohort(0), cohort(9))
+    allowed = crossed(spec.model_copy(update={"allow": ["overlap"]}), cohort(0), cohort(9))
+    assert len(allowed.patients(range(2 * COUNT))) == 24
     assert len(crossed(spec, cohort(0), cohort(12)).notes) == 1
 
 

@@ -231,7 +231,14 @@ def test_no_code_page_is_guessed(encoding, label):
 
 
 def test_every_image_file_is_listed_whatever_its_suffix():
-    starts = {"a.jfif": b"", "b.avif": b"", "c": b"\xff\xd8\xff\xe0", "d.export": b"\x89PNG", "e.001": b"II*\0"}
+    starts = {
+        "a.jfif": b"",
+        "b.avif": b"",
+        "c": b"\xff\xd8\xff\xe0",
+        "d.export": b"\x89PNG\r\n\x1a\n",
+        "d.old": b"GIF89a",
+        "e.001": b"II*\0",
+    }
     others = {"notes.docx": b"PK\3\4", "README": b"BMI is in the table", "a.json": b"{}"}
     touch("d", "normal/x.png", "dr/y.png")
     for name, start in (starts | others).items():

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+from in_process import without_workers
 from PIL import Image
 from support import CLASSES, SMALL, status, uwfmil
 
@@ -38,6 +39,7 @@ def test_every_fault_is_listed(own_cohort, shards):
     assert Image.open("runs/check/contact-sheet.png").height == 4 * 200
 
 
+@without_workers()
 def test_a_sweep_runs_the_same_checks_before_it_encodes(own_cohort, encoder):
     images = own_cohort.parent / "images"
     shutil.copy(images / "synthetic-000-R.jpg", images / "copy.jpg")

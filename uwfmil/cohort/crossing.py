@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.example import Example
+from uwfmil.cohort.patient_columns import is_made_up
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.messages import counted
@@ -28,14 +29,19 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
     examples += [_in_split(test.examples[row], spec.test_on, "test") for row in test_rows]
 
     notes = [f"Trained on {spec.train_on} and tested on {spec.test_on}."]
+    allow = list(dict.fromkeys(train.spec.allow + spec.allow))
     shared_ids = train.patients(train_rows) & test.patients(test_rows)
-    if shared_ids:
-        notes.append(
-            f"Warning: both have {counted(len(shared_ids), 'patient id')}, which are taken for different people. "
-            "If they are the same, the test is not external; use one table with a split column."
+    shared = sum(not is_made_up(patient) for patient in shared_ids)
+    if shared and "overlap" not in allow:
+        raise InputError(
+            f"{spec.train_on} and {spec.test_on} both have {counted(shared, 'patient id')}. If those are the same "
+            "people, the test is not external, so remove them from one side. "
+            "If they only share numbers, pass --allow overlap"
         )
+    if shared:
+        notes.append(f"Both have {counted(shared, 'patient id')}, taken for different people; this was allowed.")
     settings = {name: getattr(train.spec, name) for name in INHERITED if name not in spec.model_fields_set}
-    settings["allow"] = list(dict.fromkeys(train.spec.allow + spec.allow))
+    settings["allow"] = allow
     left_out_patients: dict[str, str] = {}
     for dataset, cohort in ((spec.train_on, train), (spec.test_on, test)):
         left_out_patients |= {image: f"{dataset}/{patient}" for image, patient in cohort.left_out_patients.items()}

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from uwfmil.core.errors import InputError, listed
-from uwfmil.imaging.pixels import is_dicom
+from uwfmil.imaging.pixels import looks_like_image
 
 # Splits are drawn from names without these suffixes, so adding one here would change users' folds.
 COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".dcm", ".dicom")
@@ -21,11 +21,9 @@ IMAGE_SUFFIXES = (
 )
 # Files that often lie beside images, one for each. Opening them all to look would be slow.
 _SIDECAR_SUFFIXES = (".txt", ".csv", ".json", ".xml", ".npy", ".safetensors", ".pt")
-# How JPEG, PNG, TIFF, GIF, BMP, WebP, JPEG 2000, JPEG XL, HEIC and AVIF files start.
-_IMAGE_START = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|II[*+]\x00|MM\x00[*+]|GIF8[79]a|BM.{4}\x00{4}|RIFF.{4}WEBP"
-    rb"|\x00{3}\x0c(jP  |JXL )|\xff\x4f\xff\x51|.{4}ftyp(hei[cx]|mif1|avif)",
-    re.DOTALL,
+# How files start in formats that the decoder does not read: GIF, JPEG 2000, JPEG XL, HEIC and AVIF.
+_OTHER_IMAGE_START = re.compile(
+    rb"GIF8[79]a|\x00{3}\x0c(jP  |JXL )|\xff\x4f\xff\x51|.{4}ftyp(hei[cx]|mif1|avif)", re.DOTALL
 )
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "dicomdir", "__macosx", "@eadir")
 OUTPUT_MARK = ".uwfmil-output"
@@ -88,7 +86,7 @@ def _is_image(folder: str, name: str) -> bool:
         return False
     try:
         with path.open("rb") as file:
-            return bool(_IMAGE_START.match(file.read(16))) or is_dicom(path)
+            return looks_like_image(path) or bool(_OTHER_IMAGE_START.match(file.read(16)))
     except PermissionError:  # someone else's file, with nothing in its name to say that it is an image
         return False
 

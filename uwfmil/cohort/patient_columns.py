@@ -1,6 +1,7 @@
 """Who each row of a table is of: from a column of patients, or from one that names each row's fellow eye."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
@@ -36,6 +37,8 @@ _TRAIT_WORD = re.compile(
 )
 _FELLOW_EYE = re.compile(r"\b(fellow|contralateral|(other|opposite|second|paired|partner) (eye|image)|pair)|^fellow")
 _DECIMAL_OR_DATE = re.compile(r"[+-]?\d*[.,]\d+|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?")
+# But for that between digits, since 1-23 is not 12-3, and a minus sign.
+_PUNCTUATION = re.compile(r"(?<=[^\W\d_])[\W_]+|(?<=\d)[\W_]+(?=[^\W\d_]|$)|^['#]")
 # R writes 100000 as 1e+05, which has lost nothing. Excel's form has a capital, or a fraction.
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d+)[eE]\+?|E\+)(\d+)")
 
@@ -141,9 +144,7 @@ def _checked_ids(table: Table, column: str, *, may_lack_ids: bool, labelled: boo
     cells = table.column(column)
     refuse_rounded_ids(table, column, cells)
     counts = Counter(cells)
-    for index, cell in enumerate(cells):
-        if cell.endswith((".0", ",0")) and cell[:-2] in counts:
-            raise InputError(f"{table.where(index)}: this patient is also written without its .0; spell them alike.")
+    _refuse_second_spellings(table, cells)
 
     # NA can be someone's initials. It means an unknown patient where it has more rows than any one patient.
     markers = set(filter(is_missing, counts))
@@ -161,6 +162,28 @@ def _checked_ids(table: Table, column: str, *, may_lack_ids: bool, labelled: boo
             f"fall on both sides of a split; fill them in, or {way_on}"
         )
     return ids
+
+
+def _refuse_second_spellings(table: Table, cells: list[str]) -> None:
+    """7 and 7.0, or P-12 and P12, would be two patients. Case alone does no harm, since ids are compared without it."""
+    first_spelling: dict[str, str] = {}
+    for cell in dict.fromkeys(cells):
+        bare = cell.casefold()
+        if not (bare.isascii() and bare.isalnum()):
+            bare = re.sub(r"^(\d+)[.,]0$", r"\1", unicodedata.normalize("NFKC", bare))
+            bare = _PUNCTUATION.sub("", bare)
+        first = first_spelling.setdefault(bare, cell)
+        if first.casefold() != cell.casefold() and bare and not is_missing(cell):
+            other_row = table.rows[cells.index(first)][0]
+            raise InputError(
+                f"{table.where(cells.index(cell))}: this patient is also written another way, in row {other_row}; "
+                "spell them alike."
+            )
+
+
+def is_made_up(patient: str) -> bool:
+    """Whether it is an id that we gave to a row that had none, and so means nothing in another table."""
+    return bool(re.search(r"^patient of | row \d+$", patient))
 
 
 def _with_own_ids(table: Table, spec: Dataset, ids: list[str]) -> list[str]:
