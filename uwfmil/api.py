@@ -134,13 +134,13 @@ class Model:
         spec = Dataset(source="")
         listing = list_inputs(sources, spec, self._labels)
         truth = find_truth(listing, spec, card.target, self._labels)
-        if truth.note:
-            say(truth.note)
+        for note in filter(None, [*listing.notes, truth.note]):
+            say(note)
         table = predict_table(self._ensemble, listing, truth, card.method.images)
 
         # A missing number is NaN, and missing text is empty.
         numbers = {"referable_probability", *(f"p_{name}" for name in card.classes)}
-        if not card.classes:
+        if not card.target.has_classes:
             numbers |= {"predicted", "label"}
         blanks = {column: "" for column in table.columns if column not in numbers}
         return pd.DataFrame([blanks | row for row in table.rows], columns=table.columns)

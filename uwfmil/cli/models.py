@@ -134,8 +134,8 @@ def predict(
 
     graded = counted(table.count("predicted"), "image")
     say(f"Wrote {out}: {graded} graded by {counted(len(chosen.files), 'model')} on {chosen.card.encoder.name}.")
-    if truth.note:
-        say(truth.note)
+    for note in filter(None, [*listing.notes, truth.note]):
+        say(note)
     if table.scores:
         _print_scores(table, target.title)
     _warn_of_images(table)

@@ -28,7 +28,7 @@ GENERAL_LIMITS = [
 ]
 
 
-class Evaluation(NamedTuple):
+class CardEvidence(NamedTuple):
     """The held-out predictions that a card reports, and the thresholds in the model's file."""
 
     tested: Tested
@@ -36,7 +36,7 @@ class Evaluation(NamedTuple):
     points: Mapping[str, OperatingPoint]  # by question. Empty where no sensitivity or specificity was asked for
 
 
-def describe_model(data: TargetResults, evaluation: Evaluation, code: str) -> str:
+def describe_model(data: TargetResults, evidence: CardEvidence, code: str) -> str:
     """In Markdown. `data` is the cross-validation whose heads the model holds."""
     flow, _, cohort, _ = participant_tables(data)
     parts = [
@@ -47,13 +47,13 @@ def describe_model(data: TargetResults, evaluation: Evaluation, code: str) -> st
         *(table.markdown() for table in (flow, cohort) if table.rows),
         "## Encoder and method",
         markdown_text(method_text(data, data.arms)),
-        markdown_text(_joining_text(data, evaluation.points)),
+        markdown_text(_joining_text(data, evidence.points)),
         SCORES_HEADING,
         _evaluation_text(data),
-        _scores_table(data, evaluation.tested).markdown(),
-        *_clinical_parts(data, evaluation),
+        _scores_table(data, evidence.tested).markdown(),
+        *_clinical_parts(data, evidence),
         LIMITS_HEADING,
-        "\n".join(f"- {line}" for line in _limits(data, evaluation.points)),
+        "\n".join(f"- {line}" for line in _limits(data, evidence.points)),
         "## Settings",
         _settings_table(data).markdown(),
     ]
@@ -70,7 +70,7 @@ def _joining_text(data: TargetResults, points: Mapping[str, OperatingPoint]) -> 
         f"That was done in each of {len(data.audit.folds)} folds, and the model holds all their heads. "
         "Its output is the mean of theirs, on a common scale."
     )
-    if data.cohort.classes:
+    if data.cohort.target.has_classes:
         text += (
             " In place of each head's own, it has one calibration and one set of thresholds or cut points, "
             "fitted to the pooled out-of-fold outputs."
@@ -84,9 +84,12 @@ def _joining_text(data: TargetResults, points: Mapping[str, OperatingPoint]) -> 
 
 def _evaluation_text(data: TargetResults) -> str:
     text = f"From {describe_split(data.cohort)}. Each image was scored by the one head that had never seen it"
-    if data.cohort.classes:
+    if data.cohort.target.has_classes:
         text += f", with the calibration and thresholds fitted again to other {data.unit} only"
-    return f"{text}. The heads together tend to do a little better. The 95% intervals are over {data.unit}."
+    return (
+        f"{text}. The heads together tend to do better than one, most of all where they are weak. "
+        f"The 95% intervals are over {data.unit}."
+    )
 
 
 def _scores_table(data: TargetResults, tested: Tested) -> TextTable:
@@ -99,11 +102,11 @@ def _scores_table(data: TargetResults, tested: Tested) -> TextTable:
     return TextTable("", "", ["Score", "Value", "95% interval"], rows)
 
 
-def _clinical_parts(data: TargetResults, evaluation: Evaluation) -> Sequence[str]:
+def _clinical_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]:
     """The table of sensitivity and specificity, and its caption. None for a target that asks no question."""
-    tested_rows = evaluation.tested.rows
+    tested_rows = evidence.tested.rows
     rows = []
-    for question, answers in evaluation.answers.items():
+    for question, answers in evidence.answers.items():
         for level, units in levels(data).items():
             one_of_each, cases = worst_of_each(answers, units[tested_rows])
             figures = pooled_figures(data, [Cases(tested_rows[one_of_each], cases)])

@@ -98,7 +98,7 @@ def _from_flag_columns(listing: Listing, spec: Dataset, target: Target, trained_
 
 def _from_folders(listing: Listing, spec: Dataset, target: Target, trained_on: LabelSource) -> Truth:
     """Only where every folder is named for a class."""
-    if not target.classes:
+    if not target.has_classes:
         return Truth()
     names = [entry.name.partition("/")[0] for entry in listing.entries]
     relabelling = _relabelling(names, spec, target, trained_on, is_own=not trained_on.columns)
@@ -161,7 +161,7 @@ def _rival_columns(listing: Listing, spec: Dataset, target: Target, trained_on: 
     image_column = spec.image_column or "image"
     table = read_table(listing.source, {image_column: "--image-column"}, spec.sheet)
     roles = (DEFAULT_COLUMN, image_column, spec.patient_column or "patient", "fold", *NOT_FINDINGS)
-    others = [name for name in table.header if name not in map(column_key, roles) and table.header.count(name) == 1]
+    others = table.columns_except(set(map(column_key, roles)))
 
     def labels_in(column: str) -> list[Label | None]:
         """Empty where the column holds anything else."""

@@ -86,7 +86,7 @@ def _clinical_for(cohort: Cohort, clinical: Clinical) -> Clinical:
     unused = []
     if not has_grades and not target.is_referable(clinical.referable or ""):
         unused.append("referable")
-    if not target.classes:
+    if not target.has_classes:
         unused += ["sensitivity", "specificity"]
     given = [name for name in unused if getattr(clinical, name)]
     if given:

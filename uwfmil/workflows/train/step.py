@@ -81,7 +81,7 @@ def _keep_copy(model: Path, work: Path) -> None:
 
 def _joined_card(data: TargetResults, fold_card: ModelCard, code: str) -> ModelCard:
     """The card of all the folds' heads together. `fold_card` is any one's."""
-    from uwfmil.report.card import Evaluation, describe_model
+    from uwfmil.report.card import CardEvidence, describe_model
 
     loss = fold_card.method.head.solver.loss(data.cohort.target)
     target = data.cohort.target.fitted_to(data.labels(data.audit.usable))
@@ -93,14 +93,14 @@ def _joined_card(data: TargetResults, fold_card: ModelCard, code: str) -> ModelC
     settings = RuleSettings(target, loss, referable, aim_of(data))
     rule = fit_rule(settings, alignment.outputs, labels, patients)
     held_out = cross_fit(settings, alignment.outputs, labels, patients)
-    evaluation = Evaluation(Tested(alignment.rows, held_out.scored), held_out.answers, rule.points)
+    evidence = CardEvidence(Tested(alignment.rows, held_out.scored), held_out.answers, rule.points)
 
     decision: Any = rule.decision  # every kind is a dataclass
     changes = {
         "members": alignment.members,
         "decision": asdict(decision),
         "labels": label_source_of(data.cohort, data.target_name),
-        "description": describe_model(data, evaluation, code),
+        "description": describe_model(data, evidence, code),
     }
     # Where a threshold does not settle the label, as with grades, the referral is a second answer beside it.
     if referable and target.is_referable(referable) and not target.screens(None):
