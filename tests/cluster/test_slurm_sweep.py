@@ -10,9 +10,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from in_process import without_workers
 from PIL import Image
 from support import CLASSES, ROOT, SMALL, predictions, spawn, status, uwfmil, wait_for
 
+from uwfmil.cluster.claim import holder
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.core.spreadsheet import read_csv, write_csv
 
@@ -20,14 +22,39 @@ pytestmark = pytest.mark.xdist_group("slurm")
 
 SLURM = ("--slurm", "--wait")
 HELD = "[stages.head]\nsbatch.hold = true\n"
+PACKED = "[stages.head]\npack = 2\n"  # so that both heads share one start of Python
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """This scheduler serves nobody else, and need not be spared."""
+    monkeypatch.setattr("uwfmil.cluster.status.MIN_POLL_SECONDS", 0.3)
+    monkeypatch.setattr("uwfmil.cluster.status.MAX_POLL_SECONDS", 0.3)
+    monkeypatch.setattr("uwfmil.cluster.placement.ENDING_POLL_SECONDS", 0.3)
+    monkeypatch.setattr("uwfmil.cluster.executor.SEARCH_PAUSE_SECONDS", 0.5)
 
 
 class Study:
-    def __init__(self, cohort, encoder, folder, *extra):
-        self.bare = ("sweep", "--data", cohort, *CLASSES, "--encoder", encoder, *SMALL, "--no-report", *extra)
-        self.command = (*self.bare, "--cache", folder / "cache")
-        uwfmil(*self.command, "--out", folder / "local")
-        self.expected = predictions(folder / "local")
+    """A sweep of two heads, which has been run locally to give the expected predictions."""
+
+    def __init__(self, cohort, encoder, folder, cache, *extra):
+        self.bare = ("sweep", "--data", cohort, *CLASSES, "--encoder", encoder, *SMALL, "--no-report")
+        self.bare += ("--seeds=1", "--folds=2", *extra)
+        self.command = (*self.bare, "--cache", cache)
+        self.local = folder / "local"
+        with without_workers():
+            uwfmil(*self.command, "--out", self.local)
+        self.expected = predictions(self.local)
+
+    def skip_to_heads(self, heads_left=2):
+        """Gives `out` the local run's work up to its last heads, for a test that is not about the earlier stages."""
+        shutil.copytree(self.local, "out", ignore=shutil.ignore_patterns("*.csv", "jobs", "logs", ".uwfmil-written"))
+        ledger = Ledger(Path("out/state"))
+        *tasks, merge = ledger.current()[0].tasks
+        for head in tasks[-heads_left:]:
+            for kind in ("model", "outputs"):
+                Path("out", ledger.result(head.key)[kind]).unlink()
+        ledger.forget([*tasks[-heads_left:], merge])
 
     def finish(self, out="out"):
         ran = uwfmil(*self.command, "--out", out, *SLURM)
@@ -36,23 +63,29 @@ class Study:
 
 
 @pytest.fixture(scope="module")
-def short(cohort, encoder, tmp_path_factory):
-    return Study(cohort, encoder, tmp_path_factory.mktemp("short"), "--seeds=1", "--folds=2")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
 
 
 @pytest.fixture(scope="module")
-def long(cohort, encoder, tmp_path_factory):
+def short(cohort, encoder, cache, tmp_path_factory):
+    return Study(cohort, encoder, tmp_path_factory.mktemp("short"), cache)
+
+
+@pytest.fixture(scope="module")
+def long(cohort, encoder, cache, tmp_path_factory):
     """Its two heads train for some seconds, so that they can be caught at it."""
     slow = ("--set=head.epochs=1200", "--set=head.patience=1200", "--set=sweep.checkpoint_seconds=0.2")
-    return Study(cohort, encoder, tmp_path_factory.mktemp("long"), "--seeds=1", "--folds=2", *slow)
+    return Study(cohort, encoder, tmp_path_factory.mktemp("long"), cache, *slow)
 
 
 def heads(out="out"):
     return [task for task in status(out)["tasks"] if task["stage"] == "head"]
 
 
-def catch_training(cluster, study, profile=""):
-    """Lets one head start, and returns the ids of both once it has a checkpoint. The other is held."""
+def catch_training(cluster, study, profile="", heads_left=2):
+    """Lets the last head start, and returns the job ids of both once it has a checkpoint. The other is held or done."""
+    study.skip_to_heads(heads_left)
     Path("cluster.toml").write_text(profile + HELD)
     uwfmil(*study.command, "--out", "out", "--slurm")
     Path("cluster.toml").write_text(profile)
@@ -107,6 +140,7 @@ def test_a_killed_task_and_a_cancelled_one_are_explained_and_retried(plain_clust
 
 
 def test_a_retry_goes_in_while_other_tasks_wait(cluster, short):
+    short.skip_to_heads()
     Path("cluster.toml").write_text(HELD)
     uwfmil(*short.command, "--out", "out", "--slurm")
     first, second = (task["job"] for task in heads())
@@ -150,12 +184,11 @@ def test_running_out_of_requeues_is_a_time_limit(cluster, long):
 
 
 def test_a_node_is_lost(cluster, long):
-    caught, other = catch_training(cluster, long)
+    caught, _ = catch_training(cluster, long, heads_left=1)
     node = cluster.field(caught, "nodelist")
     cluster.kill_slurmd(node)
     try:
         wait_for(lambda: "down" in cluster.run("sinfo", "-h", "-n", node, "-o", "%t"), "Slurm to notice")
-        cluster.run("scontrol", "release", other)
     finally:
         cluster.start_slurmd(node)
     long.finish()
@@ -178,13 +211,17 @@ def test_sbatch_refuses_partway_and_packing_fits_the_limit(cluster, short):
         cluster.run(*limit, "MaxSubmitJobs=-1")
 
 
-def test_two_people_submit_at_once_and_ctrl_c_leaves_the_jobs(cluster, short):
+def test_two_people_submit_at_once_and_ctrl_c_leaves_the_jobs(cluster, short, monkeypatch):
+    wrap(monkeypatch, "squeue", 'echo $PPID >>asked; "$real" "$@"')
+    short.skip_to_heads()
     Path("cluster.toml").write_text(HELD)
     people = [spawn(*short.command, "--out", "out", "--slurm", *wait) for wait in ((), ("--wait",))]
     assert people[0].wait() == 0
     while "Submitted" not in (line := people[1].stderr.readline()) and "Already queued" not in line:
         assert line
-    wait_for(lambda: status("out")["stages"]["encode"]["done"], "encoding")
+    wait_for(lambda: holder(Path("out/state")) is None, "the second to finish submitting")
+    Path("asked").write_text("")
+    wait_for(lambda: str(people[1].pid) in Path("asked").read_text().split(), "it to poll the queue")
     people[1].send_signal(signal.SIGINT)
     assert "still running" in people[1].stderr.read()
     assert people[1].wait() == 130
@@ -243,24 +280,18 @@ def test_init_then_sweep_asks_for_one_gpu_a_head_exactly_as_the_dry_run_said(clu
     assert "torch sees none" in failures[0]["message"]
 
 
-def test_queued_tasks_keep_the_table_and_settings_that_they_were_submitted_with(cluster, short, cohort, own_cohort):
+def test_queued_tasks_keep_their_table_settings_and_source(cluster, short, cohort, own_cohort, tmp_path):
+    shutil.copytree(ROOT / "uwfmil", "uwfmil")  # in the folder that jobs start in, and first on their path
+    Path("uwfmil/__init__.py").write_text("half an edit (")
     Path("s.toml").write_text("head.learning_rate = 0.001")
-    Path("cluster.toml").write_text("[stages.prepare]\nsbatch.hold = true")
+    profile = f'setup = ["export PYTHONPATH={tmp_path}"]\n[stages.prepare]\nsbatch.hold = true\n'
+    Path("cluster.toml").write_text(profile + PACKED)
     command = [own_cohort if argument == cohort else argument for argument in short.command]
     first = uwfmil(*command, "s.toml", "--out", "out", "--slurm").out.split()[0]
     Path("s.toml").write_text("head.learning_rate = 0.5")
     own_cohort.unlink()
     cluster.run("scontrol", "release", first)
     uwfmil("status", "out", "--watch")
-    assert predictions("out") == short.expected
-
-
-def test_an_edit_to_the_source_does_not_reach_queued_tasks(cluster, short, tmp_path):
-    shutil.copytree(ROOT / "uwfmil", "uwfmil")  # in the folder that jobs start in, and first on their path
-    Path("uwfmil/__init__.py").write_text("half an edit (")
-    Path("cluster.toml").write_text(f'setup = ["export PYTHONPATH={tmp_path}"]')
-    uwfmil(*short.command, "--out", "out", *SLURM[:1])
-    cluster.drain()
     assert predictions("out") == short.expected
 
 
@@ -273,6 +304,7 @@ def wrap(monkeypatch, program, script):
 
 
 def test_a_site_with_its_own_variables_wrappers_and_a_slow_sbatch(cluster, short, monkeypatch):
+    short.skip_to_heads()
     name = re.search(r"ClusterName\s*= (\S+)", cluster.run("scontrol", "show", "config"))[1]
     setup = f"export SLURM_CONF={os.environ['SLURM_CONF']} PATH={shlex.quote(os.environ['PATH'])}"
     Path("cluster.toml").write_text(f'partition = "main"\nsetup = ["{setup}"]')
@@ -294,12 +326,12 @@ def test_a_site_with_its_own_variables_wrappers_and_a_slow_sbatch(cluster, short
         uwfmil("status", "out", "--watch")
     assert predictions("out") == short.expected
     jobs = Ledger(Path("out/state")).jobs()
-    assert cluster.run("squeue", "-h", "--states=all", "-n", jobs[0].name, "-o", "%i").split()[-1:] == [jobs[0].id]
+    assert cluster.run("squeue", "-h", "--states=all", "-n", jobs[0].name, "-o", "%F").split()[-1:] == [jobs[0].id]
     assert set(times_submitted().values()) == {1} and jobs[0].cluster == name
 
 
 def test_cancelling_and_running_again_at_once(cluster, long):
-    catch_training(cluster, long)
+    catch_training(cluster, long, heads_left=1)
     uwfmil("cancel", "out")
     long.finish()
 
@@ -326,6 +358,7 @@ def test_a_site_that_leaves_hopeless_jobs_pending(cluster, short, monkeypatch):
 
 
 def test_waiting_never_shows_another_studys_results(cluster, short):
+    short.skip_to_heads()
     Path("cluster.toml").write_text(HELD)
     first = spawn(*short.command, "--out", "out", *SLURM)
     while "merge" not in (line := first.stderr.readline()):
@@ -336,6 +369,7 @@ def test_waiting_never_shows_another_studys_results(cluster, short):
 
 
 def test_train_gives_the_same_model_on_slurm(cluster, short):
+    Path("cluster.toml").write_text(PACKED)
     command = ["train", *(each for each in short.command[1:] if each not in ("--no-report", "--seeds=1"))]
     uwfmil(*command, "--out=local.safetensors")
     uwfmil(*command, "--out=queued.safetensors", *SLURM)
@@ -364,6 +398,7 @@ def test_two_targets_of_real_images_on_slurm(cluster, real_data, encoder):
     data = ("--data=t.csv", "--image-root", real_data / "tumour", "--target=label", "--target=frame", "--folds=2")
     command = ("sweep", *data, *SMALL, "--encoder", encoder, "--seeds=1", "--no-report", "--cache=cache")
     uwfmil(*command, "--out=queued", "--slurm", "--wait")
-    uwfmil(*command, "--out=local")
+    with without_workers():
+        uwfmil(*command, "--out=local")
     assert predictions("queued") == predictions("local")
     assert Counter(row["target"] for row in predictions("local")) == {"label": 33, "frame": 28}

@@ -3,11 +3,13 @@
 import json
 import random
 import re
+import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, status, uwfmil
 
+from uwfmil.cluster import scheduler
 from uwfmil.cluster.graph import Needs, Plan, Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.workflows.stages import STEPS
@@ -90,6 +92,38 @@ def test_a_released_plan_opens_and_is_stored_again_without_module_paths(path):
             assert SETTINGS_HASH.sub("", task.step.name()) == SETTINGS_HASH.sub("", task.id)
     assert stored_and_read(plan) == plan
     assert "uwfmil." not in json.dumps(plan.stored)
+
+
+@pytest.mark.parametrize("release", ["8465f5d", "c35ff6e"])
+def test_a_job_that_a_release_queued_is_shown_and_cancelled(release, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "released" / release / "sweep" / "state", "out/state")
+    heads = [task for task in Ledger(Path("out/state")).current()[0].tasks if task.stage == "head"][:2]
+    for task in heads:
+        Path(f"out/state/done/{task.key}.json").unlink()
+    Path(f"out/state/started/{heads[1].key}.json").unlink()
+    # The release's record of its local run becomes that of an array of two heads.
+    (job_file,) = Path("out/state/jobs").iterdir()
+    record = json.loads(job_file.read_text())
+    record["job"] |= {"name": "heads", "backend": "slurm", "id": "7", "elements": [[task.key] for task in heads]}
+    if "folder" in record["job"]:
+        record["job"]["folder"] = str(Path("out/state").resolve())
+    job_file.write_text(json.dumps(record))
+    commands = []
+
+    def slurm(*command):
+        commands.append(command)
+        return "heads|7_0|RUNNING|None\nheads|7_1|PENDING|Resources\n"
+
+    monkeypatch.setattr(scheduler, "_run", slurm)
+    files = {path: path.read_bytes() for path in Path("out").rglob("*.json")}
+    unfinished = [
+        (task["id"], task["state"], task["job"]) for task in status("out")["tasks"] if task["state"] != "done"
+    ]
+    assert unfinished == [(heads[0].id, "running", "7_0"), (heads[1].id, "pending", "7_1")]
+    assert "Cancelled 2 jobs" in uwfmil("cancel", "out").err
+    assert commands[-1] == ("scancel", "7")
+    # Its jobs could not read a file in today's format.
+    assert {path: path.read_bytes() for path in Path("out").rglob("*.json")} == files
 
 
 def test_no_two_step_classes_share_a_stage():

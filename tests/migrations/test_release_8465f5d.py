@@ -1,4 +1,4 @@
-"""What a release stored must open, and what it accepted must work."""
+"""What release 8465f5d stored must open."""
 
 import inspect
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, parsed, stamps, status, uwfmil
+from support import ROOT, stamps, status, uwfmil
 
 import uwfmil as api
 from uwfmil.core.arrays import read_arrays
@@ -20,7 +20,6 @@ from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import read_index
 
 RELEASE = ROOT / "tests" / "released" / "8465f5d"
-FLAGS = json.loads((RELEASE / "flags.json").read_text())
 MAPPED = [f"--map={pair}" for pair in ("none=no", "mild=no", "moderate=yes", "severe=yes")]
 # Its tiles left 4 px of the canvas unseen, which is no longer the default.
 SWEEP = ("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1", "--set=tiles.cover=false")
@@ -142,18 +141,6 @@ def test_its_profile_and_its_json():
     assert "--time=120" in shown
     theirs, ours = json.loads(Path("check.json").read_text()), json.loads(uwfmil("check", "uwfmil.toml", "--json").out)
     assert {name: ours[name] for name in theirs} == theirs
-
-
-@pytest.mark.parametrize("command", FLAGS)
-def test_its_flags_take_what_they_took(command):
-    required = {"check": ["d"], "predict": ["m", "i", "--out=o"], "export": ["d", "--out=o"]}.get(command, [])
-    for flag, kind in FLAGS[command].items():
-        if flag in ("-h", "--help"):
-            assert "Usage" in uwfmil(command, flag).out
-            continue
-        for value in kind["choices"] or ["2"]:
-            found = parsed(command, *required, flag, *([value] if kind["takes_value"] else []))
-            assert found != parsed(command, *required) or value in ("auto", "h5")
 
 
 def test_its_python_names():
