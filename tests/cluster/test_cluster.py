@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from in_process import without_workers
 from support import CLASSES, ROOT, SMALL, pinned, predictions, spawn, status, uwfmil, wait_for
 
 from uwfmil.cluster import claim
@@ -45,7 +46,7 @@ def test_a_job_that_slurm_has_forgotten_is_explained_by_its_log(monkeypatch, lin
     ledger.add_job(Job("name", "slurm", "", [["k"]], "7"))
     ledger.logs.mkdir()
     ledger.slurm_log("7").write_text(line)
-    assert [standing.cause for standing in reading.read_status(ledger).failures] == [cause]
+    assert [each.cause for each in reading.read_status(ledger).failures] == [cause]
 
 
 def submitted(monkeypatch, state):
@@ -158,8 +159,11 @@ def test_a_wrong_profile(text, message):
         load_profile(None, STEPS)
 
 
-def test_a_local_sweep_waits_for_a_local_pretrain_run(shards, cohort):
-    training = spawn("pretrain", "--shards", shards, "--model=tiny", "--epochs=2", "--device=cpu", "--out", "mae")
+@without_workers()
+def test_a_local_sweep_waits_for_a_local_pretrain_run(shards, cohort, monkeypatch):
+    monkeypatch.setattr("uwfmil.cluster.local.RECHECK_SECONDS", 0.5)
+    recipe = ("--model=tiny", "--epochs=1", "--set=crops=1", "--device=cpu")
+    training = spawn("pretrain", "--shards", shards, *recipe, "--out", "mae")
     wait_for(lambda: Path("mae/state/started").exists(), "pretraining to start")
     command = ("sweep", "--data", cohort, *CLASSES, *SMALL, "--encoder", "mae", "--seeds=1", "--folds=2", "--no-report")
     said = uwfmil(*command).err
