@@ -392,13 +392,15 @@ def test_two_targets_of_real_images_on_slurm(cluster, real_data, encoder):
     rows = read_csv(real_data / "tumour/labels.csv")[::5]
     for number, row in enumerate(rows):
         width, height = Image.open(real_data / "tumour" / row["image"]).size
-        row["frame"] = "" if number % 7 == 0 else "square" if width == height else "wide"
+        row["square"] = "yes" if width == height else "no"
+        if number % 7 == 0:
+            row["square"] = ""
     write_csv(Path("t.csv"), list(rows[0]), rows)
     Path("cluster.toml").write_text("[stages.head]\npack = 4")
-    data = ("--data=t.csv", "--image-root", real_data / "tumour", "--target=label", "--target=frame", "--folds=2")
+    data = ("--data=t.csv", "--image-root", real_data / "tumour", "--target=label", "--target=square", "--folds=2")
     command = ("sweep", *data, *SMALL, "--encoder", encoder, "--seeds=1", "--no-report", "--cache=cache")
     uwfmil(*command, "--out=queued", "--slurm", "--wait")
     with without_workers():
         uwfmil(*command, "--out=local")
     assert predictions("queued") == predictions("local")
-    assert Counter(row["target"] for row in predictions("local")) == {"label": 33, "frame": 28}
+    assert Counter(row["target"] for row in predictions("local")) == {"label": 33, "square": 28}

@@ -35,7 +35,7 @@ def pretrain(
     model: Annotated[Literal["tiny", "small", "base", "large"] | None, Option(help="The ViT (default: small).")] = None,
     init: Annotated[str | None, Option(metavar="ENCODER", help="Adapt this ViT, named as for a sweep.")] = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="A copy on disk of what --init names.")] = None,
-    epochs: Annotated[int | None, count_option("The most passes over the images.")] = None,
+    epochs: Annotated[int | None, count_option("The maximum number of passes over the images.")] = None,
     batch_size: Annotated[int | None, count_option("Crops a step, over all ranks.")] = None,
     tracker: Annotated[Literal["tensorboard", "wandb"] | None, Option(help="Also log to this.")] = None,
     device: Device = "auto",

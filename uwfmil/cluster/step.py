@@ -10,6 +10,7 @@ from uwfmil.cluster.ledger import Ledger
 from uwfmil.core.files import Json
 from uwfmil.core.stop import Stop
 
+# With `Needs`, so that a step can import all that it uses from here.
 __all__ = ["Context", "Needs", "Outcome", "Step", "step_of", "unfinished_tasks"]
 
 

@@ -8,22 +8,11 @@ from collections.abc import Callable, Iterator
 
 from uwfmil.core.files import Json
 
-# When you rename a step's field, or change what a missing one means, add a line to its function below.
+# When you rename a step's field, or change what a missing one means, add a line to its stage's function in UPGRADES.
 # Tasks share their nested tables, so build new ones: never change a table in place.
 
 
-def _method(method: Json) -> Json:
-    """A `Method`: images, tiles, encode, head and finetune."""
-    return method
-
-
-def _weights(weights: Json) -> Json:
-    """A `Weights`, in a feature set, a weights step or a pretrain step's `init`."""
-    return weights
-
-
 def _feature_set(features: Json) -> Json:
-    features = features | {"method": _method(features["method"]), "weights": _weights(features["weights"])}
     return _renamed(features, token="weights_id")
 
 
@@ -34,36 +23,24 @@ def cache_user_features(record: Json) -> list[Json]:
     return [_feature_set(features) for features in record["features"]]
 
 
-def _prepare(inputs: Json) -> Json:
-    return inputs
-
-
 def _split(inputs: Json) -> Json:
     return _renamed(inputs, identity="data_key", unmoved="first_cohort")
 
 
 def _await_weights(inputs: Json) -> Json:
-    inputs = inputs | {"weights": _weights(inputs["weights"])}
     return _renamed(inputs, token="weights_id")
 
 
 def _encode(inputs: Json) -> Json:
-    inputs = inputs | {"features": _feature_set(inputs["features"])}
-    return inputs
+    return inputs | {"features": _feature_set(inputs["features"])}
 
 
 def _head(inputs: Json) -> Json:
-    inputs = inputs | {"features": _feature_set(inputs["features"])}
-    return inputs
-
-
-def _merge(inputs: Json) -> Json:
-    return inputs
+    return inputs | {"features": _feature_set(inputs["features"])}
 
 
 def _train(inputs: Json) -> Json:
-    inputs = inputs | {"head": _head(inputs["head"]), "merge": _merge(inputs["merge"])}
-    return inputs
+    return inputs | {"head": _head(inputs["head"])}
 
 
 def _shard(inputs: Json) -> Json:
@@ -71,18 +48,14 @@ def _shard(inputs: Json) -> Json:
 
 
 def _pretrain(inputs: Json) -> Json:
-    if inputs["init"]:
-        inputs = inputs | {"init": _weights(inputs["init"])}
     return _renamed(inputs, how="settings")
 
 
 UPGRADES: dict[str, Callable[[Json], Json]] = {
-    "prepare": _prepare,
     "split": _split,
     "weights": _await_weights,
     "encode": _encode,
     "head": _head,
-    "merge": _merge,
     "train": _train,
     "scan": _shard,
     "select": _shard,

@@ -1,7 +1,6 @@
 """The one step of a trial."""
 
-from uwfmil.cluster.graph import Needs
-from uwfmil.cluster.step import Context, Outcome, Step
+from uwfmil.cluster.step import Context, Needs, Outcome, Step
 
 
 class TrialStep(Step):
