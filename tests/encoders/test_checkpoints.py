@@ -13,6 +13,7 @@ import timm
 import torch
 import torchvision
 import transformers
+from in_process import without_rendering, without_workers  # noqa: F401
 from safetensors.torch import load_file, save_file
 from support import CLASSES, SMALL, cosine, pinned, predictions, uwfmil
 from test_encoders import CPU, INPUT, TILES, disturbed
@@ -23,9 +24,9 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.keys import hash_file
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.pinning import pin
-from uwfmil.encoders.settings import OwnEncoder
+from uwfmil.encoders.settings import Encoding, OwnEncoder
 from uwfmil.encoders.sources.registry import source_of
-from uwfmil.encoders.trial import checked_weights
+from uwfmil.encoders.trial import Use, checked_weights
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import cut
@@ -117,6 +118,15 @@ def test_it_says_what_it_took_and_left(vit, capsys):
     assert "the part teacher.backbone as a ViT of width 192, 12 blocks, 3 heads" in dino
     assert dino.endswith("Left out: teacher.backbone.head, student.")
     assert mae.endswith("Left out: model.mask_token, model.decoder_pos_embed, optimizer.")
+
+
+def test_a_mean_and_std_that_go_unused_are_named(encoder, capsys):
+    weights = pin(OwnEncoder(weights=str(encoder), mean=[0.2], std=[0.1]).named("ours", Path.cwd()))
+    checked_weights(weights, [Use(), Use(Encoding(normalise="encoder"))], None)
+    assert not capsys.readouterr().err
+    checked_weights(weights, [Use()], None)
+    assert 'encode.normalise = "encoder" uses its own mean and std' in capsys.readouterr().err
+    assert_same(Encoder(weights, CPU, "fp32", "encoder").normalised(TILES), (TILES / 255 - 0.2) / 0.1)
 
 
 def test_two_encoders_with_no_better_one_must_be_chosen_between(vit):
@@ -329,7 +339,8 @@ def study_of_a_file(cohort):
 
 
 @pytest.mark.slow
-def test_a_file_goes_through_sweep_tuning_export_and_predict(cohort, without_umap):
+@without_workers()
+def test_a_file_goes_through_sweep_tuning_export_and_predict(cohort, without_rendering):
     model, command = study_of_a_file(cohort)
     uwfmil(*command)
     page = Path("runs/sweep/report.html").read_text()

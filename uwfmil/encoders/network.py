@@ -1,8 +1,8 @@
-"""A loaded network, and where its parts are."""
+"""One description of a loaded network for every library, and how timm's and torchvision's models get one."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,63 +16,79 @@ Depths = Callable[[Any, Tensor, int], list[Tensor]]  # a module, tiles and a cou
 
 @dataclass
 class Network:
+    """A loaded model, with how to run it and where its parts are."""
+
     module: nn.Module
-    run: Callable[[Any, Tensor], Tensor]  # to [tiles, tokens, width] after the final norm, or to [tiles, width]
-    normalisation: tuple[Sequence[float], Sequence[float]] | None
+    # From the module and tiles to [tiles, tokens, width] after the final norm; or to [tiles, width] if it is no ViT.
+    run: Callable[[Any, Tensor], Tensor]
+    normalisation: tuple[Sequence[float], Sequence[float]] | None  # its makers' means and standard deviations
     pooling: str = "mean"  # or cls
     channels: int = 3
-    prefix: int = 0  # CLS and register tokens
+    prefix: int = 0  # how many CLS and register tokens come before the patches
     has_cls: bool = False
-    blocks: list[nn.Module] = field(default_factory=list)
-    norm: nn.Module = field(default_factory=nn.Identity)
+    blocks: list[nn.Module] = field(default_factory=list)  # empty if it is no ViT
+    norm: nn.Module = field(default_factory=nn.Identity)  # after the last block
     pooled_norm: nn.Module = field(default_factory=nn.Identity)  # some ViTs were trained to normalise after pooling
     own_pool: Callable[[Tensor], Tensor] | None = None  # its makers' way from tokens to an embedding
     at_depths: Depths | None = None
-    size: int = TILE
+    size: int = TILE  # of its input
     note: str = ""  # how its file was read
 
 
-def spaced(blocks: int, count: int) -> list[int]:
+def _require_depths(available: int, count: int) -> None:
+    if count > available:
+        raise InputError(f"An encoder of {available} blocks or stages cannot give {count} depths; lower encode.depths.")
+
+
+def _spaced_blocks(blocks: int, count: int) -> list[int]:
     """The indices of `count` blocks, evenly apart and ending with the last."""
-    if count > blocks:
-        raise InputError(f"An encoder of {blocks} blocks or stages cannot give {count} depths; lower encode.depths.")
+    _require_depths(blocks, count)
     return [blocks * (number + 1) // count - 1 for number in range(count)]
 
 
-def outputs_of(modules: Sequence[nn.Module], forward: Callable[[], object]) -> list[Tensor]:
-    seen: list[Any] = []
+def _outputs_of(modules: Sequence[nn.Module], forward: Callable[[], object]) -> list[Tensor]:
+    """What each of the modules gives during `forward`."""
+    outputs = []
+
+    def record(_module: nn.Module, _args: object, output: Any) -> None:
+        outputs.append(output[0] if isinstance(output, tuple) else output)
+
     with contextlib.ExitStack() as hooks:
         for module in modules:
-            hooks.enter_context(module.register_forward_hook(lambda _, __, output: seen.append(output)))
+            hooks.enter_context(module.register_forward_hook(record))
         forward()
-    return [output[0] if isinstance(output, tuple) else output for output in seen]
+    return outputs
 
 
 def token_depths(network: Network) -> Depths:
-    """Each block's tokens go through the final norm, as the last block's do."""
+    """For a ViT. Each block's tokens go through the final norm, as the last block's do."""
 
     def at_depths(module: Any, x: Tensor, count: int) -> list[Tensor]:
-        blocks = [network.blocks[index] for index in spaced(len(network.blocks), count)]
-        outputs = outputs_of(blocks, lambda: network.run(module, x))
-        return [network.norm(tokens)[:, network.prefix :].mean(dim=1, dtype=torch.float32) for tokens in outputs]
+        blocks = [network.blocks[index] for index in _spaced_blocks(len(network.blocks), count)]
+        means = []
+        for tokens in _outputs_of(blocks, lambda: network.run(module, x)):
+            patches = network.norm(tokens)[:, network.prefix :]
+            means.append(patches.mean(dim=1, dtype=torch.float32))
+        return means
 
     return at_depths
 
 
-def map_means(maps: Sequence[Tensor], count: int) -> list[Tensor]:
-    """Of the last stages, each [tiles, width, rows, columns]."""
-    spaced(len(maps), count)
-    return [each.mean(dim=(2, 3), dtype=torch.float32) for each in maps[-count:]]
+def feature_map_means(maps: Sequence[Tensor], count: int) -> list[Tensor]:
+    """The last `count` maps, each from [tiles, width, rows, columns] to [tiles, width]."""
+    _require_depths(len(maps), count)
+    return [feature_map.mean(dim=(2, 3), dtype=torch.float32) for feature_map in maps[-count:]]
 
 
-def at_a_size_that_runs(architecture: str, create: Callable[..., Any]) -> Any:
+def create_at_tile_size(architecture: str, create: Callable[..., Any]) -> Any:
     """A timm model at our tiles' size, with its positions resampled; or at its own, where it can have no other."""
     import timm
 
     config = timm.models.get_pretrained_cfg(architecture)
     if not (config and config.fixed_input_size):
         return create()
-    if config.input_size[-1] == TILE:
+    published_size = config.input_size[-1]
+    if published_size == TILE:
         return create(img_size=TILE)
     try:
         model = create(img_size=TILE).eval()
@@ -80,52 +96,75 @@ def at_a_size_that_runs(architecture: str, create: Callable[..., Any]) -> Any:
             model.forward_features(torch.zeros(1, getattr(model, "in_chans", 3), TILE, TILE))
     except (AssertionError, RuntimeError, TypeError, ValueError):
         model = create()
-        model.only_size = config.input_size[-1]
+        model.only_size = published_size
     return model
 
 
 def from_timm(model: Any, normalisation: Any, channels: int = 3) -> Network:
-    size, is_vit = (
-        getattr(model, "only_size", TILE),
-        all(hasattr(model, n) for n in ("num_prefix_tokens", "blocks", "norm")),
-    )
-
-    def at_depths(module: Any, x: Tensor, count: int) -> list[Tensor]:
-        stages = len(module.blocks if is_vit else module.feature_info)
-        indices = spaced(stages, count)
-        maps = module.forward_intermediates(x, indices if is_vit else count, norm=is_vit, intermediates_only=True)
-        return map_means(maps, count)
-
-    def embed(module: Any, x: Tensor) -> Tensor:
-        return module.forward_head(module.forward_features(x), pre_logits=True)
-
-    whole = Network(model, embed, normalisation, channels=channels, at_depths=at_depths, size=size)
+    size = getattr(model, "only_size", TILE)
+    is_vit = all(hasattr(model, name) for name in ("num_prefix_tokens", "blocks", "norm"))
     if not is_vit:
-        return whole
+        return Network(model, _timm_embedding, normalisation, channels=channels, at_depths=_timm_stages, size=size)
+
     has_cls = getattr(model, "cls_token", None) is not None
-    return replace(
-        whole,
+    return Network(
+        module=model,
         run=lambda module, x: module.forward_features(x),
+        normalisation=normalisation,
         pooling="cls" if has_cls and model.global_pool == "token" else "mean",
+        channels=channels,
         prefix=model.num_prefix_tokens,
         has_cls=has_cls,
         blocks=list(model.blocks),
         norm=model.norm,
         pooled_norm=getattr(model, "fc_norm", None) or nn.Identity(),
         own_pool=lambda tokens: model.forward_head(tokens, pre_logits=True),
+        at_depths=_timm_blocks,
+        size=size,
     )
 
 
+def _timm_embedding(model: Any, x: Tensor) -> Tensor:
+    return model.forward_head(model.forward_features(x), pre_logits=True)
+
+
+def _timm_stages(model: Any, x: Tensor, count: int) -> list[Tensor]:
+    _require_depths(len(model.feature_info), count)
+    maps = model.forward_intermediates(x, count, norm=False, intermediates_only=True)
+    return feature_map_means(maps, count)
+
+
+def _timm_blocks(vit: Any, x: Tensor, count: int) -> list[Tensor]:
+    indices = _spaced_blocks(len(vit.blocks), count)
+    maps = vit.forward_intermediates(x, indices, norm=True, intermediates_only=True)
+    return feature_map_means(maps, count)
+
+
 def from_torchvision(model: Any) -> Network:
-    def stages(resnet: Any, x: Tensor, count: int) -> list[Tensor]:
-        return map_means(outputs_of([resnet.get_submodule(f"layer{n}") for n in range(1, 5)], lambda: resnet(x)), count)
-
-    def tokens(vit: Any, x: Tensor) -> Tensor:
-        return vit.encoder(torch.cat([vit.class_token.expand(len(x), -1, -1), vit._process_input(x)], dim=1))
-
+    """A ResNet or a ViT."""
     if hasattr(model, "fc"):
         model.fc = nn.Identity()
-        return Network(model, lambda resnet, x: resnet(x), IMAGENET, at_depths=stages)
-    layers = list(model.encoder.layers)
-    network = Network(model, tokens, IMAGENET, "cls", prefix=1, has_cls=True, blocks=layers, norm=model.encoder.ln)
-    return replace(network, at_depths=token_depths(network))
+        return Network(model, lambda resnet, x: resnet(x), IMAGENET, at_depths=_resnet_stages)
+    network = Network(
+        module=model,
+        run=_torchvision_tokens,
+        normalisation=IMAGENET,
+        pooling="cls",
+        prefix=1,
+        has_cls=True,
+        blocks=list(model.encoder.layers),
+        norm=model.encoder.ln,
+    )
+    network.at_depths = token_depths(network)
+    return network
+
+
+def _resnet_stages(resnet: Any, x: Tensor, count: int) -> list[Tensor]:
+    stages = [resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4]
+    return feature_map_means(_outputs_of(stages, lambda: resnet(x)), count)
+
+
+def _torchvision_tokens(vit: Any, x: Tensor) -> Tensor:
+    patches = vit._process_input(x)  # [tiles, patches, width]
+    cls = vit.class_token.expand(len(x), -1, -1)
+    return vit.encoder(torch.cat([cls, patches], dim=1))

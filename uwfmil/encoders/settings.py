@@ -13,30 +13,38 @@ from uwfmil.encoders.weights import Weights
 
 
 class Encoding(Settings):
+    """The [encode] settings: how tiles are turned into features."""
+
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     normalise: Literal["paper", "encoder"] = "paper"
     pooling: Literal["auto", "cls", "mean"] = "auto"
     depths: Annotated[int, Field(ge=1, le=12)] = added(1)
 
     @model_validator(mode="after")
-    def _joins_means(self) -> Self:
+    def _depths_are_means(self) -> Self:
         if self.depths > 1 and self.pooling == "cls":
             raise ValueError('depths joins token means; leave out pooling = "cls"')
         return self
 
-    def kind(self, usual: str) -> str:
-        """Which of an encoder's outputs is used, where `usual` is its own choice."""
-        return "mean" if self.depths > 1 else usual if self.pooling == "auto" else self.pooling
+    def kind(self, encoder_pooling: str) -> str:
+        """Which of an encoder's outputs is used, given the pooling that it has by default."""
+        if self.depths > 1:
+            return "mean"
+        if self.pooling == "auto":
+            return encoder_pooling
+        return self.pooling
 
 
 class Finetune(Settings):
+    """The [finetune] settings: how many of a ViT's last blocks train with the head."""
+
     blocks: Annotated[int, Field(ge=0, le=100)] = 0
     learning_rate: Rate = 5e-5
     cache: bool | Literal["auto"] = "auto"
 
 
 class OwnEncoder(Settings):
-    """[encoders.NAME]: a name for some weights, and what their file leaves open."""
+    """An [encoders.NAME] table: a study's name for some weights, and what their file does not say."""
 
     weights: str
     architecture: str | None = None
@@ -47,16 +55,21 @@ class OwnEncoder(Settings):
     std: list[Annotated[float, Field(gt=0, le=255)]] | None = None
 
     @model_validator(mode="after")
-    def _normalises(self) -> Self:
-        if (len(self.mean or ()), len(self.std or ())) not in ((0, 0), (1, 1), (3, 3)):
+    def _mean_and_std_agree(self) -> Self:
+        channels = len(self.mean or ())
+        if channels not in (0, 1, 3) or len(self.std or ()) != channels:
             raise ValueError("give mean and std together, each with one number or three, on a scale of 0 to 1")
         return self
 
     def named(self, name: str, base: Path) -> Weights:
-        found = parse_encoder(self.weights, base)
-        reading = self.model_dump(include={"architecture", "heads", "part"}, exclude_none=True)
-        if reading and not isinstance(source_of(found), CheckpointSource):
-            raise InputError(f"encoders.{name}: {next(iter(reading))} is for a checkpoint file; leave it out.")
-        given = (tuple(self.mean), tuple(self.std)) if self.mean and self.std else found.normalisation
-        changes = {"name": name, "pooling": self.pooling or found.pooling, "normalisation": given}
-        return found.model_copy(update=reading | changes)
+        """Its weights with every setting applied. Paths are relative to `base`."""
+        weights = parse_encoder(self.weights, base)
+        changes = self.model_dump(include={"architecture", "heads", "part"}, exclude_none=True)
+        if changes and not isinstance(source_of(weights), CheckpointSource):
+            raise InputError(f"encoders.{name}: {next(iter(changes))} is for a checkpoint file; leave it out.")
+        changes["name"] = name
+        if self.pooling:
+            changes["pooling"] = self.pooling
+        if self.mean and self.std:
+            changes["normalisation"] = (tuple(self.mean), tuple(self.std))
+        return weights.model_copy(update=changes)

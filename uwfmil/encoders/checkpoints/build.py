@@ -1,4 +1,4 @@
-"""Builds the encoder of a checkpoint in timm, strictly."""
+"""Builds the encoder of a checkpoint in timm, and loads it strictly."""
 
 import contextlib
 import re
@@ -12,117 +12,158 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 
 from uwfmil.core.errors import InputError, listed
-from uwfmil.encoders.checkpoints.parts import Found, by_landmark, by_size, chosen, unwrapped
+from uwfmil.encoders.checkpoints.parts import Part, choose_part, large_parts, parts_by_landmark, without_wrappers
 from uwfmil.encoders.checkpoints.read import Tensors, read_tensors
-from uwfmil.encoders.checkpoints.shapes import Blueprint, inferred, unsettled, vit_fittings
-from uwfmil.encoders.network import at_a_size_that_runs
+from uwfmil.encoders.checkpoints.shapes import Blueprint, infer_blueprint, needs_architecture, vit_overrides
+from uwfmil.encoders.network import create_at_tile_size
 from uwfmil.encoders.weights import Weights
 
-# Tensors that the model has no place for are left out, unless their names say that they shape its input or its tokens.
-SHAPING = re.compile(r"token|pos_?emb|rel_pos|rope|norm_pre|patch_|attn_pool|adapter|lora|prompt")
-HARMLESS = re.compile(r"mask|decoder|head|predict")
+# Tensors that the model does not have are left out, unless their names say that they shape its input or its tokens.
+SHAPES_FEATURES = re.compile(r"token|pos_?emb|rel_pos|rope|norm_pre|patch_|attn_pool|adapter|lora|prompt")
+ONLY_FOR_TRAINING = re.compile(r"mask|decoder|head|predict")
 
 
 class Built(NamedTuple):
+    """The encoder of a checkpoint, loaded."""
+
     model: Any
     tensors: Tensors  # the encoder's own, as the file has them
-    note: str
+    note: str  # what was taken, and what was left out
 
 
 def build(weights: Weights) -> Built:
-    tensors = unwrapped(read_tensors(Path(weights.path)))
-    found, blueprint = _named(tensors, weights) if weights.architecture else _unnamed(tensors, weights)
+    tensors = without_wrappers(read_tensors(Path(weights.path)))
+    if weights.architecture:
+        part, blueprint = _find_named_architecture(tensors, weights)
+    else:
+        part, blueprint = _find_any_architecture(tensors, weights)
     unused: list[str] = []
 
-    def loaded(**size: int) -> Any:
+    def create(**size: int) -> Any:
+        nonlocal unused
         model = timm.create_model(blueprint.architecture, num_classes=0, **blueprint.arguments, **size)
-        state, unused[:] = _fitted(model, found.tensors, weights.name)
-        model.load_state_dict(state, strict=False)  # `_fitted` has been strict, and knows what may be absent
+        state, unused = _checked_state(model, part.tensors, weights.name)
+        model.load_state_dict(state, strict=False)  # `_checked_state` has been strict, and knows what may be absent
         return model
 
-    model = at_a_size_that_runs(blueprint.architecture, loaded)
-    left_out = [found.prefix + name for name in unused] + found.outside
-    part = f"the part {found.prefix.rstrip('.')}" if found.prefix else "the whole file"
-    others = f" Left out: {listed(_groups(left_out, found.prefix), 8)}." if left_out else ""
-    own = {name: value for name, value in found.tensors.items() if name not in unused}
-    return Built(model, own, f"took {part} as {blueprint.description}.{others}")
+    model = create_at_tile_size(blueprint.architecture, create)
+
+    taken = f"the part {part.prefix.rstrip('.')}" if part.prefix else "the whole file"
+    note = f"took {taken} as {blueprint.description}."
+    left_out = [part.prefix + name for name in unused] + part.outside
+    if left_out:
+        note += f" Left out: {listed(_shortened(left_out, part.prefix), 8)}."
+    used = {name: value for name, value in part.tensors.items() if name not in unused}
+    return Built(model, used, note)
 
 
-def _unnamed(tensors: Tensors, weights: Weights) -> tuple[Found, Blueprint]:
-    if candidates := by_landmark(tensors):
-        return (found := chosen(candidates, weights.part, weights.name)), inferred(found, weights)
+def _find_any_architecture(tensors: Tensors, weights: Weights) -> tuple[Part, Blueprint]:
+    candidates = parts_by_landmark(tensors)
+    if candidates:
+        part = choose_part(candidates, weights.part, weights.name)
+        return part, infer_blueprint(part, weights)
     if any("embeddings.patch_embedding" in name or "embedder.convolution" in name for name in tensors):
         raise InputError(
             f"{weights.name} is in transformers' layout; put it beside its config.json, and give hf:FOLDER."
         )
     if any(name.endswith("blocks.0.attn.qkv.weight") for name in tensors):
-        raise unsettled(weights.name, "has a ViT's blocks, and lacks patch_embed.proj.weight")
-    raise unsettled(weights.name, f"holds no ViT or ResNet that uwfmil can tell, but {listed(_groups(tensors, ''), 5)}")
+        raise needs_architecture(weights.name, "has a ViT's blocks, and lacks patch_embed.proj.weight")
+    contents = listed(_shortened(tensors, ""), 5)
+    raise needs_architecture(weights.name, f"holds no ViT or ResNet that uwfmil knows, but {contents}")
 
 
-def _named(tensors: Tensors, weights: Weights) -> tuple[Found, Blueprint]:
+def _find_named_architecture(tensors: Tensors, weights: Weights) -> tuple[Part, Blueprint]:
     name = weights.architecture.removeprefix("timm:")
     if not timm.is_model(name):
         raise InputError(f"timm has no model {name}; see timm.list_models(), or leave architecture out.")
-    with torch.device("meta"):
-        outline: Any = timm.create_model(name, num_classes=0)
-    is_vit = type(outline) is VisionTransformer
-    candidates = by_landmark(tensors) if is_vit or hasattr(outline, "layer1") else []
+    with torch.device("meta"):  # for its names alone
+        empty_model: Any = timm.create_model(name, num_classes=0)
+    is_vit = type(empty_model) is VisionTransformer
+    is_resnet = hasattr(empty_model, "layer1")
+
+    candidates = parts_by_landmark(tensors) if is_vit or is_resnet else []
     if not candidates:
-        parts = by_size(tensors, len(outline.state_dict()) // 2)
-        scores = [_matches(outline, part.tensors) for part in parts]
-        candidates = [part for part, score in zip(parts, scores, strict=True) if score and score == max(scores)]
+        candidates = _best_matching_parts(empty_model, tensors)
     if not candidates:
         raise InputError(f"{weights.name} holds no tensors of a {name}; check its architecture.")
-    found = chosen(candidates, weights.part, weights.name)
-    arguments = vit_fittings(found.tensors) if is_vit and "patch_embed.proj.weight" in found.tensors else {}
-    return found, Blueprint(name, arguments | ({"num_heads": weights.heads} if weights.heads and is_vit else {}), name)
+    part = choose_part(candidates, weights.part, weights.name)
+
+    arguments = {}
+    if is_vit and "patch_embed.proj.weight" in part.tensors:
+        arguments = vit_overrides(part.tensors)
+    if is_vit and weights.heads:
+        arguments["num_heads"] = weights.heads
+    return part, Blueprint(name, arguments, description=name)
 
 
-def _matches(model: Any, tensors: Tensors) -> int:
+def _best_matching_parts(model: Any, tensors: Tensors) -> list[Part]:
+    parts = large_parts(tensors, min_tensors=len(model.state_dict()) // 2)
+    counts = [_count_matching(model, part.tensors) for part in parts]
+    return [part for part, count in zip(parts, counts, strict=True) if count and count == max(counts)]
+
+
+def _count_matching(model: Any, tensors: Tensors) -> int:
     try:
-        return len(_filtered(model, tensors).keys() & model.state_dict().keys())
-    except (KeyError, IndexError, ValueError, AssertionError, RuntimeError):  # a filter, on some other part
+        return len(_through_timm_filter(model, tensors).keys() & model.state_dict().keys())
+    except (KeyError, IndexError, ValueError, AssertionError, RuntimeError):  # the filter was given some other part
         return 0
 
 
-def _filtered(model: Any, tensors: Tensors) -> Tensors:
-    """Through timm's own filter, which renames tensors and resamples positions."""
-    maker = timm.models.model_entrypoint(model.pretrained_cfg["architecture"])
-    convert = getattr(sys.modules[maker.__module__], "checkpoint_filter_fn", None)
+def _through_timm_filter(model: Any, tensors: Tensors) -> Tensors:
+    """timm has a filter for each family, which renames tensors and resamples positions."""
+    entry_point = timm.models.model_entrypoint(model.pretrained_cfg["architecture"])
+    family_filter = getattr(sys.modules[entry_point.__module__], "checkpoint_filter_fn", None)
     if tensors.keys() & {"register_tokens", "blocks.0.mlp.w12.weight"}:
         tensors = {"mask_token": torch.zeros(1), **tensors}  # by which timm knows DINOv2; fine-tuning drops it
+    if family_filter is None:
+        return dict(tensors)
     with contextlib.redirect_stdout(None):
-        return dict(convert(dict(tensors), model) if convert else tensors)
+        return dict(family_filter(dict(tensors), model))
 
 
-def _fitted(model: Any, tensors: Tensors, name: str) -> tuple[Tensors, list[str]]:
-    """The model's state, and the names of the tensors that it has no use for."""
-    wanted, state = model.state_dict(), _filtered(model, tensors)
+def _checked_state(model: Any, tensors: Tensors, encoder_name: str) -> tuple[Tensors, list[str]]:
+    """The state to load into the model, and the names of the tensors that it has no use for."""
+    wanted = model.state_dict()
+    state = _through_timm_filter(model, tensors)
+
     # Older files have no count of a batch norm's batches, which evaluation never reads.
-    if missing := [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")]:
-        raise InputError(f"{name} lacks {listed(missing, 4)}; use a whole checkpoint, or check its architecture.")
-    for key in (key for key in wanted if key in state and state[key].shape != wanted[key].shape):
-        shapes = f"{list(state[key].shape)}, and not {list(wanted[key].shape)}"
-        raise InputError(f"In {name}, {key} has the shape {shapes}; check its architecture.")
-    tops = {key.partition(".")[0] for key in wanted} - {"head"}
-    extra = [key for key in state if key not in wanted]
-    shaping = [
-        key for key in extra if key.partition(".")[0] in tops or (SHAPING.search(key) and not HARMLESS.search(key))
-    ]
-    if shaping:
-        raise unsettled(name, f"has {listed(shaping, 3)}, which would change the features and have no place here")
-    unused = [key for key in tensors if key in extra or key == "mask_token"]
-    return {key: value for key, value in state.items() if key in wanted}, unused
+    missing = [name for name in wanted if name not in state and not name.endswith("num_batches_tracked")]
+    if missing:
+        raise InputError(
+            f"{encoder_name} lacks {listed(missing, 4)}; use a whole checkpoint, or check its architecture."
+        )
+    for name in wanted:
+        if name in state and state[name].shape != wanted[name].shape:
+            shapes = f"{list(state[name].shape)}, and not {list(wanted[name].shape)}"
+            raise InputError(f"In {encoder_name}, {name} has the shape {shapes}; check its architecture.")
+
+    extra = [name for name in state if name not in wanted]
+    modules = {name.partition(".")[0] for name in wanted} - {"head"}
+    needed = [name for name in extra if _would_change_features(name, modules)]
+    if needed:
+        raise needs_architecture(
+            encoder_name, f"has {listed(needed, 3)}, which would change the features and which this model lacks"
+        )
+    unused = [name for name in tensors if name in extra or name == "mask_token"]
+    return {name: value for name, value in state.items() if name in wanted}, unused
 
 
-def _groups(names: Iterable[str], prefix: str) -> list[str]:
-    """Each name cut one step past what it shares with the prefix."""
-    taken = prefix.split(".")
+def _would_change_features(tensor_name: str, modules: set[str]) -> bool:
+    """For a tensor that the model does not have. `modules` are the model's top-level names."""
+    if tensor_name.partition(".")[0] in modules:
+        return True
+    return bool(SHAPES_FEATURES.search(tensor_name)) and not ONLY_FOR_TRAINING.search(tensor_name)
 
-    def cut(name: str) -> str:
+
+def _shortened(names: Iterable[str], prefix: str) -> list[str]:
+    """For a message: each dotted name cut one step past what it shares with the prefix, and listed once."""
+    prefix_steps = prefix.split(".")
+
+    def shorten(name: str) -> str:
         steps = name.split(".")
-        shared = next((n for n, (one, other) in enumerate(zip(steps, taken, strict=False)) if one != other), 0)
-        return ".".join(steps[: shared + 1])
+        for depth, (step, prefix_step) in enumerate(zip(steps, prefix_steps, strict=False)):
+            if step != prefix_step:
+                return ".".join(steps[: depth + 1])
+        return steps[0]
 
-    return list(dict.fromkeys(map(cut, names)))
+    return list(dict.fromkeys(map(shorten, names)))

@@ -19,7 +19,10 @@ LANDMARKS: dict[str, dict[str, str]] = {
     "4.0.conv1.weight": {  # a ResNet's children in an nn.Sequential
         r"^0\.": "conv1.",
         r"^1\.": "bn1.",
-        **{rf"^{3 + number}\.": f"layer{number}." for number in range(1, 5)},
+        r"^4\.": "layer1.",
+        r"^5\.": "layer2.",
+        r"^6\.": "layer3.",
+        r"^7\.": "layer4.",
     },
     "conv_proj.weight": {  # torchvision's ViT
         r"^conv_proj": "patch_embed.proj",
@@ -34,55 +37,67 @@ LANDMARKS: dict[str, dict[str, str]] = {
         r"mlp\.(3|linear_2)\.": "mlp.fc2.",
     },
 }
-# Of two copies of a network, DINO and I-JEPA are judged by the averaged one, and the others by the trained one.
-JUDGED = re.compile(r"teacher|target_encoder")
-SHADOWS = re.compile(r"student|momentum|encoder_k|(?<![a-z])ema(?![a-z])|averaged")
+# Of two copies of a network, DINO and I-JEPA are evaluated on the averaged one, and the others on the trained one.
+PREFERRED_COPY = re.compile(r"teacher|target_encoder")
+SECONDARY_COPY = re.compile(r"student|momentum|encoder_k|(?<![a-z])ema(?![a-z])|averaged")
 
 
-class Found(NamedTuple):
-    prefix: str
-    tensors: Tensors  # without it
+class Part(NamedTuple):
+    """The tensors of a checkpoint that lie under one prefix."""
+
+    prefix: str  # empty, or ending in a dot
+    tensors: Tensors  # by their names without it
     outside: list[str]  # the names of the file's other tensors
 
 
-def unwrapped(tensors: Tensors) -> Tensors:
+def without_wrappers(tensors: Tensors) -> Tensors:
+    """Takes out of the names what torch.compile, activation checkpointing and FSDP put in."""
     return {CHUNKS.sub("blocks.", WRAPPERS.sub("", name)): value for name, value in tensors.items()}
 
 
-def under(tensors: Tensors, prefix: str, renames: Mapping[str, str] | None = None) -> Found:
+def _part_under(tensors: Tensors, prefix: str, renames: Mapping[str, str]) -> Part:
     inside = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
-    for old, new in (renames or {}).items():
+    for old, new in renames.items():
         inside = {re.sub(old, new, name): value for name, value in inside.items()}
-    return Found(prefix, inside, [name for name in tensors if not name.startswith(prefix)])
+    outside = [name for name in tensors if not name.startswith(prefix)]
+    return Part(prefix, inside, outside)
 
 
-def by_landmark(tensors: Tensors) -> list[Found]:
-    return [
-        under(tensors, name.removesuffix(landmark), renames)
-        for landmark, renames in LANDMARKS.items()
-        for name in tensors
-        if name == landmark or name.endswith(f".{landmark}")
-    ]
+def parts_by_landmark(tensors: Tensors) -> list[Part]:
+    """Every ViT and ResNet in the checkpoint, with timm's names."""
+    parts = []
+    for landmark, renames in LANDMARKS.items():
+        for name in tensors:
+            if name == landmark or name.endswith(f".{landmark}"):
+                parts.append(_part_under(tensors, name.removesuffix(landmark), renames))
+    return parts
 
 
-def by_size(tensors: Tensors, least: int) -> list[Found]:
+def large_parts(tensors: Tensors, min_tensors: int) -> list[Part]:
     """Every part with that many tensors, for a family that has no landmark here."""
-    prefixes = Counter(name[: dot.end()] for name in tensors for dot in re.finditer(r"^|\.", name))
-    return [under(tensors, prefix) for prefix, count in prefixes.items() if count >= least]
+    sizes: Counter[str] = Counter()
+    for name in tensors:
+        for start_or_dot in re.finditer(r"^|\.", name):
+            sizes[name[: start_or_dot.end()]] += 1
+    return [_part_under(tensors, prefix, {}) for prefix, size in sizes.items() if size >= min_tensors]
 
 
-def chosen(candidates: list[Found], part: str | None, name: str) -> Found:
-    names = listed(each.prefix.rstrip(".") or '""' for each in candidates)
-    if part is not None:
-        left = [each for each in candidates if each.prefix == f"{part}.".lstrip(".")]
-        left = left or [each for each in candidates if f".{part}." in f".{each.prefix}"]
+def choose_part(candidates: list[Part], wanted: str | None, encoder_name: str) -> Part:
+    """`wanted` is the user's `part` setting. Refuses where two different encoders would do."""
+    if wanted is not None:
+        exact = [part for part in candidates if part.prefix == f"{wanted}.".lstrip(".")]
+        containing = [part for part in candidates if f".{wanted}." in f".{part.prefix}"]
+        best = exact or containing
     else:
-        left = [each for each in candidates if JUDGED.search(each.prefix)]
-        left = left or [each for each in candidates if not SHADOWS.search(each.prefix)] or candidates
-    if not left or not all(_same(left[0].tensors, other.tensors) for other in left[1:]):
-        raise InputError(f'{name} holds the encoders {names}; choose one with part = "..." under [encoders.NAME].')
-    return left[0]
+        preferred = [part for part in candidates if PREFERRED_COPY.search(part.prefix)]
+        primary = [part for part in candidates if not SECONDARY_COPY.search(part.prefix)]
+        best = preferred or primary or candidates
+
+    if best and all(_are_equal(best[0].tensors, other.tensors) for other in best[1:]):
+        return best[0]
+    names = listed(part.prefix.rstrip(".") or '""' for part in candidates)
+    raise InputError(f'{encoder_name} holds the encoders {names}; choose one with part = "..." under [encoders.NAME].')
 
 
-def _same(one: Tensors, other: Tensors) -> bool:
+def _are_equal(one: Tensors, other: Tensors) -> bool:
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)

@@ -4,8 +4,7 @@ import re
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +17,20 @@ from uwfmil.core.errors import InputError, listed
 from uwfmil.encoders.checkpoints.sniff import is_safetensors, require_weights
 
 Tensors = dict[str, Tensor]
-# These would be stood in for like any other. A file that names them is hostile, which its owner should hear.
-PROGRAMS = re.compile(r"(os|posix|nt|sys|subprocess|runpy|shutil|socket)\..*|builtins\.(exec|eval|open|__import__)")
-DEEPEST = 40  # an object can hold itself
+# These would get an inert placeholder too. But a file that names them is hostile, which its user should hear.
+RUNS_CODE = re.compile(r"(os|posix|nt|sys|subprocess|runpy|shutil|socket)\..*|builtins\.(exec|eval|open|__import__)")
+MAX_DEPTH = 40  # an object can hold itself
 
 
-class _Record:
-    """Stands in for a configuration or a module: its items and attributes are kept as data."""
+class _DictPlaceholder:
+    """Unpickled in place of a configuration or a module. Its items and attributes are kept as data."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
 
 
-class _Opaque:
-    """Stands in for what keeps its state in a tuple."""
+class _EmptyPlaceholder:
+    """Unpickled in place of what keeps its state in a tuple. It keeps nothing."""
 
     def __init__(self, *_: object) -> None: ...
 
@@ -43,39 +42,46 @@ def read_tensors(path: Path) -> Tensors:
     if is_safetensors(path):
         return load_file(path)
     try:
-        return dict(_walk(_unpickled(path), "", DEEPEST))
-    except InputError:
+        return dict(_walk(_unpickle(path), "", MAX_DEPTH))
+    except (InputError, MemoryError, PermissionError):
         raise
-    except Exception as error:  # an unpickler raises all kinds of errors on damaged input
-        if isinstance(error, MemoryError | PermissionError):
-            raise
+    except Exception:  # an unpickler raises all kinds of errors on damaged input
         raise InputError(
             f"{path} is cut off, is no PyTorch checkpoint, or holds more than tensors and plain settings; "
             "download it again, or save the model's state_dict() with torch.save."
         ) from None
 
 
-def _unpickled(path: Path) -> object:
-    is_zip = zipfile.is_zipfile(path)
-    named = get_unsafe_globals_in_checkpoint(path) if is_zip else ["argparse.Namespace"]
-    if programs := sorted(filter(PROGRAMS.fullmatch, named)):
-        raise InputError(f"{path} would run code when opened ({listed(programs, 3)}), and was not; do not trust it.")
-    stand_ins: list[Any] = [(_Opaque if name.startswith(("numpy.", "functools.")) else _Record, name) for name in named]
+def _unpickle(path: Path) -> object:
+    is_zip = zipfile.is_zipfile(path)  # from PyTorch 1.6 on. An older file cannot be searched for what it names
+    names = get_unsafe_globals_in_checkpoint(path) if is_zip else ["argparse.Namespace"]
+    hostile = sorted(name for name in names if RUNS_CODE.fullmatch(name))
+    if hostile:
+        raise InputError(f"{path} would run code when opened ({listed(hostile, 3)}), and was not; do not trust it.")
+
+    placeholders: list[Any] = []
+    for name in names:
+        has_tuple_state = name.startswith(("numpy.", "functools."))
+        placeholders.append((_EmptyPlaceholder if has_tuple_state else _DictPlaceholder, name))
     # Mapped, so that an optimiser's state, twice the size of the weights, is never read.
-    with safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+    with safe_globals(placeholders), warnings.catch_warnings(action="ignore"):
         return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
 
 
-def _walk(value: object, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+def _walk(value: object, path: str, depth_left: int) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value.detach()
-    elif isinstance(value, dict | list | tuple) and depth:
+    elif isinstance(value, dict | list | tuple) and depth_left:
         for name, child in _children(value):
-            yield from _walk(child, f"{path}.{name}" if path else str(name), depth - 1)
+            child_path = f"{path}.{name}" if path else str(name)
+            yield from _walk(child, child_path, depth_left - 1)
 
 
-def _children(value: dict[Any, Any] | Sequence[Any]) -> Iterable[tuple[object, object]]:
+def _children(value: dict[Any, Any] | Sequence[Any]) -> Iterator[tuple[object, object]]:
     if not isinstance(value, dict):
-        return enumerate(value)
+        yield from enumerate(value)
+        return
+    yield from value.items()
     attributes = getattr(value, "__dict__", {})  # those of a module that was pickled whole
-    return chain(value.items(), *(attributes.get(kind, {}).items() for kind in ("_parameters", "_buffers", "_modules")))
+    for kind in ("_parameters", "_buffers", "_modules"):
+        yield from attributes.get(kind, {}).items()

@@ -1,4 +1,4 @@
-"""Tells from a file's first bytes that it cannot be weights. It needs no torch."""
+"""What can be learnt of a weights file without torch: its format, its tensors' names, and common damage."""
 
 import codecs
 import zipfile
@@ -15,11 +15,12 @@ CUT_OFF = "is cut off, as an interrupted download is; download or copy it again"
 def is_safetensors(path: Path) -> bool:
     """By content: a file's suffix is often lost or wrong."""
     with path.open("rb") as file:
-        return file.read(9)[4:] == b"\0\0\0\0{"  # the top of the header's length, and the header's start
+        start = file.read(9)
+    return start[4:] == b"\0\0\0\0{"  # the high bytes of the header's length, and the start of its JSON
 
 
 def own_description(path: Path) -> str | None:
-    """What uwfmil says of a whole safetensors file that it wrote."""
+    """The JSON that uwfmil put in a safetensors file; None for any other file, or a damaged one."""
     with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
         return (file.metadata() or {}).get("uwfmil")
     return None
@@ -31,7 +32,9 @@ def tensor_names(path: Path) -> list[str]:
 
 
 def require_weights(path: Path) -> None:
-    if fault := _fault(path):
+    """Refuses, by its cause, a file that cannot be weights."""
+    fault = _fault(path)
+    if fault:
         raise InputError(f"{path} {fault}.")
 
 

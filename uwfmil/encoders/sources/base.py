@@ -1,4 +1,4 @@
-"""What uwfmil asks of a source of encoders. Planning uses these, so they import torch only to load."""
+"""What uwfmil asks of a source of encoders. Planning uses sources, so they import torch only to load."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,59 +12,61 @@ if TYPE_CHECKING:
     from uwfmil.encoders.network import Network
 
 
-LIMIT = "change the setting, or limit the variant's encoders"
+CHANGE_THE_SETTING = "change the setting, or limit the variant's encoders"
 
 
 class Source(ABC):
-    library: ClassVar[str]  # stored with every model
-    form: ClassVar[str] = ""  # how its encoders are named, for messages
-    travels: ClassVar[bool] = False  # no hub has its weights, so a model's file holds them
+    """A library or kind of file that encoders come from. It recognises their names, fetches them and loads them."""
+
+    library: ClassVar[str]  # its name, which is stored with every model
+    name_format: ClassVar[str] = ""  # how its encoders are named, for messages
 
     def recognise(self, name: str, base: Path) -> Weights | None:
-        """Paths are relative to `base`."""
+        """The weights that a name means, if it is one of this source's. Paths are relative to `base`."""
         return None
 
     def fetch(self, weights: Weights) -> Weights:
-        """Returns them with their path."""
+        """Downloads the weights, and returns them with their path."""
         raise InputError(f"The weights of {weights.name} are on no hub; name a copy on disk with --weights.")
 
     def files(self, weights: Weights) -> list[Path]:
-        """Those that are hashed."""
-        if not (path := Path(weights.path)).is_file():
+        """The files that are hashed."""
+        path = Path(weights.path)
+        if not path.is_file():
             raise InputError(f"The weights of {weights.name} must be one file, and {path} is not; name the file.")
         return [path]
 
-    def build_name(self, weights: Weights) -> str:
-        """Whatever decides the features, beside the files' bytes."""
+    def architecture_key(self, weights: Weights) -> str:
+        """Whatever decides how the network is built, beside the files' bytes."""
         return weights.architecture
 
-    def page(self, weights: Weights) -> str:
-        """Its repository on the Hub, if it has one."""
+    def hub_repository(self, weights: Weights) -> str:
+        """Empty where it has none."""
         return ""
 
-    def must_be_asked(self, weights: Weights) -> bool:
+    def needs_loading_to_check(self, weights: Weights) -> bool:
         """Whether planning must load it, which takes seconds, to know that it loads and how it pools."""
         return False
 
     def require_tokens(self, weights: Weights) -> None:
-        """Refuses what is no ViT, where that can be told before its weights are fetched."""
+        """Refuses what is no ViT, where that is known before its weights are fetched."""
         return None
 
     def packed(self, weights: Weights) -> bytes | None:
-        """A file that `load` takes, for a model to carry."""
-        return Path(weights.path).read_bytes() if self.travels else None
+        """A file that `load` takes, for a model to carry. None where the weights can be fetched again."""
+        return None
 
     def run_folder(self, weights: Weights) -> Path | None:
-        """Of the pretrain run that writes these weights."""
+        """The folder of the pretrain run that writes these weights, if one does."""
         return None
 
     @abstractmethod
     def load(self, weights: Weights) -> "Network":
-        """Strictly."""
+        """Builds the network. A tensor that is missing is an error."""
 
 
 def from_hub(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The folder is named for the revision."""
+    """Downloads the files that match, and returns their folder, which is named for the revision."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -72,9 +74,13 @@ def from_hub(repository: str, revision: str | None, patterns: Sequence[str]) -> 
     return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
 
 
+def absolute_path(name: str, base: Path) -> Path:
+    return (base / Path(name).expanduser()).absolute()
+
+
 def not_a_vit(name: str) -> InputError:
-    return InputError(f"{name} is not a ViT, so it has no CLS token or blocks to fine-tune; {LIMIT}.")
+    return InputError(f"{name} is not a ViT, so it has no CLS token or blocks to fine-tune; {CHANGE_THE_SETTING}.")
 
 
 def no_cls(name: str) -> InputError:
-    return InputError(f'{name} has no CLS token, so its pooling cannot be "cls"; {LIMIT}.')
+    return InputError(f'{name} has no CLS token, so its pooling cannot be "cls"; {CHANGE_THE_SETTING}.')

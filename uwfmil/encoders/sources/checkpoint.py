@@ -1,58 +1,68 @@
-"""A checkpoint file as its makers saved it: on disk, or one file of a repository on the Hub."""
+"""Encoders in other people's checkpoint files."""
 
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from uwfmil.core.keys import key_of
 from uwfmil.encoders.checkpoints.sniff import own_description
-from uwfmil.encoders.sources.base import Source, from_hub
+from uwfmil.encoders.sources.base import Source, absolute_path, from_hub
 from uwfmil.encoders.weights import Weights
 
 if TYPE_CHECKING:
     from uwfmil.encoders.network import Network
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".tar")
-LARGEST_PACKED = 400e6  # a ViT-B. A larger one in each of a sweep's models would fill a quota
+MAX_PACKED_BYTES = 400e6  # a ViT-B. A larger one in each of a sweep's models would fill a quota
 
 
 class CheckpointSource(Source):
-    library, form = "file", "a checkpoint file"
+    """A checkpoint file as its makers saved it: on disk, or one file of a repository on the Hub."""
+
+    library = "file"
+    name_format = "a checkpoint file"
 
     def recognise(self, name: str, base: Path) -> Weights | None:
-        path = (base / Path(name).expanduser()).absolute()
-        if path.is_dir() or not (path.is_file() or path.suffix.lower() in SUFFIXES) or own_description(path):
+        path = absolute_path(name, base)
+        if path.is_dir() or own_description(path):
             return None
-        return Weights(name=name, library=self.library, path=str(path))
+        if path.is_file() or path.suffix.lower() in SUFFIXES:  # a missing file is named when it is pinned
+            return Weights(name=name, library=self.library, path=str(path))
+        return None
 
     def fetch(self, weights: Weights) -> Weights:
         if not weights.repository:
             return super().fetch(weights)
-        file = f"{weights.repository.partition('/')[2]}.pth"
+        _, _, model = weights.repository.partition("/")
+        file = f"{model}.pth"
         folder = from_hub(weights.repository, weights.revision, [file])
         return weights.model_copy(update={"path": str(folder / file), "revision": folder.name})
 
-    def page(self, weights: Weights) -> str:
+    def hub_repository(self, weights: Weights) -> str:
         return weights.repository
 
-    def build_name(self, weights: Weights) -> str:
+    def architecture_key(self, weights: Weights) -> str:
         return key_of(weights.architecture, weights.heads, weights.part)
 
-    def must_be_asked(self, weights: Weights) -> bool:
+    def needs_loading_to_check(self, weights: Weights) -> bool:
         return True
 
     def packed(self, weights: Weights) -> bytes | None:
-        return None if weights.repository else _encoder_alone(weights)
+        if weights.repository:
+            return None
+        return _encoder_alone(weights)
 
     def load(self, weights: Weights) -> "Network":
         from uwfmil.encoders.checkpoints.build import build
         from uwfmil.encoders.network import from_timm
 
-        model, _, note = build(weights)
-        stem = next((value for value in model.parameters() if value.ndim == 4), None)
-        network = from_timm(model, None, channels=1 if stem is not None and stem.shape[1] == 1 else 3)
-        return replace(network, note=note)
+        built = build(weights)
+        # The first convolution is [outputs, input channels, height, width].
+        stem = next((parameter for parameter in built.model.parameters() if parameter.ndim == 4), None)
+        is_grey = stem is not None and stem.shape[1] == 1
+        network = from_timm(built.model, None, channels=1 if is_grey else 3)
+        network.note = built.note
+        return network
 
 
 @lru_cache(maxsize=1)
@@ -63,7 +73,7 @@ def _encoder_alone(weights: Weights) -> bytes | None:
     from uwfmil.encoders.checkpoints.build import build
 
     tensors = build(weights).tensors
-    if sum(value.nbytes for value in tensors.values()) > LARGEST_PACKED:
+    if sum(value.nbytes for value in tensors.values()) > MAX_PACKED_BYTES:
         return None
     prefix = f"{weights.part}." if weights.part else ""
     return save({prefix + name: value.contiguous().clone() for name, value in tensors.items()})

@@ -1,4 +1,4 @@
-"""Every source of encoders, in the order in which they are asked about a name."""
+"""Every source of encoders, and what is asked of an encoder whichever its source."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +16,9 @@ from uwfmil.encoders.weights import Weights
 if TYPE_CHECKING:
     from uwfmil.encoders.network import Network
 
-_ORDER = TimmSource(), TransformersSource(), TorchvisionSource(), CheckpointSource(), PretrainedSource()
-SOURCES = {source.library: source for source in _ORDER}
+# In the order in which they are asked about a name.
+_SOURCES = (TimmSource(), TransformersSource(), TorchvisionSource(), CheckpointSource(), PretrainedSource())
+SOURCES = {source.library: source for source in _SOURCES}
 
 
 def source_of(weights: Weights) -> Source:
@@ -25,30 +26,44 @@ def source_of(weights: Weights) -> Source:
 
 
 def identity_of(weights: Weights) -> tuple[object, ...]:
-    """What decides the features. A folder's name and place do not."""
-    own = ["own"] if weights.pooling == "own" else []  # the other poolings are always stored
-    given = [weights.normalisation] if weights.normalisation else []
-    return weights.library, source_of(weights).build_name(weights), weights.sha256, *own, *given
+    """All that decides an encoder's stored features. Its name and its path do not.
+
+    The CLS token and the mean are both stored, so a choice between them belongs in the key of what reads them.
+    """
+    identity: list[object] = [weights.library, source_of(weights).architecture_key(weights), weights.sha256]
+    if weights.pooling == "own":
+        identity.append("own")
+    if weights.normalisation:
+        identity.append(weights.normalisation)
+    return tuple(identity)
 
 
 def describe(weights: Weights) -> str:
-    """Which weights a name stands for, as a reader could find them again."""
-    page, kind = source_of(weights).page(weights), weights.architecture
-    if page and weights.revision:
-        return f"{page} at revision {weights.revision[:12]}"
-    return f"the file {Path(weights.path).name}" + (f" as {kind}" if kind and Path(weights.path).is_file() else "")
+    """Which weights a name means, so that a reader could find them again."""
+    repository = source_of(weights).hub_repository(weights)
+    if repository and weights.revision:
+        return f"{repository} at revision {weights.revision[:12]}"
+    path = Path(weights.path)
+    if weights.architecture and path.is_file():
+        return f"the file {path.name} as {weights.architecture}"
+    return f"the file {path.name}"
 
 
 def parse_encoder(name: str, base: Path) -> Weights:
-    """Paths are relative to `base`."""
-    found = preset(name) or next(filter(None, (each.recognise(name, base) for each in SOURCES.values())), None)
-    if found is None:
-        forms = ", ".join(source.form for source in SOURCES.values() if source.form)
-        raise InputError(f"{name} is not an encoder; {choices(name, PRESETS)}, {forms}.")
-    return found
+    """The weights that a user's name means. Paths are relative to `base`."""
+    weights = preset(name)
+    if weights:
+        return weights
+    for source in SOURCES.values():
+        weights = source.recognise(name, base)
+        if weights:
+            return weights
+    formats = ", ".join(source.name_format for source in SOURCES.values() if source.name_format)
+    raise InputError(f"{name} is not an encoder; {choices(name, PRESETS)}, {formats}.")
 
 
 def load_network(weights: Weights) -> "Network":
+    """Frozen, and in evaluation mode."""
     try:
         network = source_of(weights).load(weights)
     except InputError:

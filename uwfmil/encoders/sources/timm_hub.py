@@ -14,46 +14,58 @@ if TYPE_CHECKING:
     from uwfmil.encoders.network import Network
 
 
-ATTENDS = re.compile(r"attn|attention|qkv")
+ATTENTION_TENSOR = re.compile(r"attn|attention|qkv")
 
 
 class TimmSource(Source):
-    library, form = "timm", "timm:NAME"
+    """A model that timm publishes on the Hub."""
+
+    library = "timm"
+    name_format = "timm:NAME"
 
     def recognise(self, name: str, base: Path) -> Weights | None:
-        prefix, _, rest = name.partition(":")
-        return Weights(name=name, library=self.library, architecture=rest) if prefix == "timm" and rest else None
+        prefix, _, architecture = name.partition(":")
+        if prefix == "timm" and architecture:
+            return Weights(name=name, library=self.library, architecture=architecture)
+        return None
 
     def fetch(self, weights: Weights) -> Weights:
         folder = from_hub(_repository(weights.architecture), weights.revision, ["model.safetensors"])
         return weights.model_copy(update={"path": str(folder / "model.safetensors"), "revision": folder.name})
 
-    def page(self, weights: Weights) -> str:
+    def hub_repository(self, weights: Weights) -> str:
         return f"timm/{weights.architecture}"
 
-    def must_be_asked(self, weights: Weights) -> bool:
-        """A network with no attention always gives its own embedding, at any size."""
+    def needs_loading_to_check(self, weights: Weights) -> bool:
+        if weights.pooling:
+            return False
         path = Path(weights.path)
-        return not weights.pooling and (not is_safetensors(path) or any(map(ATTENDS.search, tensor_names(path))))
+        if not is_safetensors(path):
+            return True
+        # A network with no attention always gives its own embedding, at any size.
+        return any(ATTENTION_TENSOR.search(name) for name in tensor_names(path))
 
     def load(self, weights: Weights) -> "Network":
         import timm
 
-        from uwfmil.encoders.network import at_a_size_that_runs, from_timm
+        from uwfmil.encoders.network import create_at_tile_size, from_timm
 
-        if (config := timm.models.get_pretrained_cfg(weights.architecture)) is None:
+        config = timm.models.get_pretrained_cfg(weights.architecture)
+        if config is None:
             raise InputError(f"timm has no model {weights.architecture}; check the name, or upgrade timm.")
         # The classifier and pooling stay as published: changing either makes timm load loosely, or swap the norm.
         overlay = {"file": weights.path, "custom_load": False}
         create = partial(timm.create_model, weights.architecture, pretrained=True, pretrained_cfg_overlay=overlay)
-        return from_timm(at_a_size_that_runs(weights.architecture, create), (config.mean, config.std))
+        model = create_at_tile_size(weights.architecture, create)
+        return from_timm(model, (config.mean, config.std))
 
 
 def _repository(name: str) -> str:
-    if "." in name:
-        return f"timm/{name}"  # spares the planner importing torch
+    if "." in name:  # it has its tag, so the planner need not import torch to find the default one
+        return f"timm/{name}"
     import timm
 
-    if not timm.is_model(name) or not (repository := timm.get_pretrained_cfg(name).hf_hub_id):
+    repository = timm.is_model(name) and timm.get_pretrained_cfg(name).hf_hub_id
+    if not repository:
         raise InputError(f"timm has no pretrained model {name}; see timm.list_models(pretrained=True).")
     return str(repository)

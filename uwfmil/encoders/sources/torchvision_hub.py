@@ -1,4 +1,4 @@
-"""torchvision's first ImageNet weights, which presets name."""
+"""torchvision's published models."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class TorchvisionSource(Source):
+    """A torchvision model with its first ImageNet weights. Only presets name these."""
+
     library = "torchvision"
 
     def fetch(self, weights: Weights) -> Weights:
@@ -21,7 +23,8 @@ class TorchvisionSource(Source):
         path = Path(torch.hub.get_dir()) / "checkpoints" / url.rpartition("/")[2]
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2], progress=False)
+            _, _, hash_prefix = path.stem.rpartition("-")  # as in resnet50-0676ba61.pth
+            torch.hub.download_url_to_file(url, str(path), hash_prefix=hash_prefix, progress=False)
         return weights.model_copy(update={"path": str(path)})
 
     def require_tokens(self, weights: Weights) -> None:
@@ -30,9 +33,10 @@ class TorchvisionSource(Source):
 
         from uwfmil.encoders.network import from_torchvision
 
-        with torch.device("meta"):
-            if not from_torchvision(torchvision.models.get_model(weights.architecture)).blocks:
-                raise not_a_vit(weights.name)
+        with torch.device("meta"):  # which allocates nothing
+            network = from_torchvision(torchvision.models.get_model(weights.architecture))
+        if not network.blocks:
+            raise not_a_vit(weights.name)
 
     def load(self, weights: Weights) -> "Network":
         import torchvision

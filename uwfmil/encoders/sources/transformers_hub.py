@@ -1,4 +1,4 @@
-"""Vision models in transformers' layout, on the Hub or in a folder."""
+"""Vision models in transformers' layout."""
 
 import json
 from pathlib import Path
@@ -6,30 +6,38 @@ from typing import TYPE_CHECKING
 
 from uwfmil.core.errors import InputError, require_extra
 from uwfmil.core.files import Json
-from uwfmil.encoders.sources.base import Source, from_hub
+from uwfmil.encoders.sources.base import Source, absolute_path, from_hub
 from uwfmil.encoders.weights import Weights
 
 if TYPE_CHECKING:
     from uwfmil.encoders.network import Network
 
-CONFIG, PREPROCESSING = "config.json", "preprocessor_config.json"
+CONFIG = "config.json"
+PREPROCESSING = "preprocessor_config.json"
 PICKLED = "pytorch_model*.bin"  # all that older repositories have; transformers reads it as tensors alone
-# Known to run at our size, and to embed as a CLS token or a mean, so planning need not load them.
-PLAIN = ("vit", "vit_mae", "dinov2", "dinov2_with_registers", "dinov3_vit", "resnet", "convnext")
+# These run at our size, and embed as a CLS token or a mean, so planning need not load them.
+KNOWN_MODEL_TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers", "dinov3_vit", "resnet", "convnext")
 
 
 class TransformersSource(Source):
-    library, form = "hf", "hf:REPO"
+    """A model that transformers saved: on the Hub, or in a folder."""
+
+    library = "hf"
+    name_format = "hf:REPO"
 
     def recognise(self, name: str, base: Path) -> Weights | None:
-        prefix, _, rest = name.partition(":")
-        if not (prefix == "hf" and rest):
-            place = (base / Path(name).expanduser()).absolute()
-            folder = place.parent if place.name in ("model.safetensors", "pytorch_model.bin") else place
-            is_ours = (folder / CONFIG).is_file() and _read(folder / CONFIG).get("model_type")
-            return Weights(name=name, library=self.library, path=str(folder)) if is_ours else None
-        local = str((base / rest).absolute()) if (base / rest / CONFIG).is_file() else ""
-        return Weights(name=name, library=self.library, architecture=rest, path=local)
+        prefix, _, repository = name.partition(":")
+        if prefix == "hf" and repository:
+            folder = (base / repository).absolute()
+            path = str(folder) if (folder / CONFIG).is_file() else ""
+            return Weights(name=name, library=self.library, architecture=repository, path=path)
+
+        folder = absolute_path(name, base)
+        if folder.name in ("model.safetensors", "pytorch_model.bin"):
+            folder = folder.parent
+        if (folder / CONFIG).is_file() and _read_config(folder / CONFIG).get("model_type"):
+            return Weights(name=name, library=self.library, path=str(folder))
+        return None
 
     def fetch(self, weights: Weights) -> Weights:
         patterns = ["model*.safetensors", "model.safetensors.index.json", CONFIG, PREPROCESSING]
@@ -41,29 +49,35 @@ class TransformersSource(Source):
     def files(self, weights: Weights) -> list[Path]:
         require_extra("transformers", "hf", weights.name)
         folder = Path(weights.path)
-        if not (tensors := sorted(folder.glob("*.safetensors")) or sorted(folder.glob(PICKLED))):
+        tensor_files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob(PICKLED))
+        if not tensor_files:
             raise InputError(f"{weights.name} has no weights that transformers reads; write them with save_pretrained.")
-        return tensors + [folder / name for name in (CONFIG, PREPROCESSING) if (folder / name).exists()]
+        configs = [folder / name for name in (CONFIG, PREPROCESSING) if (folder / name).exists()]
+        return tensor_files + configs
 
-    def build_name(self, weights: Weights) -> str:
+    def architecture_key(self, weights: Weights) -> str:
         return ""  # config.json says it all, and is hashed
 
-    def page(self, weights: Weights) -> str:
+    def hub_repository(self, weights: Weights) -> str:
         return weights.architecture
 
-    def must_be_asked(self, weights: Weights) -> bool:
-        return _read(Path(weights.path, CONFIG)).get("model_type") not in PLAIN
+    def needs_loading_to_check(self, weights: Weights) -> bool:
+        return _read_config(Path(weights.path, CONFIG)).get("model_type") not in KNOWN_MODEL_TYPES
 
     def load(self, weights: Weights) -> "Network":
         from uwfmil.encoders.towers import from_transformers, load_tower
 
-        recipe = _read(Path(weights.path, PREPROCESSING))
-        normalisation = (recipe["image_mean"], recipe["image_std"]) if "image_mean" in recipe else None
+        preprocessing = _read_config(Path(weights.path, PREPROCESSING))
+        normalisation = None
+        if "image_mean" in preprocessing:
+            normalisation = (preprocessing["image_mean"], preprocessing["image_std"])
         return from_transformers(load_tower(weights), normalisation)
 
 
-def _read(path: Path) -> Json:
+def _read_config(path: Path) -> Json:
+    if not path.exists():
+        return {}
     try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        return json.loads(path.read_bytes())
     except ValueError:
         raise InputError(f"{path} is not JSON; download it again.") from None
