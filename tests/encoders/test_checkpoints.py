@@ -340,7 +340,7 @@ def study_of_a_file(cohort):
 
 @pytest.mark.slow
 @without_workers()
-def test_a_file_goes_through_sweep_tuning_export_and_predict(cohort, without_rendering):
+def test_a_file_goes_through_sweep_tuning_export_and_predict(cohort, without_rendering):  # noqa: F811
     model, command = study_of_a_file(cohort)
     uwfmil(*command)
     page = Path("runs/sweep/report.html").read_text()

@@ -24,7 +24,7 @@ from uwfmil.imaging.samples import (
 from uwfmil.imaging.settings import Decoding
 
 ORIENTATION = 274  # the EXIF tag
-PLAIN_SUFFIXES = (".jpg", ".jpeg", ".png")
+NON_DICOM_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp")
 PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 PNG_BIT_DEPTH = 24  # the offset of that byte in the file
 
@@ -66,7 +66,7 @@ def unreadable_source(error: OSError) -> WorkError:
 def try_decoders(paths: Iterable[str], settings: Decoding) -> None:
     """Opens one DICOM file, so that a missing decoder is named now and not by every task."""
     for path in paths:
-        if not path.lower().endswith((*PLAIN_SUFFIXES, ".tif", ".tiff")):
+        if not path.lower().endswith(NON_DICOM_SUFFIXES):
             with suppress(Rejected):
                 open_picture(Path(path), settings)
             return
