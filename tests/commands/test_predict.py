@@ -161,4 +161,4 @@ def test_an_image_with_burned_in_text_is_used_but_never_shown(cohort, encoder, w
     uwfmil("sweep", "--data", "in", *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2")
     assert len(predictions("runs/sweep")) == 20
     assert len(shown) > 6 and min(int(path.stem) for path in shown) >= 14
-    assert [backdrop(f"in/0/{number}.dcm", Images()).any() for number in (0, 18)] == [False, True]
+    assert [backdrop(f"in/0/{number}.dcm", Images()).grey.any() for number in (0, 18)] == [False, True]

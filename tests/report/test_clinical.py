@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from in_process import module_without_workers  # noqa: F401
 from PIL import Image
 from sklearn import metrics as reference
 from support import CLASSES, SMALL, stamps, uwfmil, write_cohort
@@ -145,7 +146,9 @@ def test_the_report_is_one_to_submit_from(study):
     (headline,) = read_csv(tables / "d-encoders.csv")
     assert "Recall" not in headline and "Class-weighted recall" in headline
     everyone = next(row for row in read_csv(tables / "d-subgroups.csv") if row["Column"] == "site")
-    assert (everyone["Images"], everyone["QWK"]) == ("96", headline["QWK"][:5])
+    tested = table(folder, "predictions", variant="strong", seed=0)
+    pooled = reference.cohen_kappa_score(tested.label, tested.predicted, labels=list(GRADES), weights="quadratic")
+    assert (everyone["Images"], everyone["QWK"], everyone["All images"]) == ("96", f"{pooled:.3f}", f"{pooled:.3f}")
     assert all(
         (folder / f"out/figures/d-{name}.pdf").exists() for name in ("evidence", "decision-curve", "label-fractions")
     )

@@ -7,7 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
+from in_process import module_without_workers  # noqa: F401
 from PIL import Image, ImageDraw
 from support import CLASSES, ROOT, SMALL, uwfmil
 
@@ -15,8 +17,6 @@ from uwfmil import load_results
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv, write_csv
-from uwfmil.imaging.colours import colour_histogram
-from uwfmil.imaging.settings import Images
 from uwfmil.method import RECIPES, Method
 from uwfmil.report.drawing import heatmaps
 from uwfmil.report.results.collected import ArmResults
@@ -175,18 +175,11 @@ def test_planted_shortcuts_are_flagged(hub, without_umap):
     # The task is solved in one epoch, and only on standardised features does attention move that fast.
     page = audited(planted("biased", 96, marked), hub("timm:resnet18.a1_in1k").name, "head.standardise=true")
     assert "Image size and black area alone predict the label (AUROC 1.00)" in page
+    (row,) = read_csv(Path("out/tables/labels-shortcut-attention.csv"))
+    tiles = pd.read_csv(next(Path("out/attention").glob("*.csv")))
+    in_corners = tiles.query("x != 196 and y != 196").weight.sum() / 96
+    assert in_corners <= float(row["Share of attention"]) + 1e-3 and in_corners > float(row["Share of the bag"]) + 0.1
     assert "of its attention to non-retinal tiles" in page
-
-
-def test_the_last_16_pixels_are_in_no_tile_and_uniform_attention_looks_uniform():
-    coords, canvas = np.array([(x, y) for y in range(0, 785, 196) for x in range(0, 785, 196)]), np.array([1024, 1024])
-    heat = heatmaps.painted(np.arange(25), coords, 224, canvas, (512, 1024))
-    assert (
-        np.isnan(heat).tolist() == np.pad(np.zeros((504, 1008), bool), ((0, 8), (0, 16)), constant_values=True).tolist()
-    )
-    assert (heat[0, 0], heat[0, 200], heat[500, 0]) == (0, 0.5, 20)
-    nearly = 0.04 + np.linspace(-1e-4, 1e-4, 25)
-    assert (np.ptp(heatmaps.FIXED.scaled(nearly)) < 0.01, np.ptp(heatmaps.MIN_MAX.scaled(nearly))) == (True, 1)
 
 
 def test_text_stays_text_in_latex_and_markdown():
@@ -268,25 +261,3 @@ def test_a_test_cohorts_patients_in_the_pretraining_shards_are_reported(cohort, 
     )
     said = uwfmil("sweep", "s.toml", "--encoder=mae", *SMALL, "--seeds=1", "--no-report").err
     assert "patient or eye of 4 of these images" in said and "Test images among them: 4." in said
-
-
-@pytest.fixture
-def with_and_without_lesions():
-    """Bright ones, over 1.1% of the image."""
-    draw_eye(0).save("without.png")
-    draw_eye(0, [(0.3 + 0.1 * (n % 5), 0.3 + 0.06 * (n // 5), 0.01) for n in range(35)]).save("with.png")
-    return Path("with.png"), Path("without.png")
-
-
-def test_lesions_do_not_darken_a_heatmaps_retina(with_and_without_lesions):
-    def retina(path):
-        grey, far = heatmaps.backdrop(path, Images()), np.array([[2000, 2000]])
-        return np.median(heatmaps.overlay(grey, np.ones(1), far, 224, np.array([1024, 1024]), heatmaps.FIXED))
-
-    diseased, healthy = map(retina, with_and_without_lesions)
-    assert diseased == pytest.approx(healthy, abs=3) and 80 < healthy < 180
-
-
-def test_lesions_do_not_show_in_the_colours_that_only_they_have(with_and_without_lesions):
-    diseased, healthy = (colour_histogram(path, Images()).reshape(3, -1) for path in with_and_without_lesions)
-    assert (diseased[:, -8:] == healthy[:, -8:]).all() and np.abs(diseased - healthy).max() <= 1

@@ -1,6 +1,7 @@
-"""The protocol's metrics, for many weightings of the images at once, which is what a bootstrap needs.
+"""The protocol's metrics, for many weightings of the examples at once, which is what a bootstrap needs.
 
-`weights` is [weightings, images]. The tests hold each metric to scikit-learn's. An undefined value is NaN.
+`weights` is [weightings, examples], and each metric comes back as [weightings]. An undefined value is NaN.
+The tests hold each metric to scikit-learn's.
 """
 
 from typing import NamedTuple
@@ -11,98 +12,122 @@ from uwfmil.core.arrays import Array
 
 
 class Scored(NamedTuple):
-    truth: Array  # a label an image
+    """The true and the predicted labels of some examples, with the predicted probabilities."""
+
+    truth: Array  # a label for each example
     predicted: Array  # likewise
-    probabilities: Array  # [images, classes]
+    probabilities: Array  # [examples, classes]
 
 
 def confusion(scored: Scored, weights: Array) -> Array:
     """[weightings, true class, predicted class], over every declared class, present or not."""
     classes = scored.probabilities.shape[1]
     cells = scored.truth * classes + scored.predicted
-    return np.stack([np.bincount(cells, row, classes**2) for row in weights]).reshape(-1, classes, classes)
+    counts = np.stack([np.bincount(cells, weighting, classes**2) for weighting in weights])
+    return counts.reshape(-1, classes, classes)
 
 
 def agreement_scores(scored: Scored, weights: Array) -> dict[str, Array]:
+    """The metrics of the confusion matrix. Precision, recall and F1 are means over classes, weighted by support."""
     counts = confusion(scored, weights)
-    shares = counts / counts.sum(axis=(1, 2), keepdims=True)
-    true, said, right = shares.sum(axis=2), shares.sum(axis=1), np.einsum("wcc->wc", shares)
-    chance = true[:, :, None] * said[:, None, :]
-    distance = np.subtract.outer(*[np.arange(counts.shape[1])] * 2)
+    observed = counts / counts.sum(axis=(1, 2), keepdims=True)
+    true = observed.sum(axis=2)  # [weightings, classes], as are the next two
+    predicted = observed.sum(axis=1)
+    correct = np.einsum("wcc->wc", observed)
+    by_chance = true[:, :, None] * predicted[:, None, :]
+    classes = np.arange(counts.shape[1])
+    distance = classes[:, None] - classes[None, :]
 
     def kappa(cost: Array) -> Array:
-        return 1 - (shares * cost).sum(axis=(1, 2)) / (chance * cost).sum(axis=(1, 2))
+        return 1 - (observed * cost).sum(axis=(1, 2)) / (by_chance * cost).sum(axis=(1, 2))
 
     return {
         "qwk": kappa(distance**2),
         "kappa": kappa(distance != 0),
-        "accuracy": right.sum(axis=1),
-        "recall": right.sum(axis=1),  # recall weighted by support is accuracy
-        "precision": (true * np.nan_to_num(right / said)).sum(axis=1),
-        "f1": (true * np.nan_to_num(2 * right / (true + said))).sum(axis=1),
+        "accuracy": correct.sum(axis=1),
+        "recall": correct.sum(axis=1),  # recall weighted by support is accuracy
+        "precision": (true * np.nan_to_num(correct / predicted)).sum(axis=1),
+        "f1": (true * np.nan_to_num(2 * correct / (true + predicted))).sum(axis=1),
     }
 
 
 def detection_scores(positive: Array, scores: Array, weights: Array) -> dict[str, Array]:
-    hits, misses = tallies(positive, scores, weights)
-    precision = np.nan_to_num(hits.cumsum(axis=1) / (hits + misses).cumsum(axis=1))
-    aupr = (hits * precision).sum(axis=1) / hits.sum(axis=1)
-    return {"auroc": _auroc(hits, misses), "aupr": np.where(misses.any(axis=1), aupr, np.nan)}
+    """AUROC, and AUPR as average precision."""
+    positives, negatives = tallies(positive, scores, weights)
+    precision = np.nan_to_num(positives.cumsum(axis=1) / (positives + negatives).cumsum(axis=1))
+    aupr = (positives * precision).sum(axis=1) / positives.sum(axis=1)
+    return {"auroc": _auroc(positives, negatives), "aupr": np.where(negatives.any(axis=1), aupr, np.nan)}
 
 
 def auroc_against_rest(scored: Scored, weights: Array) -> Array:
+    """Each class's AUROC against the others, weighted by support."""
     total = np.zeros(len(weights))
     for label in np.unique(scored.truth):
-        hits, misses = tallies(scored.truth == label, scored.probabilities[:, label], weights)
-        # Weighted by support, an absent class weighs nothing and leaves the mean defined.
-        total += np.where(hits.any(axis=1), hits.sum(axis=1) * _auroc(hits, misses), 0)
+        positives, negatives = tallies(scored.truth == label, scored.probabilities[:, label], weights)
+        support = positives.sum(axis=1)
+        # A class that a weighting does not draw has no AUROC, but weighs nothing and leaves the mean defined.
+        total += np.where(support > 0, support * _auroc(positives, negatives), 0)
     return total / weights.sum(axis=1)
 
 
 def tallies(positive: Array, scores: Array, weights: Array) -> tuple[Array, Array]:
-    """The weight of positives and of negatives at each distinct score, highest first."""
+    """The weight of positives and of negatives at each distinct score, highest first: each [weightings, scores]."""
     order = np.argsort(-scores, kind="stable")
-    starts = np.flatnonzero(np.r_[True, np.diff(scores[order]) != 0])
     ordered = weights[:, order]
-    hits, misses = ordered * positive[order], ordered * ~positive[order]
-    if len(starts) == len(scores):
-        return hits, misses
-    return np.add.reduceat(hits, starts, axis=1), np.add.reduceat(misses, starts, axis=1)
+    positives = ordered * positive[order]
+    negatives = ordered * ~positive[order]
+    starts = np.flatnonzero(np.r_[True, np.diff(scores[order]) != 0])
+    if len(starts) == len(scores):  # no ties, and reduceat is slow
+        return positives, negatives
+    return np.add.reduceat(positives, starts, axis=1), np.add.reduceat(negatives, starts, axis=1)
 
 
-def _auroc(hits: Array, misses: Array) -> Array:
-    above = hits.cumsum(axis=1) - hits / 2
-    return (misses * above).sum(axis=1) / (hits.sum(axis=1) * misses.sum(axis=1))
+def _auroc(positives: Array, negatives: Array) -> Array:
+    positives_above = positives.cumsum(axis=1) - positives / 2  # a tie counts as half
+    pairs = positives.sum(axis=1) * negatives.sum(axis=1)
+    return (negatives * positives_above).sum(axis=1) / pairs
 
 
-def label_scores(positive: Array, said: Array, scores: Array, weights: Array) -> dict[str, Array]:
-    """Of one yes-or-no label. Its precision, recall and F1 are the positive class's.
+def label_scores(positive: Array, predicted: Array, scores: Array, weights: Array) -> dict[str, Array]:
+    """The metrics of one yes-or-no label. Its precision, recall and F1 are the positive class's.
 
-    Never to find a label that is there is a precision of 0. One that is neither there nor found has no score.
+    Never to predict a label that is present is a precision of 0. One that is neither present nor predicted has none.
     """
-    hits, found, there = weights @ (positive & said), weights @ said, weights @ positive
+    true_positives = weights @ (positive & predicted)
+    called = weights @ predicted
+    present = weights @ positive
     with np.errstate(invalid="ignore", divide="ignore"):
-        precision = np.where((found == 0) & (there > 0), 0, hits / found)
-        ratios = {"precision": precision, "recall": hits / there, "f1": 2 * hits / (found + there)}
-        ranking = detection_scores(positive, scores, weights)
-        accuracy = weights @ (positive == said) / weights.sum(axis=1)
-    return {**ranking, **ratios, "accuracy": accuracy}
+        return {
+            **detection_scores(positive, scores, weights),
+            "precision": np.where((called == 0) & (present > 0), 0, true_positives / called),
+            "recall": true_positives / present,
+            "f1": 2 * true_positives / (called + present),
+            "accuracy": weights @ (positive == predicted) / weights.sum(axis=1),
+        }
 
 
 def value_scores(truth: Array, predicted: Array, weights: Array) -> dict[str, Array]:
-    def spread(values: Array) -> Array:
-        """From each weighting's own mean, and exactly zero where what it draws is all one value."""
-        drawn = values - values[(weights > 0).argmax(axis=1), None]
-        return drawn - (shares * drawn).sum(axis=1, keepdims=True)
-
+    """The metrics of a predicted number."""
     with np.errstate(invalid="ignore", divide="ignore"):
-        shares, error = weights / weights.sum(axis=1, keepdims=True), predicted - truth
-        x, y, squared = spread(truth), spread(predicted), shares @ error**2
-        xx, yy, xy = ((shares * one * other).sum(axis=1) for one, other in ((x, x), (y, y), (x, y)))
-        r2 = np.where(xx > 0, 1 - squared / xx, np.nan)
-        return {"mae": shares @ np.abs(error), "rmse": np.sqrt(squared), "r2": r2, "pearson": xy / np.sqrt(xx * yy)}
+        shares = weights / weights.sum(axis=1, keepdims=True)
+        errors = predicted - truth
+        mean_square = shares @ errors**2
+        centred_truth = _centred(truth, shares)
+        centred_predicted = _centred(predicted, shares)
+        truth_variance = (shares * centred_truth * centred_truth).sum(axis=1)
+        predicted_variance = (shares * centred_predicted * centred_predicted).sum(axis=1)
+        covariance = (shares * centred_truth * centred_predicted).sum(axis=1)
+        return {
+            "mae": shares @ np.abs(errors),
+            "rmse": np.sqrt(mean_square),
+            "r2": np.where(truth_variance > 0, 1 - mean_square / truth_variance, np.nan),
+            "pearson": covariance / np.sqrt(truth_variance * predicted_variance),
+        }
 
 
-def merit(metric: str) -> int:
-    """1 where more of it is better, and -1 where less is."""
-    return -1 if metric in ("mae", "rmse") else 1
+def _centred(values: Array, shares: Array) -> Array:
+    """[weightings, examples]: the values less each weighting's own mean."""
+    # Subtracting a drawn value first gives exactly zero, not rounding error, where all that are drawn are equal.
+    first_drawn = (shares > 0).argmax(axis=1)
+    shifted = values - values[first_drawn, None]
+    return shifted - (shares * shifted).sum(axis=1, keepdims=True)

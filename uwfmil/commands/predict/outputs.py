@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from uwfmil.cohort.entries import Entry, Listing
@@ -104,17 +103,14 @@ class HeatmapFiles:
 
     def _draw(self, folder: Path, ensemble: Ensemble, images: Images, entry: Entry, prediction: Prediction) -> None:
         """Its views side by side, each over its legend."""
-        from uwfmil.report.drawing.heatmaps import VIEWS, backdrop, legend_strip, overlay
+        from uwfmil.report.drawing.heatmaps import TileValues, heatmap_picture
 
         assert prediction.tiles is not None
         method = ensemble.card.method
         layout = prediction.layout
-        grey = backdrop(self.listing.path(entry), images, HEATMAP_SIZE)
-        views = []
-        for view in VIEWS[method.head.pool.shows]:
-            picture = overlay(grey, prediction.tiles, layout.coords, method.tiles.size, layout.canvas, view)
-            views.append(np.vstack([picture, legend_strip(view, picture.shape[1])]))
-        Image.fromarray(np.hstack(views)).save(folder / _heatmap_name(entry), "PNG")
+        tiles = TileValues(prediction.tiles, layout.coords, method.tiles.size, layout.canvas)
+        picture = heatmap_picture(self.listing.path(entry), images, tiles, method.head.pool.shows, HEATMAP_SIZE)
+        Image.fromarray(picture).save(folder / _heatmap_name(entry), "PNG")
 
 
 def _heatmap_name(entry: Entry) -> str:

@@ -1,4 +1,4 @@
-"""A contact sheet: a row of examples for each class."""
+"""A contact sheet: a row of example images for each class."""
 
 from pathlib import Path
 
@@ -6,25 +6,38 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.example import Example
 from uwfmil.core.files import atomic_write
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
 
-CELL, COLUMNS, CAPTION = 176, 8, 24
+COLUMNS = 8
+CELL = 176  # pixels, as are the next two
+CAPTION = 24
+MARGIN = 2
 
 
-def draw_contact_sheet(cohort: Cohort, usable: list[int], how: Images, path: Path) -> None:
-    small, rows = (
-        how.model_copy(update={"size": CELL - 4, "keep_aspect": True, "colour": "rgb"}),
-        cohort.labelled(usable),
-    )
-    names, groups = cohort.target.groups(cohort.labels(rows)) if rows else (["no image can be shown"], np.zeros(0))
-    sheet = Image.new("RGB", (CELL * COLUMNS, (CELL + CAPTION) * len(names)), "white")
-    for number, name in enumerate(names):
-        examples, top = [cohort.examples[rows[i]] for i in np.flatnonzero(groups == number)], number * (CELL + CAPTION)
-        ImageDraw.Draw(sheet).text((2, top + 4), f"{name} ({len(examples):,})", "black", font_size=15)
-        for column, index in enumerate(np.linspace(0, len(examples) - 1, min(COLUMNS, len(examples))).astype(int)):
-            pixels = load_canvas(Path(examples[index].image.path), small).pixels
-            sheet.paste(Image.fromarray(pixels.transpose(1, 2, 0)), (column * CELL + 2, top + CAPTION))
+def draw_contact_sheet(cohort: Cohort, usable: list[int], images: Images, path: Path) -> None:
+    thumbnail = images.model_copy(update={"size": CELL - 2 * MARGIN, "keep_aspect": True, "colour": "rgb"})
+    classes = _examples_by_class(cohort, usable)
+    sheet = Image.new("RGB", (CELL * COLUMNS, (CELL + CAPTION) * len(classes)), "white")
+    for number, (name, examples) in enumerate(classes):
+        top = number * (CELL + CAPTION)
+        ImageDraw.Draw(sheet).text((MARGIN, top + 4), f"{name} ({len(examples):,})", "black", font_size=15)
+        evenly_spaced = np.linspace(0, len(examples) - 1, min(COLUMNS, len(examples))).astype(int)
+        for column, index in enumerate(evenly_spaced):
+            pixels = load_canvas(Path(examples[index].image.path), thumbnail).pixels  # [3, height, width]
+            sheet.paste(Image.fromarray(pixels.transpose(1, 2, 0)), (column * CELL + MARGIN, top + CAPTION))
     with atomic_write(path) as draft:
         sheet.save(draft, "PNG")
+
+
+def _examples_by_class(cohort: Cohort, usable: list[int]) -> list[tuple[str, list[Example]]]:
+    rows = cohort.labelled(usable)
+    if not rows:
+        return [("no image can be shown", [])]
+    names, numbers = cohort.target.groups(cohort.labels(rows))
+    classes: list[tuple[str, list[Example]]] = [(name, []) for name in names]
+    for row, number in zip(rows, numbers, strict=True):
+        classes[number][1].append(cohort.examples[row])
+    return classes

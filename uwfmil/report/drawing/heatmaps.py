@@ -1,4 +1,8 @@
-"""Attention or evidence, drawn on an image in its own proportions. Pixels that are in no tile are left untinted."""
+"""Attention or evidence, drawn over an image in its own proportions.
+
+The black frame is never evidence: its pixels are not tinted, and tiles that are nearly all frame are left out.
+How much a head gives to the frame is a figure of the shortcut audit.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,6 +15,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from scipy.ndimage import grey_closing, grey_opening
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
@@ -18,115 +23,214 @@ from uwfmil.imaging.canvas import BLACK, load_canvas
 from uwfmil.imaging.pixels import content_hash
 from uwfmil.imaging.settings import Images
 from uwfmil.report.drawing.style import short, wrapped
-from uwfmil.report.results.attention import attended
-from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.results.attention import FRAME_TILE, read_bags
+from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
 
 DOUBLINGS = 3  # the fixed scale runs from an eighth of a uniform share to eight times it
 OPACITY = 0.5
-RETINA_LEVEL = 0.55
+RETINA_LEVEL = 0.55  # the brightness at which the retina's median is drawn
 LEGEND_HEIGHT = 64
+MAX_CLASSES = 6
+
+
+class TileValues(NamedTuple):
+    """A number for each tile of one image, and where the tiles lie."""
+
+    values: Array  # [tiles]
+    coords: Array  # [tiles, 2]: x and y of the top left corner on the canvas
+    tile_size: int
+    canvas: Array  # [2]: width and height
+
+
+class Backdrop(NamedTuple):
+    """The picture that a heatmap is drawn over. It is grey, so that colour means the tiles' values alone."""
+
+    grey: Array  # [height, width], uint8
+    retina: Array  # [height, width], False on the frame
 
 
 class View(NamedTuple):
-    scaled: Callable[[Array], Array]  # a bag's values to the range 0 to 1
+    """A colour scale for the tiles' values."""
+
+    scaled: Callable[[Array], Array]  # the values of an image's retinal tiles, to the range 0 to 1
     colours: str
     title: str
     ticks: tuple[str, str, str]
 
 
-def _within(weights: Array) -> Array:
+def _min_max(weights: Array) -> Array:
     span = np.ptp(weights)
-    return (weights - weights.min()) / span if span else np.full(len(weights), 0.5)
+    if span == 0:
+        return np.full(len(weights), 0.5)
+    return (weights - weights.min()) / span
 
 
 def _against_uniform(weights: Array) -> Array:
-    return np.clip(np.log2(np.maximum(weights * len(weights), 1e-9)) / (2 * DOUBLINGS) + 0.5, 0, 1)
+    mean = weights.mean() or 1
+    doublings = np.log2(np.maximum(weights / mean, 1e-9))
+    return np.clip(0.5 + doublings / (2 * DOUBLINGS), 0, 1)
 
 
 def _signed(values: Array) -> Array:
-    return 0.5 + values / (2 * np.abs(values).max() or 1)
+    largest = np.abs(values).max() or 1
+    return 0.5 + values / (2 * largest)
 
 
-MIN_MAX = View(_within, "viridis", "attention within the image", ("least", "", "most"))
+MIN_MAX = View(_min_max, "viridis", "attention within the image", ("least", "", "most"))
 FIXED = View(_against_uniform, "coolwarm", "attention against a uniform share", ("1/8", "uniform", "8×"))
 SIGNED = View(_signed, "coolwarm", "a tile's part in the score", ("lowers it", "none", "raises it"))
 VIEWS = {"attention": [MIN_MAX, FIXED], "evidence": [SIGNED]}
 
 
-def backdrop(path: str, how: Images, size: int = 384) -> Array:
-    """The part of the image that the canvas shows, as grey, so that colour means attention alone.
+def heatmap_picture(path: str, images: Images, tiles: TileValues, shows: str, size: int) -> Array:
+    """One image's views of "attention" or "evidence" side by side, each over its legend, as [height, width, 3]."""
+    under = backdrop(path, images, size)
+    columns = []
+    for view in VIEWS[shows]:
+        picture = overlay(under, tiles, view)
+        columns.append(np.vstack([picture, _legend_strip(view, picture.shape[1])]))
+    return np.hstack(columns)
 
-    It is black where the file says that details of the patient are burned into it.
-    """
-    small = how.model_copy(update={"size": size, "keep_aspect": True, "colour": "grey"})
+
+def backdrop(path: str, images: Images, size: int = 384) -> Backdrop:
+    """The part of the image that the canvas shows, `size` pixels on its long side."""
+    small = images.model_copy(update={"size": size, "keep_aspect": True, "colour": "grey"})
     canvas = load_canvas(Path(path), small)
-    return canvas.pixels[0] if canvas.is_shareable else np.zeros_like(canvas.pixels[0])
+    grey = canvas.pixels[0]
+    lit = grey > BLACK
+    if canvas.is_shareable:
+        # Opening removes specks and lettering on the frame.
+        return Backdrop(grey, grey_opening(lit, size=_odd(size / 64)))
+    # Details of the patient are burned in. The picture is withheld, and its outline is too coarse to hold a letter.
+    outline = grey_opening(grey_closing(lit, size=_odd(size / 20)), size=_odd(size / 8))
+    return Backdrop(np.zeros_like(grey), outline)
 
 
-def painted(values: Array, coords: Array, tile: int, canvas: Array, shape: tuple[int, ...]) -> Array:
+def _odd(width: float) -> int:
+    return 2 * int(width / 2) + 1
+
+
+def overlay(under: Backdrop, tiles: TileValues, view: View) -> Array:
+    """[height, width, 3], uint8."""
+    retinal = _retinal_tiles(tiles, under.retina)
+    heat = painted(retinal._replace(values=view.scaled(retinal.values)), under.grey.shape)
+    is_tinted = under.retina & ~np.isnan(heat)
+
+    picture = _evenly_lit(under.grey)[..., None].repeat(3, axis=2)
+    colours = colormaps[view.colours](heat[is_tinted])[:, :3]
+    picture[is_tinted] = (1 - OPACITY) * picture[is_tinted] + OPACITY * colours
+    return (255 * picture).astype(np.uint8)
+
+
+def _retinal_tiles(tiles: TileValues, retina: Array) -> TileValues:
+    """Without the tiles that are nearly all frame. If that is all of them, those with the most retina stay."""
+    frame_shares = np.ones(len(tiles.values))
+    for index, region in enumerate(_regions(tiles, retina.shape)):
+        if retina[region].size:
+            frame_shares[index] = 1 - retina[region].mean()
+    kept = (frame_shares < FRAME_TILE) | (frame_shares == frame_shares.min())
+    return tiles._replace(values=tiles.values[kept], coords=tiles.coords[kept])
+
+
+def _regions(tiles: TileValues, shape: tuple[int, ...]) -> list[tuple[slice, slice]]:
+    """The rows and columns that each tile covers in a picture of that shape."""
+    height, width = shape
+    scale = np.array([width, height]) / tiles.canvas
+    regions = []
+    for corner in tiles.coords:
+        left, top = np.rint(corner * scale).astype(int)
+        right, bottom = np.rint((corner + tiles.tile_size) * scale).astype(int)
+        regions.append((slice(top, bottom), slice(left, right)))
+    return regions
+
+
+def painted(tiles: TileValues, shape: tuple[int, ...]) -> Array:
     """Each pixel's mean over the tiles that hold it, and NaN where none does."""
-    total, count = np.zeros(shape), np.zeros(shape)
-    scale = np.array([shape[1], shape[0]]) / canvas
-    for value, corner in zip(values, coords, strict=True):
-        (left, top), (right, bottom) = np.rint([corner * scale, (corner + tile) * scale]).astype(int)
-        total[top:bottom, left:right] += value
-        count[top:bottom, left:right] += 1
+    total = np.zeros(shape)
+    count = np.zeros(shape)
+    for value, region in zip(tiles.values, _regions(tiles, shape), strict=True):
+        total[region] += value
+        count[region] += 1
     return np.where(count > 0, total / np.maximum(count, 1), np.nan)
 
 
 def _evenly_lit(grey: Array) -> Array:
-    """By the retina's usual level. By its brightest, an eye with bright lesions would be drawn darker."""
+    """From 0 to 1, scaled by the retina's median. By its maximum, an eye with bright lesions would be drawn darker."""
     lit = grey[grey > BLACK]
-    return np.clip(grey * (RETINA_LEVEL / np.median(lit)), 0, 1) if lit.size else np.zeros(grey.shape)
-
-
-def overlay(grey: Array, weights: Array, coords: Array, tile: int, canvas: Array, view: View) -> Array:
-    heat = painted(view.scaled(weights), coords, tile, canvas, grey.shape)
-    under = _evenly_lit(grey)[..., None].repeat(3, axis=2)
-    mixed = (1 - OPACITY) * under + OPACITY * colormaps[view.colours](np.nan_to_num(heat))[..., :3]
-    return (255 * np.where(np.isnan(heat)[..., None], under, mixed)).astype(np.uint8)
+    if not lit.size:
+        return np.zeros(grey.shape)
+    return np.clip(grey * (RETINA_LEVEL / np.median(lit)), 0, 1)
 
 
 def heatmap_grid(data: TargetResults, arms: list[ArmResults], view: View) -> Figure:
-    """A row an encoder and a column a class. The examples are the first test images, not chosen ones."""
+    """A row for each encoder and a column for each example. The examples are the first tested, not chosen ones."""
     fold = arms[0].runs[0].fold
-    runs = [(arm, run) for arm in arms if (run := next((run for run in arm.runs if run.fold == fold), None))]
-    rows, (names, groups) = runs[0][1].tested.rows, data.groups
-    groups = np.where([data.facts[row].get("burned_in", False) for row in rows], -1, groups[rows])
-    if not len(shown := np.setdiff1d(groups, [-1])[:6]):
-        raise InputError("Every test image has text burned into it, so none is shown.")
-    examples = [index for group in shown for index in np.flatnonzero(groups == group)[: max(1, 4 // len(shown))]]
-    side = min(3.0, 9.5 / len(examples))
-    figure = Figure(figsize=(side * len(examples) + 1.4, side * len(runs) + 0.5), layout="constrained")
-    panels = figure.subplots(len(runs), len(examples), squeeze=False)
-    for axes_row, (arm, run) in zip(panels, runs, strict=True):
-        bags = attended(run, arm.shows)
-        for axes, index in zip(axes_row, examples, strict=True):
-            bag, said = bags[index], data.cohort.target.cell(run.tested.scored.predicted[index])
-            if content_hash(Path(path := data.cohort.examples[bag.row].image.path)) != data.facts[bag.row]["sha256"]:
-                raise InputError("An image has been replaced since it was tested; run the sweep again.")
-            grey = backdrop(path, arm.method.images)
-            axes.imshow(overlay(grey, bag.weights, bag.coords, arm.method.tiles.size, bag.canvas, view))
-            axes.set(
-                xticks=[], yticks=[], xlabel=f"predicted {short(said) if isinstance(said, str) else f'{said:.3g}'}"
-            )
-            axes.set_title(short(names[groups[index]]) if arm is runs[0][0] else "")
-        axes_row[0].set_ylabel(wrapped(arm.label))
-    _legend(figure, view, ax=panels, shrink=0.7, aspect=25)
+    runs = []
+    for arm in arms:
+        of_fold = [run for run in arm.runs if run.fold == fold]
+        if of_fold:
+            runs.append((arm, of_fold[0]))
+    shown = _first_of_each_class(data, runs[0][1])
+    class_names, class_of = data.groups
+
+    side = min(3.0, 9.5 / len(shown))
+    figure = Figure(figsize=(side * len(shown) + 1.4, side * len(runs) + 0.5), layout="constrained")
+    panels = figure.subplots(len(runs), len(shown), squeeze=False)
+    for number, (arm, run) in enumerate(runs):
+        bags = read_bags(run, arm.shows)
+        for axes, index in zip(panels[number], shown, strict=True):
+            bag = bags[index]
+            under = backdrop(_unchanged_path(data, bag.row), arm.method.images)
+            axes.imshow(overlay(under, TileValues(bag.values, bag.coords, arm.method.tiles.size, bag.canvas), view))
+            predicted = data.cohort.target.cell(run.tested.scored.predicted[index])
+            axes.set(xticks=[], yticks=[], xlabel=f"predicted {_label_text(predicted)}")
+            if number == 0:
+                axes.set_title(short(class_names[class_of[bag.row]]))
+        panels[number, 0].set_ylabel(wrapped(arm.label))
+    _add_legend(figure, view, ax=panels, shrink=0.7, aspect=25)
     return figure
 
 
-def _legend(figure: Figure, view: View, **place: Any) -> None:
-    bar = figure.colorbar(ScalarMappable(Normalize(), view.colours), label=view.title, **place)
+def _first_of_each_class(data: TargetResults, run: RunResult) -> list[int]:
+    """Indices among the run's test examples: about four in all, and none with text burned in."""
+    class_of = data.groups[1]
+    members: dict[int, list[int]] = {}
+    for index, row in enumerate(run.tested.rows):
+        if not data.facts[row].get("burned_in"):
+            members.setdefault(class_of[row], []).append(index)
+    if not members:
+        raise InputError("Every test image has text burned into it, so none is shown.")
+    classes = sorted(members)[:MAX_CLASSES]
+    each = max(1, 4 // len(classes))
+    return [index for number in classes for index in members[number][:each]]
+
+
+def _unchanged_path(data: TargetResults, row: int) -> str:
+    path = data.cohort.examples[row].image.path
+    if content_hash(Path(path)) != data.facts[row]["sha256"]:
+        raise InputError("An image has been replaced since it was tested; run the sweep again.")
+    return path
+
+
+def _label_text(label: str | float) -> str:
+    if isinstance(label, str):
+        return short(label)
+    return f"{label:.3g}"
+
+
+def _add_legend(figure: Figure, view: View, **placement: Any) -> None:
+    bar = figure.colorbar(ScalarMappable(Normalize(), view.colours), label=view.title, **placement)
     bar.set_ticks([0, 0.5, 1], labels=view.ticks)
 
 
 @lru_cache
-def legend_strip(view: View, width: int) -> Array:
+def _legend_strip(view: View, width: int) -> Array:
     """To go under a picture of that width."""
-    canvas = FigureCanvasAgg(figure := Figure(figsize=(width / 64, LEGEND_HEIGHT / 64), dpi=64))
-    _legend(figure, view, cax=figure.add_axes((0.15, 0.68, 0.7, 0.22)), orientation="horizontal")
-    figure.axes[0].tick_params(labelsize=14)
-    figure.axes[0].xaxis.label.set_fontsize(14)
+    figure = Figure(figsize=(width / 64, LEGEND_HEIGHT / 64), dpi=64)
+    canvas = FigureCanvasAgg(figure)
+    axes = figure.add_axes((0.15, 0.68, 0.7, 0.22))
+    _add_legend(figure, view, cax=axes, orientation="horizontal")
+    axes.tick_params(labelsize=14)
+    axes.xaxis.label.set_fontsize(14)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+GUIDE = "#777777"  # for lines that are not data
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a class name is text
     "text.usetex": False,
@@ -16,7 +17,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    "pdf.fonttype": 42,
+    "pdf.fonttype": 42,  # TrueType, which journals ask for
 }
 
 
@@ -24,18 +25,25 @@ def colour(index: int) -> str:
     return PALETTE[index % len(PALETTE)]
 
 
-def short(text: str, most: int = 26) -> str:
-    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
+def short(text: str, max_length: int = 26) -> str:
+    """With its middle cut out, since long names tend to differ at their ends."""
+    if len(text) <= max_length:
+        return text
+    half = max_length // 2
+    return f"{text[: half - 1]}…{text[-half:]}"
 
 
 def wrapped(text: str, width: int = 30) -> str:
+    """In about three lines at most."""
     return textwrap.fill(short(text, 3 * width), width)
 
 
 def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.3, 3.0)) -> tuple[Figure, list[Any]]:
+    """A figure and its axes, row by row. `size` is one panel's width and height in inches."""
     columns = min(count, columns)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    width, height = size
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for spare in axes[count:]:
         spare.remove()

@@ -11,90 +11,136 @@ from uwfmil.core.files import Json
 from uwfmil.report.results.collected import ArmResults, TargetResults
 from uwfmil.report.results.operating import Screened, by_question, levels, shortfall
 from uwfmil.report.results.subgroups import tested_subgroups
-from uwfmil.stats.bootstrap import mean_of_runs
 from uwfmil.stats.calibration import calibration
 from uwfmil.stats.screening import PROPORTIONS, Answers, net_benefit, worst_of_each
 
-ALL = "all"
-CURVE = np.arange(1, 100) / 100
+ALL = "all"  # the group that is no subgroup
+CURVE = np.arange(1, 100) / 100  # the probabilities at which a decision curve is computed
 
 
 class Cases(NamedTuple):
-    rows: Array  # one image of each case
+    """The tested images, eyes or patients of one seed, with the answers for them."""
+
+    rows: Array  # one example of each case
     answers: Answers
 
 
 @lru_cache(maxsize=16)
 def clinical_rows(data: TargetResults) -> list[Json]:
-    return [row for arm in data.every_arm for level in levels(data) for row in _rows(data, arm, level)]
+    """The rows of clinical.csv."""
+    rows: list[Json] = []
+    for arm in data.every_arm:
+        for level in levels(data):
+            rows += _rows_at_level(data, arm, level)
+    return rows
 
 
-def _rows(data: TargetResults, arm: ArmResults, level: str) -> Iterator[Json]:
-    groups: dict[str, list[int] | None] = {ALL: None}
-    if arm.fraction == data.fractions[-1] and not arm.is_candidate:
-        shown = (each for each in tested_subgroups(data) if (each.column, level) != ("eye", "patient"))
-        groups |= {f"{each.column}: {each.value}": each.rows for each in shown}
+def _rows_at_level(data: TargetResults, arm: ArmResults, level: str) -> Iterator[Json]:
+    groups = _groups(data, arm, level)
     for question, runs in by_question(data, arm.runs, level).items():
-        note = shortfall(runs)
-        for group, rows in groups.items():
-            if pools := _pools(runs, levels(data)[level], rows):
-                whole = max((pool.answers.positive for pool in pools), key=len)
-                keys = {**data.keys, **arm.keys, "level": level, "group": group, "question": question}
-                known = {"cases": len(whole), "positives": int(whole.sum()), "note": note}
-                yield from (keys | known | figure for figure in pooled_figures(data, pools))
+        for group, members in groups.items():
+            seeds = _cases_by_seed(runs, levels(data)[level], members)
+            if not seeds:
+                continue
+            # A seed can lack a fold, so the counts are those of the fullest.
+            positive = max((cases.answers.positive for cases in seeds), key=len)
+            keys = {**data.keys, **arm.keys, "level": level, "group": group, "question": question}
+            counts = {"cases": len(positive), "positives": int(positive.sum()), "note": shortfall(runs)}
+            for figure in pooled_figures(data, seeds):
+                yield keys | counts | figure
 
 
-def _pools(runs: list[Screened], units: Array, among: list[int] | None) -> list[Cases]:
-    """One for each seed."""
-    seeds: dict[int, list[tuple[Array, ...]]] = {}
-    for each in runs:
-        rows = each.run.tested.rows
-        if (kept := np.isin(rows, rows if among is None else among)).any():
-            places, answers = worst_of_each(each.answers.take(kept), units[rows[kept]])
-            seeds.setdefault(each.run.seed, []).append((rows[kept][places], *answers))
-    joined = ([np.concatenate(part) for part in zip(*folds, strict=True)] for folds in seeds.values())
-    return [Cases(rows, Answers(*parts)) for rows, *parts in joined]
+def _groups(data: TargetResults, arm: ArmResults, level: str) -> dict[str, list[int] | None]:
+    """The examples of each group by its name. None is all of them."""
+    groups: dict[str, list[int] | None] = {ALL: None}
+    if arm.is_candidate or arm.fraction != data.fractions[-1]:
+        return groups
+    for column, value, rows in tested_subgroups(data):
+        if column == "eye" and level == "patient":  # a patient has no side
+            continue
+        groups[f"{column}: {value}"] = rows
+    return groups
 
 
-def pooled_figures(data: TargetResults, pools: list[Cases]) -> Iterator[Json]:
-    each = [_resampled(data, pool) for pool in pools]
-    for metric in each[0]:
-        value, low, high, _ = data.resampler.interval(mean_of_runs([values[metric] for values in each]))
+def _cases_by_seed(runs: list[Screened], units: Array, members: list[int] | None) -> list[Cases]:
+    folds_by_seed: dict[int, list[Cases]] = {}
+    for run, answers, _ in runs:
+        rows = run.tested.rows
+        if members is not None:
+            is_member = np.isin(rows, members)
+            rows = rows[is_member]
+            answers = answers.take(is_member)
+        if len(rows):
+            one_of_each, worst = worst_of_each(answers, units[rows])
+            folds_by_seed.setdefault(run.seed, []).append(Cases(rows[one_of_each], worst))
+    return [_joined(folds) for folds in folds_by_seed.values()]
+
+
+def _joined(folds: list[Cases]) -> Cases:
+    fields = zip(*(fold.answers for fold in folds), strict=True)
+    answers = Answers(*(np.concatenate(field) for field in fields))
+    return Cases(np.concatenate([fold.rows for fold in folds]), answers)
+
+
+def pooled_figures(data: TargetResults, seeds: list[Cases]) -> Iterator[Json]:
+    """For each metric: its name, its mean over the seeds, and the two ends of its interval."""
+    resampled = [_resampled(data, cases) for cases in seeds]
+    for metric in resampled[0]:
+        value, low, high, _ = data.resampler.of_runs([values[metric] for values in resampled])
         if metric in PROPORTIONS and value in (0, 1) and not np.isnan(low):
             # No resample can differ, so the interval is Clopper and Pearson's, with a patient as one trial.
-            edge = 0.025 ** (1 / _patients_behind(data, pools, metric))
-            low, high = (edge, 1.0) if value else (0.0, 1 - edge)
+            edge = 0.025 ** (1 / _patients_in_denominator(data, seeds, metric))
+            if value == 1:
+                low = edge
+            else:
+                high = 1 - edge
         yield {"metric": metric, "value": value, "low": low, "high": high}
 
 
-def _patients_behind(data: TargetResults, pools: list[Cases], metric: str) -> int:
-    counted = (np.any([answers.cells()[cell] for cell in PROPORTIONS[metric]], axis=0) for _, answers in pools)
-    drawn = (data.resampler.place[pool.rows[kept]] for pool, kept in zip(pools, counted, strict=True))
-    return min(len(np.unique(patients)) for patients in drawn if len(patients))
+def _patients_in_denominator(data: TargetResults, seeds: list[Cases], metric: str) -> int:
+    """In the seed that has the fewest, of those that have any."""
+    counted, other = PROPORTIONS[metric]
+    counts = []
+    for rows, answers in seeds:
+        cells = answers.cells()
+        in_denominator = rows[cells[counted] | cells[other]]
+        counts.append(len(np.unique(data.resampler.group_of[in_denominator])))
+    return min(count for count in counts if count)
 
 
-def _resampled(data: TargetResults, pool: Cases) -> dict[str, Array]:
-    sums, answers = partial(data.resampler.sums, pool.rows), pool.answers
-    parts = {**answers.cells(), "error": (answers.score - answers.positive) ** 2, "all": np.ones(len(pool.rows))}
-    totals = dict(zip(parts, sums(np.column_stack(list(parts.values()))).T, strict=True))
+def _resampled(data: TargetResults, cases: Cases) -> dict[str, Array]:
+    """Each metric on the sample, and then on each resample."""
+    answers = cases.answers
+    sums = partial(data.resampler.sums, cases.rows)
+    columns = answers.cells()
+    columns["squared_error"] = (answers.score - answers.positive) ** 2
+    columns["cases"] = np.ones(len(cases.rows))
+    totals = dict(zip(columns, sums(np.column_stack(list(columns.values()))).T, strict=True))
+
+    metrics = {}
     with np.errstate(invalid="ignore", divide="ignore"):
-        found = {name: totals[own] / (totals[own] + totals[other]) for name, (own, other) in PROPORTIONS.items()}
-        return {**found, "brier": totals["error"] / totals["all"], **calibration(answers, sums)}
+        for name, (counted, other) in PROPORTIONS.items():
+            metrics[name] = totals[counted] / (totals[counted] + totals[other])
+        metrics["brier"] = totals["squared_error"] / totals["cases"]
+        return metrics | calibration(answers, sums)
 
 
 def decision_curves(data: TargetResults, arm: ArmResults) -> dict[str, tuple[Array, Array]]:
     """By question, at each of CURVE: the net benefit by image of the model, and of acting on everyone."""
     curves = {}
     for question, runs in by_question(data, arm.runs, "image").items():
-        seeds = [pool.answers for pool in _pools(runs, levels(data)["image"], None)]
-        everyone = [answers._replace(score=np.ones(len(answers.score))) for answers in seeds]
-        model, everybody = (np.mean([net_benefit(each, CURVE) for each in side], axis=0) for side in (seeds, everyone))
-        curves[question] = model, everybody
+        model = []
+        everyone = []
+        for _, answers in _cases_by_seed(runs, levels(data)["image"], None):
+            model.append(net_benefit(answers, CURVE))
+            everyone.append(net_benefit(answers._replace(score=np.ones(len(answers.score))), CURVE))
+        curves[question] = np.mean(model, axis=0), np.mean(everyone, axis=0)
     return curves
 
 
 def decision_rows(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
+    """The rows of decision-curve.csv."""
     for question, curves in decision_curves(data, arm).items():
-        for probability, model, everyone in np.c_[CURVE, *curves].tolist():
+        for probability, model, everyone in np.column_stack([CURVE, *curves]).tolist():
             values = {"probability": probability, "net_benefit": model, "net_benefit_all": everyone}
             yield {**data.keys, **arm.keys, "question": question, **values}

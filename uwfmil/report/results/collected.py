@@ -1,4 +1,4 @@
-"""A sweep's results as the tables and figures see them."""
+"""A sweep's results in memory: runs make an arm, arms make a target's results, and those make the sweep's."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,85 +15,114 @@ from uwfmil.core.files import Json
 from uwfmil.core.messages import share_text
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
-from uwfmil.migrations.run_outputs import has_array, has_held_out
+from uwfmil.migrations.run_outputs import has_held_out, has_tile_values, logged_validation_score, upgraded_description
 from uwfmil.report.settings import Clinical, Report
-from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs
+from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs, pooled
 from uwfmil.stats.metrics import Scored
 
 
 @dataclass
 class RunResult:
+    """What one head, of one seed and fold, predicted."""
+
     seed: int
     fold: int
-    model: str
-    outputs: Path
+    model: str  # its file, from the sweep's folder
+    outputs: Path  # the file that these predictions were read from, which also has its tiles' values
     tested: Tested
-    held_out: Tested | None  # the images that its decisions were taken on; the first release kept none
-    about: Json
-    chosen: str = ""  # the variant that it is of, where it was selected
+    held_out: Tested | None  # the examples that its decisions were taken on, if their predictions were kept
+    about: Json  # its history, decision rule, weights and versions
+    chosen: str = ""  # in an arm of selected runs: the variant that it came from
 
     def array(self, name: str) -> Array:
-        return read_arrays(self.outputs, (name,))[0][name]
+        arrays, _ = read_arrays(self.outputs, (name,))
+        return arrays[name]
 
 
 @dataclass
 class ArmResults:
-    """One encoder and variant on one data set: a row of the paper's tables."""
+    """The runs of one encoder and variant on one target: a row of the paper's tables."""
 
     encoder: str
     variant: str
     method: Method
     weights: Weights
-    is_base: bool
-    planned: int
+    is_base: bool  # it has the study's own settings, not a variant's
+    planned: int  # how many runs it should have
     runs: list[RunResult]
-    fraction: float = 1.0
-    is_candidate: bool = False  # one of a grid's, whose test score must choose nothing
-    is_selected: bool = False
-    repeats: list[RunResult] = field(default_factory=list)  # of seeds that gave the same as another
+    fraction: float = 1.0  # of the labels that it trained on
+    is_candidate: bool = False  # one of a grid's variants, whose test score must choose nothing
+    is_selected: bool = False  # made of the candidates' runs that were best on validation
+    repeats: list[RunResult] = field(default_factory=list)  # the runs of seeds that gave the same as another
 
     @property
     def label(self) -> str:
-        parts = [] if self.variant == "default" else [self.variant]
-        parts += [f"{share_text(self.fraction)} of labels"] if self.fraction < 1 else []
-        return f"{self.encoder} ({', '.join(parts)})" if parts else self.encoder
+        details = []
+        if self.variant != "default":
+            details.append(self.variant)
+        if self.fraction < 1:
+            details.append(f"{share_text(self.fraction)} of labels")
+        if not details:
+            return self.encoder
+        return f"{self.encoder} ({', '.join(details)})"
 
     @property
     def keys(self) -> Json:
+        """The columns that name it in a table."""
         return {"encoder": self.encoder, "variant": self.variant, "label_fraction": self.fraction}
 
     @property
     def every_run(self) -> list[RunResult]:
+        """With the repeats."""
         return sorted([*self.runs, *self.repeats], key=lambda run: (run.seed, run.fold))
 
     @property
     def by_seed(self) -> list[list[RunResult]]:
-        return [[run for run in self.runs if run.seed == seed] for seed in sorted({run.seed for run in self.runs})]
+        seeds = sorted({run.seed for run in self.runs})
+        return [[run for run in self.runs if run.seed == seed] for seed in seeds]
+
+    @property
+    def tested_by_seed(self) -> list[Tested]:
+        """Each seed's test folds as one set, in which an example appears once."""
+        return [pooled([run.tested for run in runs]) for runs in self.by_seed]
 
     @cached_property
     def shows(self) -> str:
-        """What its heatmaps are of, if it has any."""
-        kind = "" if self.is_selected else self.method.head.pool.shows
-        return kind if self.runs and all(has_array(run.outputs, kind) for run in self.runs) else ""
-
-    @property
-    def has_attention(self) -> bool:
-        return self.shows == "attention"
+        """What its heatmaps are of: "attention", "evidence", or nothing."""
+        kind = self.method.head.pool.shows
+        if self.is_selected or not self.runs:
+            return ""
+        if not all(has_tile_values(run.outputs, kind) for run in self.runs):
+            return ""
+        return kind
 
 
 @dataclass(eq=False)
 class TargetResults:
-    """One target of one data set."""
+    """Every arm's results on one target of one data set, with its cohort and folds."""
 
     dataset: str
     target_name: str  # empty where the data set has no other
     cohort: Cohort
     shared_audit: Audit  # of all the data set's targets
-    facts: list[Json]
+    facts: list[Json]  # what was measured of each example's image
     every_arm: list[ArmResults]
     resamples: int
     clinical: Clinical = field(default_factory=Clinical)
-    _resampled: dict[int, dict[str, Array]] = field(default_factory=dict)
+    _run_scores: dict[int, dict[str, Array]] = field(default_factory=dict)  # by the id of a run's `tested`
+
+    @property
+    def name(self) -> str:
+        if self.target_name:
+            return f"{self.dataset}, {self.target_name}"
+        return self.dataset
+
+    @property
+    def keys(self) -> Json:
+        """The columns that name it in a table."""
+        return {"dataset": self.dataset, "target": self.target_name}
+
+    # Its arms
 
     @property
     def fractions(self) -> list[float]:
@@ -101,74 +130,13 @@ class TargetResults:
 
     @property
     def arms(self) -> list[ArmResults]:
-        """Those with the most labels. The others are for the learning curve."""
-        most = max(self.fractions, default=1)
-        return [arm for arm in self.every_arm if arm.fraction == most]
-
-    @property
-    def name(self) -> str:
-        return f"{self.dataset}, {self.target_name}" if self.target_name else self.dataset
-
-    @property
-    def keys(self) -> Json:
-        return {"dataset": self.dataset, "target": self.target_name}
-
-    @cached_property
-    def audit(self) -> Audit:
-        return self.shared_audit.of(self.cohort)
-
-    @property
-    def left_out(self) -> list[tuple[str, str]]:
-        """Each image once, though it can both lack a label and be unreadable."""
-        unlabelled = {example.name for example in self.cohort.examples if example.label is None}
-        return [*self.cohort.left_out, *(pair for pair in self.audit.rejected if pair[0] not in unlabelled)]
-
-    def labels(self, rows: Iterable[int]) -> Array:
-        return np.array(self.cohort.labels(rows))
-
-    @cached_property
-    def groups(self) -> tuple[list[str], Array]:
-        """The names of the target's groups, and each image's; -1 where it has no label."""
-        names, found = self.cohort.target.groups(self.cohort.labels(self.audit.usable))
-        groups = np.full(len(self.cohort.examples), -1)
-        groups[self.audit.usable] = found
-        return names, groups
-
-    @cached_property
-    def baselines(self) -> list[Tested]:
-        """For each fold, what the target says of its test images without looking, where it has such a thing."""
-        found = []
-        for fold in self.audit.folds:
-            scored = self.cohort.target.baseline(self.labels(fold["train"] + fold["val"]), self.labels(fold["test"]))
-            found += [Tested(np.array(fold["test"]), scored)] if scored else []
-        return found
-
-    @property
-    def primary(self) -> str:
-        return self.cohort.target.primary
-
-    @cached_property
-    def has_patients(self) -> bool:
-        """Among the tested: where one cohort trains and another tests, either can lack them."""
-        return any(self.cohort.examples[row].patient for fold in self.audit.folds for row in fold["test"])
-
-    @property
-    def leaving_out(self) -> str:
-        """How ridge regression is validated."""
-        is_known = any(self.cohort.examples[row].patient for row in self.audit.folds[0]["train"])
-        return f"leaving out one {'patient' if is_known else 'image'} at a time"
-
-    @property
-    def unit(self) -> str:
-        """What the bootstrap draws."""
-        return "patients" if self.has_patients else "images"
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return self.cohort.target.metrics
+        """Those with the largest share of the labels. The others are for the learning curve."""
+        largest = max(self.fractions, default=1)
+        return [arm for arm in self.every_arm if arm.fraction == largest]
 
     @property
     def finished(self) -> list[ArmResults]:
+        """Those of `arms` that have a run."""
         return [arm for arm in self.arms if arm.runs]
 
     @property
@@ -176,51 +144,120 @@ class TargetResults:
         """Those that may be ranked by their test scores."""
         return [arm for arm in self.finished if not arm.is_candidate]
 
+    # Its examples
+
+    @cached_property
+    def audit(self) -> Audit:
+        return self.shared_audit.of(self.cohort)
+
+    @property
+    def left_out(self) -> list[tuple[str, str]]:
+        """Names and reasons. Each image is there once, though it can both lack a label and be unreadable."""
+        unlabelled = {example.name for example in self.cohort.examples if example.label is None}
+        rejected = [(name, reason) for name, reason in self.audit.rejected if name not in unlabelled]
+        return [*self.cohort.left_out, *rejected]
+
+    def labels(self, rows: Iterable[int]) -> Array:
+        return np.array(self.cohort.labels(rows))
+
+    @cached_property
+    def groups(self) -> tuple[list[str], Array]:
+        """The names of the target's classes or ranges, and each example's number among them; -1 if it is not used."""
+        names, numbers = self.cohort.target.groups(self.cohort.labels(self.audit.usable))
+        groups = np.full(len(self.cohort.examples), -1)
+        groups[self.audit.usable] = numbers
+        return names, groups
+
+    def fitted_rows(self, seed: int, fold: int, fraction: float) -> tuple[list[int], list[int]]:
+        """A run's training and validation examples."""
+        return fitted_rows(self.cohort, self.audit, fold, seed, fraction)
+
+    @cached_property
+    def has_patients(self) -> bool:
+        """Among the tested examples: where one cohort trains and another tests, either can lack patient ids."""
+        return any(self.cohort.examples[row].patient for fold in self.audit.folds for row in fold["test"])
+
+    @property
+    def unit(self) -> str:
+        """What the bootstrap draws."""
+        return "patients" if self.has_patients else "images"
+
+    @property
+    def leaving_out(self) -> str:
+        """The phrase for leave-one-out validation on the training examples."""
+        if any(self.cohort.examples[row].patient for row in self.audit.folds[0]["train"]):
+            return "leaving out one patient at a time"
+        return "leaving out one image at a time"
+
+    # Its scores
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return self.cohort.target.metrics
+
+    @property
+    def primary(self) -> str:
+        return self.cohort.target.primary
+
+    def direction(self, metric: str) -> int:
+        """The sign that makes a better score a higher one."""
+        return 1 if self.cohort.target.higher_is_better(metric) else -1
+
     @cached_property
     def resampler(self) -> Resampler:
         tested = np.unique(np.concatenate([fold["test"] for fold in self.audit.folds]))
         return Resampler(np.array(self.audit.groups), tested, self.resamples)
 
     def resampled(self, tested: Tested) -> dict[str, Array]:
+        """Each metric on those examples, and then on each resample of them."""
         return self.resampler.scores(self.cohort.target.scores, tested)
 
     def scores(self, run: RunResult, metric: str) -> Array:
-        """On the test set, then on each resample of it."""
-        if id(run.tested) not in self._resampled:
-            self._resampled[id(run.tested)] = self.resampled(run.tested)
-        return self._resampled[id(run.tested)][metric]
-
-    def validation_score(self, run: RunResult) -> float:
-        if run.held_out:
-            return self.cohort.target.score(run.held_out.scored)[self.primary]
-        history = run.about["history"]
-        return float(history[run.about["best_epoch"] - 1]["val_score"]) if history else np.nan
+        """On the run's test set, and then on each resample of it."""
+        key = id(run.tested)
+        if key not in self._run_scores:
+            self._run_scores[key] = self.resampled(run.tested)
+        return self._run_scores[key][metric]
 
     def mean_scores(self, runs: list[RunResult], metric: str) -> Array:
         return mean_of_runs([self.scores(run, metric) for run in runs])
 
-    def fitted_rows(self, seed: int, fold: int, fraction: float) -> tuple[list[int], list[int]]:
-        return fitted_rows(self.cohort, self.audit, fold, seed, fraction)
+    def validation_score(self, run: RunResult) -> float:
+        if run.held_out is None:
+            return logged_validation_score(run.about)
+        return self.cohort.target.score(run.held_out.scored)[self.primary]
+
+    @cached_property
+    def baselines(self) -> list[Tested]:
+        """For each fold, what could be said of its test examples without looking. Empty if the target has no such."""
+        found = []
+        for fold in self.audit.folds:
+            scored = self.cohort.target.baseline(self.labels(fold["train"] + fold["val"]), self.labels(fold["test"]))
+            if scored:
+                found.append(Tested(np.array(fold["test"]), scored))
+        return found
 
     def read_run(self, seed: int, fold: int, fraction: float, model: str, outputs: Path) -> RunResult:
-        def tested(rows: Array, prefix: str) -> Tested:
-            arrays = read_arrays(outputs, (f"{prefix}predicted", f"{prefix}probabilities"))[0]
-            return Tested(
-                rows, Scored(self.labels(rows), arrays[f"{prefix}predicted"], arrays[f"{prefix}probabilities"])
-            )
+        """From the outputs file that a head's step wrote."""
+        arrays, about = read_arrays(outputs, ("predicted", "probabilities"))
+        rows = np.array(self.audit.folds[fold]["test"])
+        tested = Tested(rows, Scored(self.labels(rows), arrays["predicted"], arrays["probabilities"]))
 
         held_out = None
         if has_held_out(outputs):
-            places = read_arrays(outputs, ("held_places",))[0]["held_places"]
-            held_out = tested(np.concatenate(self.fitted_rows(seed, fold, fraction))[places], "held_")
-        test = tested(np.array(self.audit.folds[fold]["test"]), "")
-        return RunResult(seed, fold, model, outputs, test, held_out, read_arrays(outputs, ())[1])
+            arrays, _ = read_arrays(outputs, ("held_places", "held_predicted", "held_probabilities"))
+            # `held_places` indexes the training examples followed by the validation ones.
+            rows = np.concatenate(self.fitted_rows(seed, fold, fraction))[arrays["held_places"]]
+            held_out = Tested(rows, Scored(self.labels(rows), arrays["held_predicted"], arrays["held_probabilities"]))
+        return RunResult(seed, fold, model, outputs, tested, held_out, upgraded_description(about))
 
 
 @dataclass
 class SweepResults:
+    """All that a sweep's tables and report are made from."""
+
     datasets: list[TargetResults]
-    missing: list[str]
+    missing: list[str]  # the names of the runs that have not finished
     settings: Report
-    code: str
+    code: str  # the version of uwfmil
     gpu_hours: dict[str, float]  # by stage

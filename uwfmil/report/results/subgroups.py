@@ -1,7 +1,7 @@
-"""The subgroups of a data set, from the columns in `by` and the eye."""
+"""The subgroups of a data set, from the eye and the columns in `by`, and their scores."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,18 +10,20 @@ import numpy as np
 
 from uwfmil.cohort.eyes import side_of
 from uwfmil.core.iterables import grouped
-from uwfmil.core.messages import interval_text, metric_title, score_text
 from uwfmil.report.results.collected import ArmResults, TargetResults
-from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import MIN_GROUPS, Estimate
 from uwfmil.targets.labels import identity, spelling
 from uwfmil.targets.regression import number_in
 
 EMPTY = "(empty)"
-MOST_CODES = 10  # a column with more numbers than this holds measurements
+MAX_CODES = 10  # a column with more different numbers than this holds measurements, and is cut into bins
+
+Names = dict[str, tuple[int, str]]  # for each cell: its subgroup's rank in the table, and that subgroup's name
 
 
 class Subgroup(NamedTuple):
+    """The examples that share a value, or a range of values, in one column."""
+
     column: str
     value: str
     rows: list[int]
@@ -33,71 +35,72 @@ def columns_of(data: TargetResults) -> list[str]:
 
 @lru_cache(maxsize=4)
 def subgroups(data: TargetResults) -> list[Subgroup]:
-    """A value that only a few patients share could identify them, and says nothing about the model."""
-    found, rows = [], data.audit.usable
+    """Without those of very few patients, which could identify them and say nothing about the model."""
+    found = []
+    rows = data.audit.usable
     for column in columns_of(data):
         cells = [spelling(data.cohort.examples[row].covariates.get(column, "")) for row in rows]
-        name_of = _binning(cells, data.clinical.bins.get(column)) or _merging(cells, column)
-        members = grouped(zip(map(name_of, cells), rows, strict=True))
-        found += [Subgroup(column, name or EMPTY, own) for (_, name), own in sorted(members.items())]
-    return [each for each in found if _patients(data, each.rows) >= MIN_GROUPS]
+        names = _bins(cells, data.clinical.bins.get(column)) or _categories(cells, column)
+        members = grouped((names[cell], row) for cell, row in zip(cells, rows, strict=True))
+        for (_, name), own in sorted(members.items()):
+            if _has_enough_patients(data, own):
+                found.append(Subgroup(column, name or EMPTY, own))
+    return found
 
 
 @lru_cache(maxsize=4)
 def tested_subgroups(data: TargetResults) -> list[Subgroup]:
+    """The same, of the examples that some fold tests."""
     tested = {row for fold in data.audit.folds for row in fold["test"]}
-    found = [each._replace(rows=sorted(tested.intersection(each.rows))) for each in subgroups(data)]
-    return [each for each in found if _patients(data, each.rows) >= MIN_GROUPS]
+    found = [subgroup._replace(rows=sorted(tested.intersection(subgroup.rows))) for subgroup in subgroups(data)]
+    return [subgroup for subgroup in found if _has_enough_patients(data, subgroup.rows)]
 
 
-def _patients(data: TargetResults, rows: Sequence[int]) -> int:
-    return len({data.audit.groups[row] for row in rows})
+def _has_enough_patients(data: TargetResults, rows: Sequence[int]) -> bool:
+    return len({data.audit.groups[row] for row in rows}) >= MIN_GROUPS
 
 
-Naming = Callable[[str], tuple[int, str]]  # a cell to its subgroup's place in the table, and its name
+def _categories(cells: list[str], column: str) -> Names:
+    """Spellings of one value are one subgroup, which is named by the commonest."""
+    meaning = side_of if column == "eye" else identity
+    counts = Counter(cells)
+    rarest_first = sorted(counts, key=lambda cell: (counts[cell], cell))
+    commonest = {meaning(cell): cell for cell in rarest_first}
+    return {cell: (0, commonest[meaning(cell)]) for cell in counts}
 
 
-def _merging(cells: list[str], column: str) -> Naming:
-    same, commonest = side_of if column == "eye" else identity, {}
-    for cell, _ in sorted(Counter(cells).items(), key=lambda item: (item[1], item[0])):
-        commonest[same(cell)] = cell
-    return lambda cell: (0, commonest[same(cell)])
-
-
-def _binning(cells: list[str], given: list[float] | None) -> Naming | None:
-    """In thirds, unless edges are given. Text among the numbers, like 90+, is a subgroup of its own."""
-    numbers = [number for cell in cells if (number := number_in(cell)) is not None]
-    if not given and len(set(numbers)) <= MOST_CODES:
+def _bins(cells: list[str], given_edges: list[float] | None) -> Names | None:
+    """In thirds, unless edges are given. None where the column holds no measurements."""
+    number_of = {cell: number_in(cell) for cell in set(cells)}
+    numbers = [number for number in map(number_of.get, cells) if number is not None]
+    if given_edges:
+        edges = sorted(set(given_edges))
+    elif len(set(numbers)) > MAX_CODES:
+        thirds = np.quantile(numbers, [1 / 3, 2 / 3], method="higher")
+        edges = sorted({float(f"{edge:.4g}") for edge in thirds})
+    else:
         return None
-    edges = sorted(
-        set(given or (float(f"{edge:.4g}") for edge in np.quantile(numbers, [1 / 3, 2 / 3], method="higher")))
-    )
-    middles = (f"{low:g} to under {high:g}" for low, high in pairwise(edges))
-    names = [f"under {edges[0]:g}", *middles, f"{edges[-1]:g} and over"]
 
-    def name_of(cell: str) -> tuple[int, str]:
-        if (number := number_in(cell)) is None:
-            return len(names), cell
-        return (place := int(np.searchsorted(edges, number, side="right"))), names[place]
-
-    return name_of
-
-
-def subgroup_table(data: TargetResults) -> TextTable:
-    rows = []
-    for arm in data.contenders:
-        for column, value, own in tested_subgroups(data):
-            score, low, high, _ = subgroup_score(data, arm, own)
-            rows.append([arm.label, column, value, f"{len(own):,}", score_text(score), interval_text(low, high)])
-    header = ["Encoder", "Column", "Value", "Images", metric_title(data.primary), "95% interval"]
-    caption = (
-        "As the headline is: the mean over runs, here of those in which the score is defined. A run has few images "
-        "of a small subgroup, and a kappa then reads low: compare subgroups of like size, or see clinical.csv. "
-        f"Values shared by fewer than {MIN_GROUPS} patients are left out."
-    )
-    return TextTable("subgroups", "Scores by subgroup", header, rows, caption, labels=3)
+    middles = [f"{low:g} to under {high:g}" for low, high in pairwise(edges)]
+    bin_names = [f"under {edges[0]:g}", *middles, f"{edges[-1]:g} and over"]
+    names = {}
+    for cell, number in number_of.items():
+        if number is None:  # text among the numbers, like 90+, is a subgroup of its own
+            names[cell] = len(bin_names), cell
+        else:
+            rank = int(np.searchsorted(edges, number, side="right"))
+            names[cell] = rank, bin_names[rank]
+    return names
 
 
-def subgroup_score(data: TargetResults, arm: ArmResults, rows: list[int]) -> Estimate:
-    scores = [data.resampled(part)[data.primary] for run in arm.runs if len((part := run.tested.among(rows)).rows)]
-    return data.resampler.of_runs(scores)
+def pooled_scores(data: TargetResults, arm: ArmResults, rows: Sequence[int] | None = None) -> dict[str, Estimate]:
+    """Each metric on a seed's test folds together, as a mean over seeds. `rows` narrows it to those examples.
+
+    One fold holds too few of a subgroup or of a rare label: kappa and F1 read low there, and average precision high.
+    """
+    seeds = arm.tested_by_seed
+    if rows is not None:
+        seeds = [tested.among(rows) for tested in seeds]
+    resampled = [data.resampled(tested) for tested in seeds if len(tested.rows)]
+    metrics = [*data.metrics, *data.cohort.target.details()]
+    return {metric: data.resampler.of_runs([seed[metric] for seed in resampled]) for metric in metrics}

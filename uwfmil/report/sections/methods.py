@@ -1,182 +1,206 @@
-"""What a reviewer will ask, written from the settings that were run."""
+"""The Methods paragraphs, written from the settings that were run."""
 
-import platform
 from collections import Counter
 from collections.abc import Iterator
-from importlib.metadata import version
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import listed
 from uwfmil.core.iterables import grouped
-from uwfmil.core.messages import counted, hours_text, metric_title, share_text
+from uwfmil.core.messages import counted, metric_title, share_text
 from uwfmil.encoders.sources.registry import describe
 from uwfmil.heads.settings import HeadSettings
-from uwfmil.method import Method, departures, dotted
-from uwfmil.report.results.collected import ArmResults, SweepResults, TargetResults
+from uwfmil.method import Method
+from uwfmil.report.results.clinical import clinical_rows
+from uwfmil.report.results.collected import ArmResults, TargetResults
 from uwfmil.report.results.operating import aim_of, levels
-from uwfmil.report.sections.tripod import checklist
-from uwfmil.report.tables.text_table import TextTable
+from uwfmil.report.results.subgroups import tested_subgroups
 
-LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scipy", "scikit-learn", "umap-learn")
 COLOURS = {
     "grey": "converted to grey",
     "rgb": "kept in colour",
     "red-green": "reduced to red and green",
     "green": "reduced to the green channel",
 }
+TOKENS = {"cls": "The class token was used.", "mean": "The mean of the patch tokens was used."}
 
 
 def methods_paragraphs(data: TargetResults, code: str) -> list[str]:
-    unit = data.unit if data.has_patients else f"{data.unit}, as there were no patient ids"
-    classes = f" in {len(data.cohort.classes)} classes" if data.cohort.classes else ""
-    cohort = (
-        f"We used {len(data.audit.usable):,} images{classes} ({data.cohort.task}), "
-        f"divided by {describe_split(data.cohort)}."
-    )
-    analysis = [
-        f"The 95% intervals are from {data.resamples:,} bootstrap resamples of the test {unit}.",
-        *_fractions(data),
-        *_clinical(data),
-        f"The analysis used uwfmil {code}.",
-    ]
-    return [cohort, *_variants(data), " ".join(analysis)]
+    """One on the cohort, one for each variant, and one on the analysis."""
+    return [_cohort_paragraph(data), *_variant_paragraphs(data), " ".join(_analysis_sentences(data, code))]
 
 
-def _variants(data: TargetResults) -> Iterator[str]:
+def _cohort_paragraph(data: TargetResults) -> str:
+    cohort = data.cohort
+    used = f"{len(data.audit.usable):,} images"
+    if cohort.target.has_classes:
+        used += f" in {len(cohort.classes)} classes"
+    return f"We used {used} ({cohort.task}), divided by {describe_split(cohort)}."
+
+
+def _variant_paragraphs(data: TargetResults) -> Iterator[str]:
     """Each in full, so that any one can be quoted alone."""
-    variants = grouped((arm.variant, arm) for arm in data.arms if arm.runs and not arm.is_candidate)
+    variants = grouped((arm.variant, arm) for arm in data.contenders)
     for name, arms in variants.items():
-        lead = f"Variant {name}. " if len(variants) > 1 else ""
-        text = _selection(data) if arms[0].is_selected else method_text(data, arms)
-        yield f"{lead}{text} {_repetition(data, arms)}"
+        sentences = []
+        if len(variants) > 1:
+            sentences.append(f"Variant {name}.")
+        if arms[0].is_selected:
+            sentences.append(_selection_text(data))
+        else:
+            sentences.append(method_text(data, arms))
+        sentences.append(_repetition_sentence(data, arms))
+        yield " ".join(sentences)
 
 
-def method_text(data: TargetResults, arms: list[ArmResults], fitting: str = "") -> str:
-    """Of arms that differ in their encoders alone. `fitting` stands in for how a fold's head is fitted."""
-    method, encoders = arms[0].method, listed(dict.fromkeys(map(_weights, arms)), 50)
-    parts = _bags(method), _encoding(arms[0], encoders), _pooling(method.head), fitting or _fitting(data, method.head)
-    return " ".join(parts)
+def method_text(data: TargetResults, arms: list[ArmResults]) -> str:
+    """Of arms that differ in their encoders alone."""
+    method = arms[0].method
+    encoders = listed(dict.fromkeys(map(_weights_phrase, arms)), 50)
+    fitting = method.head.solver.methods_sentences(method.head, data.cohort.target, data.leaving_out)
+    return " ".join(
+        [_images_sentence(method), _encoding_text(method, encoders), _pooling_sentence(method.head), fitting]
+    )
 
 
-def _selection(data: TargetResults) -> str:
+def _selection_text(data: TargetResults) -> str:
     candidates = grouped((arm.variant, arm) for arm in data.arms if arm.is_candidate)
     chosen = Counter(run.chosen for arm in data.arms for run in arm.runs if run.chosen)
-    commonest = chosen.most_common(1)[0][0]
+    commonest, times = chosen.most_common(1)[0]
     return (
         f"For each encoder, seed and fold, the settings with the best validation {metric_title(data.primary)} were "
         f"chosen from {len(candidates)} ({'; '.join(candidates)}); test images had no part in the choice. "
-        f"The commonest choice, in {chosen[commonest]} of {chosen.total()} runs, was {commonest}, as follows. "
-        + method_text(data, candidates[commonest])
+        f"The commonest choice, in {times} of {chosen.total()} runs, was {commonest}, as follows. "
+        f"{method_text(data, candidates[commonest])}"
     )
 
 
-def _repetition(data: TargetResults, arms: list[ArmResults]) -> str:
-    seeds = " or ".join(str(count) for count in sorted({len(arm.by_seed) for arm in arms}))
-    text = f"Results are means over {seeds} {'seed' if seeds == '1' else 'seeds'} and "
-    same = ", as seeds that gave identical runs count once" if any(arm.repeats for arm in arms) else ""
-    return f"{text}{counted(len(data.audit.folds), 'split')}{same}."
+def _repetition_sentence(data: TargetResults, arms: list[ArmResults]) -> str:
+    counts = sorted({len(arm.by_seed) for arm in arms})
+    seeds = " or ".join([*map(str, counts[:-1]), counted(counts[-1], "seed")])
+    text = f"Results are means over {seeds} and {counted(len(data.audit.folds), 'split')}"
+    if any(arm.repeats for arm in arms):
+        text += ", as seeds that gave identical runs count once"
+    return f"{text}."
 
 
-def _fractions(data: TargetResults) -> Iterator[str]:
+def _images_sentence(method: Method) -> str:
+    images = method.images
+    steps = []
+    if images.crop_to_retina:
+        steps.append("cropped to the retina")
+    if images.size == "native":
+        steps.append("kept at their native size")
+    elif images.keep_aspect:
+        steps.append(f"resized to {images.size} px on the long side")
+    else:
+        steps.append(f"resized to {images.size} × {images.size} px")
+    steps.append(COLOURS[images.colour])
+    if method.encode.normalise == "paper":
+        steps.append("normalised with mean 0.5 and standard deviation 0.5")
+    else:
+        steps.append("normalised with each encoder's own statistics")
+    return f"Images were {', '.join(steps)}, and {_tiling_phrase(method)}."
+
+
+def _tiling_phrase(method: Method) -> str:
+    if method.head.pool.whole_image:
+        return "each used whole"
+    tiles = method.tiles
+    phrase = f"cut into {tiles.size} px tiles"
+    if tiles.cover:
+        phrase += f" that reach from edge to edge, with at least {tiles.overlap:.1%} overlap"
+    else:
+        phrase += f" with {tiles.overlap:.1%} overlap{_margin_phrase(method)}"
+    if tiles.max_black < 1:
+        phrase += f", leaving out tiles over {tiles.max_black:.0%} black"
+    return phrase
+
+
+def _margin_phrase(method: Method) -> str:
+    """What tiles that lie a fixed stride apart do not reach."""
+    size = method.images.size
+    if size == "native" or method.images.keep_aspect:
+        return f" (up to {method.tiles.stride - 1} px at the right and bottom edges were in no tile)"
+    margin = (size - method.tiles.size) % method.tiles.stride
+    if not margin:
+        return ""
+    return f" (the last {margin} px at the right and bottom edges were in no tile)"
+
+
+def checksum_of(arm: ArmResults) -> str:
+    """The SHA-256 of its encoder's weights. If those were still training when it was planned, only its runs know."""
+    if arm.weights.checksum:
+        return arm.weights.checksum
+    if arm.runs:
+        return str(arm.runs[0].about["weights"])
+    return arm.weights.sha256
+
+
+def _weights_phrase(arm: ArmResults) -> str:
+    return f"{arm.encoder} ({describe(arm.weights)}, SHA-256 {checksum_of(arm)[:16] or 'not yet known'})"
+
+
+def _encoding_text(method: Method, encoders: str) -> str:
+    piece = "image" if method.head.pool.whole_image else "tile"
+    text = f"Each {piece} was encoded alone by {encoders}, with the encoder frozen"
+    if method.tunes_encoder:
+        finetune = method.finetune
+        text += f" but for the last {counted(finetune.blocks, 'block')} (learning rate {finetune.learning_rate:g})"
+    text += "."
+    if method.encode.depths > 1:
+        text += f" The token means of {method.encode.depths} depths were joined."
+    elif method.encode.pooling in TOKENS:
+        text += f" {TOKENS[method.encode.pooling]}"
+    return text
+
+
+def _pooling_sentence(head: HeadSettings) -> str:
+    steps = []
+    if head.standardise:
+        steps.append("standardised on the training tiles")
+    if head.position == 1:
+        steps.append("given a sine-cosine position embedding")
+    elif head.position:
+        steps.append(f"given a sine-cosine position embedding scaled by {head.position:g}")
+    steps.append(head.pool.phrase)
+    return f"The features were {', then '.join(steps)}."
+
+
+def _analysis_sentences(data: TargetResults, code: str) -> Iterator[str]:
+    drawn = data.unit
+    if not data.has_patients:
+        drawn += ", as there were no patient ids; images that the splits kept together were drawn together"
+    yield f"The 95% intervals are from {data.resamples:,} bootstrap resamples of the test {drawn}."
+
     if data.fractions != [1]:
         shares = listed([share_text(fraction) for fraction in data.fractions], 20)
         yield (
             f"Heads were fitted to nested, stratified subsets of {shares} of the training and validation {data.unit}, "
             "drawn anew for each seed, and were tested on the same images."
         )
+    if clinical_rows(data):
+        yield from _clinical_sentences(data)
+    if tested_subgroups(data):
+        yield "Scores by subgroup pool each seed's test folds, and are averaged over seeds."
+    yield f"The analysis used uwfmil {code}."
 
 
-def _clinical(data: TargetResults) -> Iterator[str]:
-    if not data.cohort.classes:
-        return
-    if aim := aim_of(data):
+def _clinical_sentences(data: TargetResults) -> Iterator[str]:
+    aim = aim_of(data)
+    if aim:
+        kind, share = aim
         yield (
-            f"For sensitivity, specificity and predictive values, each run's threshold was set for a {aim[0]} of "
-            f"{aim[1]:g} on its validation images (left-out predictions, for ridge regression)."
+            "For sensitivity, specificity and predictive values, each run's threshold was set at each level on its "
+            f"held-out (validation or left-out) predictions, at the order statistic whose expected {kind} on new "
+            f"patients is at least {share:g}, counting a patient's images as fully correlated."
         )
-    if len(levels(data)) > 1:
-        yield f"Each {' and each '.join(list(levels(data))[1:])} took its worst label and its highest probability."
+        if any(row["note"] for row in clinical_rows(data)):
+            yield (
+                "Where the held-out patients were too few for that, the threshold was extrapolated beyond their "
+                "scores on the logit scale, as in Hanson and Koopmans' tolerance limits, or, with under two, "
+                "gave every case the same answer."
+            )
+    larger_units = [level for level in levels(data) if level != "image"]
+    if larger_units:
+        yield f"Each {' and each '.join(larger_units)} took its worst label and its highest probability."
     yield "Clinical and calibration figures pool each seed's test folds, and are averaged over seeds."
-
-
-def provenance(collected: SweepResults) -> list[TextTable]:
-    arms = [arm for data in collected.datasets for arm in data.every_arm if not arm.is_selected]
-    named = [((arm.encoder, _checksum(arm)), describe(arm.weights), run.about) for arm in arms for run in arm.runs]
-    weights = sorted({(*names, about["precision"], about["device"], origin) for names, origin, about in named})
-    variants = {arm.variant: _settings_text(departures(arm.method)) or "none" for arm in arms}
-    every = [[name, str(value).lower()] for name, value in dotted(Method()).items()]
-    return [
-        TextTable(
-            "weights", "Weights", ["Encoder", "Hash", "Precision", "Heads trained on", "Source"], weights, labels=5
-        ),
-        TextTable("settings", "Settings", ["Variant", "Departures from the defaults"], [*variants.items()], labels=2),
-        _versions(collected.code, [about.get("versions", {}) for *_, about in named]),
-        *_compute(collected.gpu_hours),
-        checklist(),
-        TextTable("defaults", "The defaults, which are the paper's protocol", ["Setting", "Value"], every, labels=2),
-    ]
-
-
-def _compute(hours: dict[str, float]) -> Iterator[TextTable]:
-    if hours:
-        rows = [[stage, hours_text(spent)] for stage, spent in (*hours.items(), ("all", sum(hours.values())))]
-        caption = "Of every attempt made in this folder, under earlier settings too. Pretraining is counted in its own."
-        yield TextTable("compute", "Compute", ["Stage", "GPU hours"], rows, caption)
-
-
-def _versions(code: str, runs: list[dict[str, str]]) -> TextTable:
-    here = {"uwfmil": code, "Python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
-    rows = [[name, own, ", ".join(sorted({run[name] for run in runs if name in run}))] for name, own in here.items()]
-    caption = "The second column is what was installed where this report was drawn."
-    return TextTable("versions", "Versions", ["Package", "Version", "Heads trained with"], rows, caption, labels=3)
-
-
-def _bags(method: Method) -> str:
-    images, tiles = method.images, method.tiles
-    side = f"{images.size} px on the long side" if images.keep_aspect else f"{images.size} × {images.size} px"
-    size = "kept at their native size" if images.size == "native" else f"resized to {side}"
-    if images.crop_to_retina:
-        size = f"cropped to the retina, {size}"
-    is_papers = method.encode.normalise == "paper"
-    scaling = "mean 0.5 and standard deviation 0.5" if is_papers else "each encoder's own statistics"
-    overlap = f"{'at least ' if tiles.cover else ''}{tiles.overlap:.1%} overlap"
-    dropped = f", leaving out tiles over {tiles.max_black:.0%} black" if tiles.max_black < 1 else ""
-    cut = (
-        "each used whole" if method.head.pool.whole_image else f"cut into {tiles.size} px tiles with {overlap}{dropped}"
-    )
-    return f"Images were {size}, {COLOURS[images.colour]}, normalised with {scaling}, and {cut}."
-
-
-def _checksum(arm: ArmResults) -> str:
-    return arm.weights.checksum or next((run.about["weights"] for run in arm.runs), arm.weights.sha256)
-
-
-def _weights(arm: ArmResults) -> str:
-    return f"{arm.encoder} ({describe(arm.weights)}, SHA-256 {_checksum(arm)[:16] or 'not yet known'})"
-
-
-def _encoding(arm: ArmResults, encoders: str) -> str:
-    blocks, rate = arm.method.finetune.blocks, arm.method.finetune.learning_rate
-    tuned = f" but for the last {counted(blocks, 'block')} (learning rate {rate:g})" if blocks else ""
-    depths = arm.method.encode.depths
-    joined = f" The token means of {depths} depths were joined." if depths > 1 else ""
-    token = {"cls": " The class token was used.", "mean": " The mean of the patch tokens was used."}
-    piece = "image" if arm.method.head.pool.whole_image else "tile"
-    encoded = f"Each {piece} was encoded alone by {encoders}, with the encoder frozen{tuned}."
-    return encoded + (joined or token.get(arm.method.encode.pooling, ""))
-
-
-def _pooling(head: HeadSettings) -> str:
-    steps = ["standardised on the training tiles"] if head.standardise else []
-    if head.position:
-        scale = "" if head.position == 1 else f" scaled by {head.position:g}"
-        steps.append(f"given a sine-cosine position embedding{scale}")
-    return f"The features were {', then '.join([*steps, head.pool.phrase])}."
-
-
-def _fitting(data: TargetResults, head: HeadSettings) -> str:
-    return head.solver.methods_sentences(head, data.cohort.target, data.leaving_out)
-
-
-def _settings_text(settings: dict[str, object]) -> str:
-    return ", ".join(f"{name} = {str(value).lower()}" for name, value in settings.items())

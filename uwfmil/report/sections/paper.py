@@ -4,7 +4,7 @@ from typing import Any
 
 from uwfmil.cohort.presets import has_papers_labels
 from uwfmil.encoders.sources.pretrained import is_mae_from_scratch
-from uwfmil.method import Method, departures
+from uwfmil.method import departures
 from uwfmil.report.results.collected import ArmResults, TargetResults
 
 OWN_MAE = "mae"  # the paper's was pretrained on AlzEye
@@ -43,39 +43,46 @@ FINE_TUNED = {
     "vit-b-dinov3": (0.8947, 0.0025),
     OWN_MAE: (0.5439, 0.0199),
 }
-REPRESENTATION = {"global": 0.7999, "mean": 0.8358, "max": 0.7895, "attention": 0.8621}
-TOKENS = {"cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633}, "mean": {"vit-b-mae": 0.5233, "vit-b-dinov3": 0.8729}}
+# On MMRDR, where the paper gives a mean alone.
+BY_POOLING = {"global": 0.7999, "mean": 0.8358, "max": 0.7895, "attention": 0.8621}
+BY_TOKEN = {"cls": {"vit-b-mae": 0.4258, "vit-b-dinov3": 0.8633}, "mean": {"vit-b-mae": 0.5233, "vit-b-dinov3": 0.8729}}
+
+SPEED_SETTINGS = ("encode.precision", "images.fast_decode", "finetune.cache")
 
 
 def reported(data: TargetResults, arm: ArmResults) -> str:
     """The paper's figure where it ran these very labels and settings, and otherwise nothing."""
-    preset, changes = data.cohort.spec.preset or "", _changes(arm.method)
-    encoder = OWN_MAE if is_mae_from_scratch(arm.weights) else arm.encoder
-    if (
-        (changes and preset != "mmrdr")
-        or arm.fraction < 1
-        or arm.is_selected
-        or not has_papers_labels(data.cohort.spec)
-    ):
+    spec = data.cohort.spec
+    if arm.fraction < 1 or arm.is_selected or not has_papers_labels(spec):
         return ""
-    figure = _on_mmrdr(encoder, changes) if changes else FROZEN.get(preset, {}).get(encoder)
-    text = " ± ".join(f"{value:.4f}" for value in figure or ())
-    return f"{text} (its AlzEye MAE)" if text and encoder == OWN_MAE else text
+    encoder = OWN_MAE if is_mae_from_scratch(arm.weights) else arm.encoder
+    changes = {name: value for name, value in departures(arm.method).items() if name not in SPEED_SETTINGS}
+
+    figure: tuple[float, ...] | None = None
+    if not changes:
+        figure = FROZEN.get(spec.preset or "", {}).get(encoder)
+    elif spec.preset == "mmrdr":  # the only data set on which the paper varies its settings
+        figure = _variant_on_mmrdr(encoder, changes)
+    if figure is None:
+        return ""
+    text = " ± ".join(f"{value:.4f}" for value in figure)
+    if encoder == OWN_MAE:
+        return f"{text} (its AlzEye MAE)"
+    return text
 
 
-def _on_mmrdr(encoder: str, changes: dict[str, Any]) -> tuple[float, ...] | None:
+def _variant_on_mmrdr(encoder: str, changes: dict[str, Any]) -> tuple[float, ...] | None:
     if changes == {"finetune.blocks": 1}:
         return FINE_TUNED.get(encoder)
-    if list(changes) == ["encode.pooling"] and encoder in TOKENS[changes["encode.pooling"]]:
-        return (TOKENS[changes["encode.pooling"]][encoder],)
-    pooling = changes.pop("head.pooling", "attention")
-    whole = {"images.size": 224, "head.position": 0} if pooling == "global" else {}
-    is_table_one = pooling in REPRESENTATION and changes == {"head.dropout": 0, "head.patience": 5, **whole}
-    if encoder == "vit-b-dinov3" and is_table_one:
-        return (REPRESENTATION[pooling],)
+    if list(changes) == ["encode.pooling"]:
+        by_encoder = BY_TOKEN[changes["encode.pooling"]]
+        return (by_encoder[encoder],) if encoder in by_encoder else None
+
+    # The paper compares poolings on one encoder, with no dropout and less patience.
+    pooling = changes.get("head.pooling", "attention")
+    expected = {"head.pooling": pooling, "head.dropout": 0, "head.patience": 5}
+    if pooling == "global":
+        expected |= {"images.size": 224, "head.position": 0}
+    if encoder == "vit-b-dinov3" and pooling in BY_POOLING and changes | {"head.pooling": pooling} == expected:
+        return (BY_POOLING[pooling],)
     return None
-
-
-def _changes(method: Method) -> dict[str, Any]:
-    only_speed = ("encode.precision", "images.fast_decode", "finetune.cache")
-    return {name: value for name, value in departures(method).items() if name not in only_speed}

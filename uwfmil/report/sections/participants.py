@@ -1,6 +1,6 @@
-"""Who was studied: the flow from input to result, the cohort by split, and what is missing."""
+"""The section on who was studied: the flow from input to result, the cohort by split, and what is missing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.imaging.reasons import Reason
@@ -12,72 +12,93 @@ from uwfmil.stats.bootstrap import MIN_GROUPS
 UNKNOWN = "not known"
 
 
-def participant_tables(data: TargetResults) -> Iterator[TextTable]:
-    yield from (flow_table(data), _split_table(data), _cohort_table(data), _missing_table(data))
+def participant_tables(data: TargetResults) -> list[TextTable]:
+    return [_flow_table(data), _split_table(data), _cohort_table(data), _missing_table(data)]
 
 
-def _knows_patients(data: TargetResults, rows: Iterable[int]) -> bool:
+def _all_have_patients(data: TargetResults, rows: Iterable[int]) -> bool:
     return all(data.cohort.examples[row].patient for row in rows)
 
 
-def flow_table(data: TargetResults) -> TextTable:
-    cohort, used = data.cohort, data.cohort.patients(data.audit.usable)
+def _flow_table(data: TargetResults) -> TextTable:
+    cohort = data.cohort
+    usable = data.audit.usable
     patient_of = cohort.left_out_patients | {example.name: example.patient for example in cohort.examples}
-    reasons: dict[str, list[str]] = {}
+    patients_by_reason: dict[str, list[str]] = {}  # with an entry for each image
     for image, reason in data.left_out:
-        reasons.setdefault(Reason.read(reason).summary, []).append(patient_of.get(image, "").casefold())
-    steps, counted = [], used | {""}
-    for reason, patients in sorted(reasons.items(), key=lambda item: -len(item[1])):
-        steps.append((f"Left out, {reason}", len(patients), len(set(patients) - counted)))
-        counted |= set(patients)
-    steps = [("Listed", len(data.audit.usable) + len(data.left_out), len(counted) - 1), *steps]
-    steps.append(("Used", len(data.audit.usable), len(used)))
-    is_known = _knows_patients(data, data.audit.usable)
+        patients_by_reason.setdefault(Reason.read(reason).summary, []).append(patient_of.get(image, "").casefold())
+
+    used = cohort.patients(usable)
+    seen = set(used)
+    exclusions = []
+    for reason, patients in sorted(patients_by_reason.items(), key=lambda item: -len(item[1])):
+        lost = set(patients) - seen - {""}
+        exclusions.append((f"Left out, {reason}", len(patients), len(lost)))
+        seen |= lost
+    steps = [("Listed", len(usable) + len(data.left_out), len(seen)), *exclusions, ("Used", len(usable), len(used))]
+
+    is_known = _all_have_patients(data, usable)
     rows = [[step, f"{images:,}", f"{people:,}" if is_known else UNKNOWN] for step, images, people in steps]
-    caption = "A patient is left out where none of their images is used, and counts under the first reason."
-    return TextTable("counts", "From input to result", ["Step", "Images", "Patients"], rows, caption if reasons else "")
+    caption = ""
+    if exclusions:
+        caption = "A patient is left out where none of their images is used, and counts under the first reason."
+    return TextTable("counts", "From input to result", ["Step", "Images", "Patients"], rows, caption)
 
 
-def _range(values: Sequence[int]) -> str:
-    return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,}–{max(values):,}"
+def _range_text(values: Sequence[int]) -> str:
+    if min(values) == max(values):
+        return f"{min(values):,}"
+    return f"{min(values):,}–{max(values):,}"
 
 
-def _over_folds(data: TargetResults) -> str:
-    return "Least to most, over the folds." if len(data.audit.folds) > 1 else ""
+def _ranges_caption(data: TargetResults) -> str:
+    if len(data.audit.folds) == 1:
+        return ""
+    return "Least to most, over the folds."
 
 
 def _split_table(data: TargetResults) -> TextTable:
-    cohort, rows = data.cohort, []
-    for part in PARTS:
-        folds = [fold[part] for fold in data.audit.folds]
-        classes = zip(*(cohort.target.tally(cohort.labels(own)).values() for own in folds), strict=True)
-        patients = _range([len(cohort.patients(own)) for own in folds]) if _knows_patients(data, folds[0]) else UNKNOWN
-        rows.append([part, _range([len(own) for own in folds]), patients, *map(_range, classes)])
+    cohort = data.cohort
+    rows = []
+    for split in PARTS:
+        folds = [fold[split] for fold in data.audit.folds]
+        images = _range_text([len(fold) for fold in folds])
+        patients = UNKNOWN
+        if _all_have_patients(data, folds[0]):
+            patients = _range_text([len(cohort.patients(fold)) for fold in folds])
+        tallies = [cohort.target.tally(cohort.labels(fold)) for fold in folds]
+        row = [split, images, patients]
+        for name in cohort.classes:
+            row.append(_range_text([tally[name] for tally in tallies]))
+        rows.append(row)
     header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
-    return TextTable("splits", "The split", header, rows, _over_folds(data))
+    return TextTable("splits", "The split", header, rows, _ranges_caption(data))
 
 
 def _cohort_table(data: TargetResults) -> TextTable:
     rows = []
     for column, value, members in subgroups(data):
-        own = set(members)
-        parts = (_range([len(own.intersection(fold[part])) for fold in data.audit.folds]) for part in PARTS)
-        patients = f"{len(data.cohort.patients(members)):,}" if _knows_patients(data, members) else UNKNOWN
-        rows.append([column, value, patients, f"{len(own):,} ({len(own) / len(data.audit.usable):.0%})", *parts])
-    caption = (
-        f"Images in each split. Values shared by fewer than {MIN_GROUPS} patients are left out. {_over_folds(data)}"
-    )
-    return TextTable(
-        "cohort", "The cohort by split", ["Column", "Value", "Patients", "Images", *PARTS], rows, caption, 2
-    )
+        patients = UNKNOWN
+        if _all_have_patients(data, members):
+            patients = f"{len(data.cohort.patients(members)):,}"
+        row = [column, value, patients, _count_and_share(len(members), len(data.audit.usable))]
+        for split in PARTS:
+            row.append(_range_text([len(set(members).intersection(fold[split])) for fold in data.audit.folds]))
+        rows.append(row)
+    header = ["Column", "Value", "Patients", "Images", *PARTS]
+    caption = f"Images in each split. Values shared by fewer than {MIN_GROUPS} patients are left out."
+    return TextTable("cohort", "The cohort by split", header, rows, f"{caption} {_ranges_caption(data)}", labels=2)
 
 
 def _missing_table(data: TargetResults) -> TextTable:
     examples = [data.cohort.examples[row] for row in data.audit.usable]
-    gaps = {"patient": sum(not example.patient for example in examples)}
-    gaps |= {
-        name: sum(not example.covariates.get(name, "").strip() for example in examples) for name in columns_of(data)
-    }
-    rows = [[name, f"{count:,} ({count / len(examples):.0%})"] for name, count in gaps.items()]
+    missing = {"patient": sum(not example.patient for example in examples)}
+    for column in columns_of(data):
+        missing[column] = sum(not example.covariates.get(column, "").strip() for example in examples)
+    rows = [[column, _count_and_share(count, len(examples))] for column, count in missing.items()]
     caption = "Among the images used. Those with no label or no usable file are in the flow above. Nothing was imputed."
     return TextTable("missing", "Missing values", ["Column", "Images with none"], rows, caption)
+
+
+def _count_and_share(count: int, total: int) -> str:
+    return f"{count:,} ({count / total:.0%})"

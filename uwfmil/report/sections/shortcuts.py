@@ -1,10 +1,9 @@
-"""Could a score come from something other than the retina? Flags are prompts to look, not verdicts."""
+"""The shortcut audit: could a score come from something other than the retina? A flag is a reason to look."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,110 +15,144 @@ from uwfmil.imaging.colours import HISTOGRAM, colour_histogram
 from uwfmil.imaging.pixels import content_hash
 from uwfmil.imaging.reasons import Rejected
 from uwfmil.imaging.settings import Images
-from uwfmil.report.results.attention import attended
-from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.results.attention import FRAME_TILE, on_the_frame
+from uwfmil.report.results.collected import TargetResults
+from uwfmil.report.sections.items import Flag, Item
+from uwfmil.report.settings import Report
 from uwfmil.report.tables.text_table import TextTable
-from uwfmil.stats.bootstrap import UNDEFINED, Estimate, Tested, mean_of_runs
+from uwfmil.stats.bootstrap import UNDEFINED, Estimate, Tested, pooled
 from uwfmil.stats.metrics import Scored
 from uwfmil.targets.multiclass import Multiclass
 
-NON_RETINAL = 0.9  # a tile at least this black
 # A flag needs the whole interval past these, since a report makes many such checks.
 GEOMETRY_AUROC = 0.55
 COLOUR_AUROC = 0.70  # higher, since disease does change an image's colours a little
 EXCESS_ATTENTION = 0.10
-MOST_COLOURED = 2000
+
+MAX_HISTOGRAMS = 2000
 NO_RETINA = "A head can score that well without looking at the retina."
 NO_LESION = "The classes may differ in device or exposure, which shows in grey too."
+FRAME_CAPTION = f"A non-retinal tile is at least {FRAME_TILE:.0%} black. Eyelids, lashes and the rim are not counted."
 
 
-class Flag(NamedTuple):
-    text: str
+def shortcuts_section(data: TargetResults, _: Report) -> Iterator[Item]:
+    yield from _size_and_colour(data)
+    yield from _attention_on_the_frame(data)
+    yield _evidence_on_the_frame(data)
 
 
-def audit_shortcuts(data: TargetResults) -> Iterator[TextTable | Flag]:
-    rows = []
-    for name, (value, low, high, _), limit, warning in (
+def _size_and_colour(data: TargetResults) -> Iterator[Item]:
+    checks = [
         ("Image size and black area", geometry_score(data), GEOMETRY_AUROC, NO_RETINA),
         ("Colour histograms", colour_score(data), COLOUR_AUROC, NO_LESION),
-    ):
-        if flagged := low > limit:
-            yield Flag(f"{name} alone predict the label (AUROC {value:.2f}). {warning}")
-        verdict = "not checked" if np.isnan(low) else "yes" if flagged else "no"
-        rows.append([name, score_text(value), interval_text(low, high), verdict])
+    ]
+    rows = []
+    for name, auroc, limit, meaning in checks:
+        if auroc.low > limit:
+            yield Flag(f"{name} alone predict the label (AUROC {auroc.value:.2f}). {meaning}")
+        rows.append([name, score_text(auroc.value), interval_text(auroc.low, auroc.high), _verdict(auroc, limit)])
     header = ["Predictor", "AUROC", "95% interval", "Flagged"]
     caption = (
-        "Random forests on the same splits: on each image's width, height and share of black, and on its red, green "
-        f"and blue histograms (of up to {MOST_COLOURED:,} images, which must still be readable). Chance is 0.5."
+        "Random forests on the same splits, with the test folds pooled: on each image's width, height and share of "
+        f"black, and on its red, green and blue histograms (of up to {MAX_HISTOGRAMS:,} images, which must still be "
+        "readable). Chance is 0.5."
     )
     yield TextTable("shortcut-geometry", "From size or colour alone", header, rows, caption)
-    yield from _attention_audit(data)
 
 
-def _attention_audit(data: TargetResults) -> Iterator[TextTable | Flag]:
+def _verdict(estimate: Estimate, limit: float) -> str:
+    if np.isnan(estimate.low):
+        return "not checked"
+    return "yes" if estimate.low > limit else "no"
+
+
+def _attention_on_the_frame(data: TargetResults) -> Iterator[Item]:
     rows = []
-    for arm in (arm for arm in data.arms if arm.has_attention):
-        share, (excess, low, high, _) = non_retinal_attention(data, arm)
-        if flagged := low > EXCESS_ATTENTION:
-            given = f"{share + excess:.0%} of its attention"
-            yield Flag(f"{arm.label} gives {given} to non-retinal tiles, which are {share:.0%} of the bag.")
-        shares = f"{share + excess:.3f}", f"{share:.3f}"
-        rows.append([arm.label, *shares, interval_text(low, high), "yes" if flagged else "no"])
+    for arm in data.arms:
+        if arm.shows != "attention":
+            continue
+        share, excess = on_the_frame(data, arm)
+        given = share + excess.value
+        if excess.low > EXCESS_ATTENTION:
+            yield Flag(
+                f"{arm.label} gives {given:.0%} of its attention to non-retinal tiles, "
+                f"which are {share:.0%} of the bag."
+            )
+        interval = interval_text(excess.low, excess.high)
+        rows.append([arm.label, f"{given:.3f}", f"{share:.3f}", interval, _verdict(excess, EXCESS_ATTENTION)])
     header = ["Encoder", "Share of attention", "Share of the bag", "95% interval of the excess", "Flagged"]
-    caption = f"A non-retinal tile is at least {NON_RETINAL:.0%} black. Eyelids, lashes and the rim are not counted."
-    yield TextTable("shortcut-attention", "Attention outside the retina", header, rows, caption)
+    yield TextTable("shortcut-attention", "Attention outside the retina", header, rows, FRAME_CAPTION)
+
+
+def _evidence_on_the_frame(data: TargetResults) -> TextTable:
+    """What the heatmaps leave out."""
+    rows = []
+    for arm in data.arms:
+        if arm.shows == "evidence":
+            share, excess = on_the_frame(data, arm)
+            interval = interval_text(excess.low, excess.high)
+            rows.append([arm.label, f"{share + excess.value:.3f}", f"{share:.3f}", interval])
+    header = ["Encoder", "Share of absolute evidence", "Share of the bag", "95% interval of the excess"]
+    caption = (
+        f"{FRAME_CAPTION} An excess is not flagged: a black tile is far from the average tile, and so can move "
+        "every image's score alike. The forest on size and black area tests whether the frame tells the classes apart."
+    )
+    return TextTable("shortcut-evidence", "Evidence outside the retina", header, rows, caption)
 
 
 def geometry_score(data: TargetResults) -> Estimate:
-    facts = np.array([[fact.get(name, 1) for name in ("width", "height", "black")] for fact in data.facts])
-    return _forest_score(data, np.column_stack([facts, facts[:, 0] / facts[:, 1]]), data.audit.usable)
+    # A rejected image has no such facts, and is in no fold.
+    width, height, black = (
+        np.array([fact.get(name, 1) for fact in data.facts]) for name in ("width", "height", "black")
+    )
+    return _forest_score(data, np.column_stack([width, height, black, width / height]), data.audit.usable)
 
 
 def colour_score(data: TargetResults) -> Estimate:
-    """From the files themselves, since the cache holds grey."""
-    rows = sorted(data.audit.usable, key=lambda row: data.facts[row]["sha256"])[:MOST_COLOURED]
-    how, histograms = data.arms[0].method.images, np.full((len(data.facts), HISTOGRAM), np.nan)
-    files = [(data.cohort.examples[row].image.path, data.facts[row]["sha256"]) for row in rows]
+    """From the files themselves, since the cache may hold only grey."""
+    # The order of their hashes makes a sample that is random, and the same every time.
+    rows = sorted(data.audit.usable, key=lambda row: data.facts[row]["sha256"])[:MAX_HISTOGRAMS]
+    images = data.arms[0].method.images
+
+    def read(row: int) -> Array:
+        return _histogram(data.cohort.examples[row].image.path, data.facts[row]["sha256"], images)
+
+    histograms = np.full((len(data.facts), HISTOGRAM), np.nan)
     with progress("Reading colours", len(rows)) as show:
-        for done, histogram in enumerate(map_ahead(lambda file: _histogram(*file, how), files, cores())):
-            histograms[rows[done]] = histogram
-            show(done + 1, "")
+        for index, histogram in enumerate(map_ahead(read, rows, cores())):
+            histograms[rows[index]] = histogram
+            show(index + 1, "")
     if np.isnan(histograms[rows]).any():
         return UNDEFINED
     return _forest_score(data, histograms, rows)
 
 
-@lru_cache(maxsize=MOST_COLOURED)  # a data set's targets share its images
-def _histogram(path: str, sha256: str, how: Images) -> Array:
+@lru_cache(maxsize=MAX_HISTOGRAMS)  # a data set's targets share its images
+def _histogram(path: str, sha256: str, images: Images) -> Array:
+    """NaN where the file is gone, or is no longer the one that was tested."""
     with suppress(OSError, Rejected):
         if content_hash(Path(path)) == sha256:
-            return colour_histogram(Path(path), how)
+            return colour_histogram(Path(path), images)
     return np.full(HISTOGRAM, np.nan)
 
 
-def _forest_score(data: TargetResults, x: Array, rows: list[int]) -> Estimate:
+def _forest_score(data: TargetResults, features: Array, rows: list[int]) -> Estimate:
+    """The AUROC of random forests on `features`, which is [examples, features], using only the examples in `rows`."""
     from sklearn.ensemble import RandomForestClassifier
 
-    (names, groups), scores = data.groups, []
+    names, class_of = data.groups
+    usable = set(rows)
+    folds = []
     for fold in data.audit.folds:
-        train, test = (np.compress(np.isin(own, rows), own) for own in (fold["train"] + fold["val"], fold["test"]))
-        if len(train) and len(test):
-            forest = RandomForestClassifier(50, min_samples_leaf=max(3, len(train) // 100), random_state=0)
-            forest.fit(x[train], groups[train])
-            probabilities = np.zeros((len(test), len(names)))
-            probabilities[:, forest.classes_] = forest.predict_proba(x[test])
-            tested = Tested(test, Scored(groups[test], probabilities.argmax(axis=1), probabilities))
-            scores.append(data.resampler.scores(Multiclass(names).scores, tested)["auroc"])
-    return data.resampler.of_runs(scores)
-
-
-def non_retinal_attention(data: TargetResults, arm: ArmResults) -> tuple[float, Estimate]:
-    """Such tiles' share of the bag, and how much more than that share of the attention they get."""
-    shares, excesses = [], []
-    for run in arm.runs:
-        bags = attended(run)
-        share = np.array([(bag.black >= NON_RETINAL).mean() for bag in bags])
-        given = np.array([bag.weights[bag.black >= NON_RETINAL].sum() for bag in bags])
-        shares.append(share.mean())
-        excesses.append(data.resampler.means(run.tested.rows, given - share))
-    return float(np.mean(shares)), data.resampler.interval(mean_of_runs(excesses))
+        train = [row for row in fold["train"] + fold["val"] if row in usable]
+        test = [row for row in fold["test"] if row in usable]
+        if not train or not test:
+            continue
+        forest = RandomForestClassifier(50, min_samples_leaf=max(3, len(train) // 100), random_state=0)
+        forest.fit(features[train], class_of[train])
+        probabilities = np.zeros((len(test), len(names)))
+        probabilities[:, forest.classes_] = forest.predict_proba(features[test])
+        folds.append(Tested(np.array(test), Scored(class_of[test], probabilities.argmax(axis=1), probabilities)))
+    if not folds:
+        return UNDEFINED
+    return data.resampler.interval(data.resampler.scores(Multiclass(names).scores, pooled(folds))["auroc"])
