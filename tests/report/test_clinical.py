@@ -34,7 +34,7 @@ recipe = ["paper"]
 head.learning_rate = [0.01, 1e-5]
 [clinical]
 referable = "moderate"
-sensitivity = 0.8
+sensitivity = 0.9
 """
 FAST, SLOW = "recipe=paper,learning_rate=0.01", "recipe=paper,learning_rate=1e-05"
 
@@ -85,7 +85,7 @@ def test_each_figure_is_scikit_learns_at_the_thresholds_from_validation(study, l
         worst = table(folder, name, variant=variant).query(query).groupby(keys + unit)[["positive", "score"]].max()
         return worst.reset_index().merge(cuts).eval("said = score >= threshold")
 
-    assert all(run.said[run.positive].mean() >= 0.8 for _, run in cases("validation").groupby(keys))
+    assert all(run.said[run.positive].mean() >= 0.9 for _, run in cases("validation").groupby(keys))
     for group, query in {"all": "score >= 0", "age: 62 and over": "age >= 62", "site: A": "score >= 0"}.items():
         expected = [
             {
@@ -152,7 +152,7 @@ def test_the_report_is_one_to_submit_from(study):
     assert all(
         (folder / f"out/figures/d-{name}.pdf").exists() for name in ("evidence", "decision-curve", "label-fractions")
     )
-    assert "too small to hold a sensitivity of 0.8" in page and "too small to hold" in ran.err
+    assert "too small to hold a sensitivity of 0.9" in page and "too small to hold" in ran.err
     assert "TRIPOD+AI" in page and "synthetic-0" not in page and "Report on d, 1 of" in ran.err
 
 

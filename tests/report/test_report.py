@@ -9,9 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from in_process import module_without_workers  # noqa: F401
 from PIL import Image, ImageDraw
+from safetensors.torch import save_file
 from support import CLASSES, ROOT, SMALL, uwfmil
+from timm.models.vision_transformer import VisionTransformer
 
 from uwfmil import load_results
 from uwfmil.cohort.settings import Dataset
@@ -96,13 +99,16 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
     assert "synthetic-0" not in page
 
 
-def test_the_settings_past_the_paper_all_run_and_change_the_result(cohort, hub):
+def test_the_settings_past_the_paper_all_run_and_change_the_result(cohort):
     """On bags of nine tiles whose corners are frame, so that each pooling and each choice of tiles can differ."""
+    torch.manual_seed(0)
+    in_colour = VisionTransformer(patch_size=56, embed_dim=64, depth=4, num_heads=1, num_classes=0)
+    save_file(in_colour.state_dict(), "vit.safetensors")
     shipped = [flag for name in ("heads", "input", "resolution") for flag in variants_of(f"{name}.toml")]
-    smaller = ("images.size=90", "tiles.size=32", "variants.size-2048.images.size=120")
+    smaller = ("images.size=90", "tiles.size=32", "tiles.cover=false", "variants.size-2048.images.size=120")
     smaller += ("variants.tiles-448.tiles.size=64", "variants.native.tiles.size=150")
     smaller += ("variants.half-overlap.tiles.overlap=0.3", "variants.no-background.tiles.max_black=0.4")
-    data = ("--data", cohort, *CLASSES, "--encoder", hub("timm:resnet18.a1_in1k").name, "--seeds=1", "--folds=2")
+    data = ("--data", cohort, *CLASSES, "--encoder", "vit.safetensors", "--seeds=1", "--folds=2")
     uwfmil("sweep", *data, *SMALL, *shipped, *(f"--set={change}" for change in smaller), "--no-report")
     found = {tuple(rows.p_none) for _, rows in load_results("runs/sweep").predictions.groupby("variant")}
     assert len(found) == 23
