@@ -12,7 +12,13 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 
 from uwfmil.core.errors import InputError, listed
-from uwfmil.encoders.checkpoints.parts import Part, choose_part, large_parts, parts_by_landmark, without_wrappers
+from uwfmil.encoders.checkpoints.parts import (
+    CheckpointPart,
+    choose_part,
+    large_parts,
+    parts_by_landmark,
+    without_wrappers,
+)
 from uwfmil.encoders.checkpoints.read import Tensors, read_tensors
 from uwfmil.encoders.checkpoints.shapes import Blueprint, infer_blueprint, needs_architecture, vit_overrides
 from uwfmil.encoders.network import create_at_tile_size
@@ -57,7 +63,7 @@ def build(weights: Weights) -> Built:
     return Built(model, used, note)
 
 
-def _find_any_architecture(tensors: Tensors, weights: Weights) -> tuple[Part, Blueprint]:
+def _find_any_architecture(tensors: Tensors, weights: Weights) -> tuple[CheckpointPart, Blueprint]:
     candidates = parts_by_landmark(tensors)
     if candidates:
         part = choose_part(candidates, weights.part, weights.name)
@@ -72,7 +78,7 @@ def _find_any_architecture(tensors: Tensors, weights: Weights) -> tuple[Part, Bl
     raise needs_architecture(weights.name, f"holds no ViT or ResNet that uwfmil knows, but {contents}")
 
 
-def _find_named_architecture(tensors: Tensors, weights: Weights) -> tuple[Part, Blueprint]:
+def _find_named_architecture(tensors: Tensors, weights: Weights) -> tuple[CheckpointPart, Blueprint]:
     name = weights.architecture.removeprefix("timm:")
     if not timm.is_model(name):
         raise InputError(f"timm has no model {name}; see timm.list_models(), or leave architecture out.")
@@ -96,7 +102,7 @@ def _find_named_architecture(tensors: Tensors, weights: Weights) -> tuple[Part, 
     return part, Blueprint(name, arguments, description=name)
 
 
-def _best_matching_parts(model: Any, tensors: Tensors) -> list[Part]:
+def _best_matching_parts(model: Any, tensors: Tensors) -> list[CheckpointPart]:
     parts = large_parts(tensors, min_tensors=len(model.state_dict()) // 2)
     counts = [_count_matching(model, part.tensors) for part in parts]
     return [part for part, count in zip(parts, counts, strict=True) if count and count == max(counts)]

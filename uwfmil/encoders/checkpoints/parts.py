@@ -42,7 +42,7 @@ PREFERRED_COPY = re.compile(r"teacher|target_encoder")
 SECONDARY_COPY = re.compile(r"student|momentum|encoder_k|(?<![a-z])ema(?![a-z])|averaged")
 
 
-class Part(NamedTuple):
+class CheckpointPart(NamedTuple):
     """The tensors of a checkpoint that lie under one prefix."""
 
     prefix: str  # empty, or ending in a dot
@@ -55,15 +55,15 @@ def without_wrappers(tensors: Tensors) -> Tensors:
     return {CHUNKS.sub("blocks.", WRAPPERS.sub("", name)): value for name, value in tensors.items()}
 
 
-def _part_under(tensors: Tensors, prefix: str, renames: Mapping[str, str]) -> Part:
+def _part_under(tensors: Tensors, prefix: str, renames: Mapping[str, str]) -> CheckpointPart:
     inside = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
     for old, new in renames.items():
         inside = {re.sub(old, new, name): value for name, value in inside.items()}
     outside = [name for name in tensors if not name.startswith(prefix)]
-    return Part(prefix, inside, outside)
+    return CheckpointPart(prefix, inside, outside)
 
 
-def parts_by_landmark(tensors: Tensors) -> list[Part]:
+def parts_by_landmark(tensors: Tensors) -> list[CheckpointPart]:
     """Every ViT and ResNet in the checkpoint, with timm's names."""
     parts = []
     for landmark, renames in LANDMARKS.items():
@@ -73,7 +73,7 @@ def parts_by_landmark(tensors: Tensors) -> list[Part]:
     return parts
 
 
-def large_parts(tensors: Tensors, min_tensors: int) -> list[Part]:
+def large_parts(tensors: Tensors, min_tensors: int) -> list[CheckpointPart]:
     """Every part with that many tensors, for a family that has no landmark here."""
     sizes: Counter[str] = Counter()
     for name in tensors:
@@ -82,7 +82,7 @@ def large_parts(tensors: Tensors, min_tensors: int) -> list[Part]:
     return [_part_under(tensors, prefix, {}) for prefix, size in sizes.items() if size >= min_tensors]
 
 
-def choose_part(candidates: list[Part], wanted: str | None, encoder_name: str) -> Part:
+def choose_part(candidates: list[CheckpointPart], wanted: str | None, encoder_name: str) -> CheckpointPart:
     """`wanted` is the user's `part` setting. Refuses where two different encoders would do."""
     if wanted is not None:
         exact = [part for part in candidates if part.prefix == f"{wanted}.".lstrip(".")]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from uwfmil.core.errors import InputError
-from uwfmil.encoders.checkpoints.parts import Part
+from uwfmil.encoders.checkpoints.parts import CheckpointPart
 from uwfmil.encoders.checkpoints.read import Tensors
 from uwfmil.encoders.weights import Weights
 
@@ -52,7 +52,7 @@ def needs_architecture(name: str, reason: str) -> InputError:
     return InputError(f'{name} {reason}; name its timm model with architecture = "..." under [encoders.NAME].')
 
 
-def infer_blueprint(part: Part, weights: Weights) -> Blueprint:
+def infer_blueprint(part: CheckpointPart, weights: Weights) -> Blueprint:
     tensors = part.tensors
     is_vit = "patch_embed.proj.weight" in tensors and _has(tensors, r"^blocks\.\d+\.attn\.qkv\.weight")
     if not is_vit:
@@ -109,7 +109,7 @@ def _dinov3(tensors: Tensors, weights: Weights) -> Blueprint:
     return Blueprint(name, {}, description=name)
 
 
-def _vit(part: Part, weights: Weights) -> Blueprint:
+def _vit(part: CheckpointPart, weights: Weights) -> Blueprint:
     tensors = part.tensors
     if "cls_token" not in tensors or _has(tensors, r"^norm_pre\.|^attn_pool\.|^dist_token|rel(ative)?_pos|rope"):
         raise needs_architecture(weights.name, "has no cls_token, or has parts that a plain ViT has not")
@@ -155,7 +155,7 @@ def _mlp_arguments(tensors: Tensors, width: int) -> dict[str, Any]:
     return arguments
 
 
-def _heads(part: Part, weights: Weights, width: int, depth: int) -> int:
+def _heads(part: CheckpointPart, weights: Weights, width: int, depth: int) -> int:
     if weights.heads:
         if width % weights.heads:
             raise InputError(
