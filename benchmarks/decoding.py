@@ -22,8 +22,7 @@ from uwfmil.imaging.repeats import SIGNATURE, THUMBNAIL, gaussian_blur
 from uwfmil.imaging.resize import resize_grey
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.feed.batches import Feed
-from uwfmil.pretrain.methods.crops import find_crops
-from uwfmil.pretrain.methods.pretext import Batch, Pretext, build_pretext
+from uwfmil.pretrain.methods.pretext import Batch, Pretext, build_pretext, find_crops
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import Index
 from uwfmil.shards.pack import pack_shard
@@ -32,13 +31,15 @@ from uwfmil.shards.settings import Sharding
 
 def measure(setup: Setup) -> Iterator[Row]:
     torch.set_num_threads(1)
-    paths, how = setup.images(), Pretraining()
+    paths, settings = setup.images(), Pretraining()
     each = 1000 / len(paths)
     exact = [np.asarray(plain.prepare(path)) for path in paths]
 
     def crops_of(number: int) -> list[np.ndarray]:
         pixels = np.asarray(plain.prepare(paths[number]))
-        corners = find_crops(pixels[None], how.crops, how.max_black, np.random.default_rng([0, 0, 0, 1 + number]))
+        corners = find_crops(
+            pixels[None], settings.crops, settings.max_black, np.random.default_rng([0, 0, 0, 1 + number])
+        )
         return [pixels[y : y + TILE, x : x + TILE] for y, x in corners]
 
     preparing = seconds(lambda: [plain.prepare(path) for path in paths])
@@ -54,10 +55,10 @@ def measure(setup: Setup) -> Iterator[Row]:
     yield from _feeds(setup, feeding * each, expected)
 
 
-def _shard(setup: Setup, name: str, how: Sharding, first_format: bool = False) -> Index:
+def _shard(setup: Setup, name: str, settings: Sharding, pillow_png: bool = False) -> Index:
     sources, path = list(map(str, setup.images())), setup.scratch / name / "train-000000.tar"
     return Index(
-        path.parent, [pack_shard(path, sources, how, np.zeros((0, SIGNATURE)), Stop(), first_format).shard], {}
+        path.parent, [pack_shard(path, sources, settings, np.zeros((0, SIGNATURE)), Stop(), pillow_png).shard], {}
     )
 
 
@@ -67,9 +68,9 @@ def _feeds(setup: Setup, from_originals: float, expected: list[np.ndarray]) -> I
 
     def fed(index: Index, pretext: Pretext) -> Batch:
         feed = Feed(index, "train", pretext)
-        return next(feed.batches(0, [(0, feed.total)], 0, torch.device("cpu")))
+        return next(feed.batches(0, [(0, feed.total_crops)], 0, torch.device("cpu")))
 
-    by_offset = partial(_read_by_offset, _shard(setup, "first", Sharding(), first_format=True), mae)
+    by_offset = partial(_read_by_offset, _shard(setup, "first", Sharding(), pillow_png=True), mae)
     works: list[Callable[[], object]] = [
         partial(fed, png, mae),
         partial(fed, jpeg, mae),
@@ -96,7 +97,7 @@ def _read_by_offset(index: Index, mae: Pretext) -> np.ndarray:
         assert zlib.crc32(content) == crc
         pixels = np.asarray(Image.open(io.BytesIO(content)))[None]
         drawn = mae.draw_views(pixels, np.random.default_rng([0, 0, 0, 1 + number]))
-        crops += [views["crops"] for views in drawn] + [mae.blank()["crops"]] * (mae.settings.crops - len(drawn))
+        crops += [views["crops"] for views in drawn] + [mae.blank_views()["crops"]] * (mae.settings.crops - len(drawn))
     return np.stack(crops)
 
 

@@ -29,7 +29,7 @@ from lightly.loss import DINOLoss, IBOTPatchLoss, KoLeoLoss
 from lightly.models.modules import DINOv2ProjectionHead, MaskedVisionTransformerTIMM
 from lightly.models.utils import update_momentum
 
-HOW = Pretraining(method="dino")
+SETTINGS = Pretraining(method="dino")
 STEPS = 10_000  # of the run that the timed steps are the first of
 
 
@@ -42,7 +42,7 @@ class Lightly(nn.Module):
         backbone.mask_token.data.copy_(ours.mask_token)
         self.student = nn.ModuleDict({"backbone": backbone, **_heads(ours)})
         self.teacher = nn.ModuleDict({"backbone": copy.deepcopy(backbone), **_heads(ours)}).requires_grad_(False)
-        self.image_loss, self.patch_loss = DINOLoss(HOW.prototypes), IBOTPatchLoss(HOW.prototypes)
+        self.image_loss, self.patch_loss = DINOLoss(SETTINGS.prototypes), IBOTPatchLoss(SETTINGS.prototypes)
         self.koleo_loss = KoLeoLoss()
 
     def forward(self, batch: Batch) -> Tensor:
@@ -56,13 +56,13 @@ class Lightly(nn.Module):
             image_targets, patch_targets = teacher.image(targets[:, 0]), teacher.patch(targets[mask])
         tokens = student.backbone.encode(wide, mask=mask)
         scores = student.image(torch.cat([tokens[:, 0], student.backbone.encode(narrow)[:, 0]]))
-        image = self.image_loss(image_targets.chunk(2), scores.chunk(2 + HOW.local_views), teacher_temp=0.04)
+        image = self.image_loss(image_targets.chunk(2), scores.chunk(2 + SETTINGS.local_views), teacher_temp=0.04)
         patch = self.patch_loss(patch_targets, student.patch(tokens[mask]), blocks.view(-1, 14, 14))
         return image + patch + KOLEO_WEIGHT * self.koleo_loss(tokens[: batch.size, 0].float())
 
 
 def _heads(ours: Any) -> dict[str, nn.Module]:
-    heads = {name: DINOv2ProjectionHead(ours.encoder.embed_dim, output_dim=HOW.prototypes) for name in ours.heads}
+    heads = {name: DINOv2ProjectionHead(ours.encoder.embed_dim, output_dim=SETTINGS.prototypes) for name in ours.heads}
     for name, head in heads.items():
         head.layers.load_state_dict(ours.heads[name].mlp.state_dict())
         head.last_layer.weight_v.data.copy_(ours.heads[name].directions)
@@ -96,7 +96,7 @@ def _our_step(dino: Distillation, batch: Batch, precision: str) -> Callable[[], 
 
 def _their_step(model: Lightly, batch: Batch, precision: str) -> Callable[[], Tensor]:
     device = batch.weight.device
-    optimiser = torch.optim.AdamW(model.to(device).student.parameters(), HOW.learning_rate, weight_decay=0.05)
+    optimiser = torch.optim.AdamW(model.to(device).student.parameters(), SETTINGS.learning_rate, weight_decay=0.05)
 
     def step() -> Tensor:
         with computing_in(DTYPES[precision], device):
@@ -105,7 +105,7 @@ def _their_step(model: Lightly, batch: Batch, precision: str) -> Callable[[], Te
         nn.utils.clip_grad_norm_(model.student.parameters(), 3)
         optimiser.step()
         optimiser.zero_grad()
-        update_momentum(model.student, model.teacher, HOW.teacher_momentum)
+        update_momentum(model.student, model.teacher, SETTINGS.teacher_momentum)
         return loss.detach()
 
     return step
@@ -116,11 +116,11 @@ def measure(setup: Setup) -> Iterator[Row]:
     device = resolve_device(setup.device)
     precision, backbone = resolve_precision("auto", device), new_backbone("small", 1, "cls")
     start = copy.deepcopy(backbone)._replace(is_new=False)
-    choose_what_trains(start.vit, HOW)
-    ours, adapting = Distillation(backbone, HOW).eval(), Distillation(start, HOW).eval()
+    choose_what_trains(start.vit, SETTINGS)
+    ours, adapting = Distillation(backbone, SETTINGS).eval(), Distillation(start, SETTINGS).eval()
     theirs, unfused = Lightly(ours), Lightly(ours)
     fuse_attention(unfused, False)
-    batch = _batch(ours, setup, ours.group, device)  # lightly's KoLeo takes the batch as one group
+    batch = _batch(ours, setup, ours.group_size, device)  # lightly's KoLeo takes the batch as one group
     steps = [_our_step(model, batch, precision) for model in (ours, adapting)]
     steps += [_their_step(model, batch, precision) for model in (theirs, unfused)]
     gap = abs(steps[0]() / steps[2]() - 1).item()

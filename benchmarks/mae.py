@@ -12,8 +12,9 @@ from benchmarks.timing import Row, Setup, seconds
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
 from uwfmil.encoders.encoder import DTYPES, computing_in
 from uwfmil.pretrain.loop.step import make_optimiser
-from uwfmil.pretrain.methods.mae import MaskedAutoencoder, build_mae
-from uwfmil.pretrain.methods.pretext import Batch, Sums
+from uwfmil.pretrain.methods.mae import MaskedAutoencoder
+from uwfmil.pretrain.methods.pretext import Batch, Sums, build_pretext
+from uwfmil.pretrain.settings import Pretraining
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or some versions call home on import
 from lightly.models import utils
@@ -57,7 +58,8 @@ def measure(setup: Setup) -> Iterator[Row]:
     crops = torch.randint(256, (size, 1, 224, 224), dtype=torch.uint8, device=device)
     order = torch.rand(size, 196, device=device).argsort(dim=1)
     batch = Batch({"crops": crops, "order": order}, torch.ones(size, device=device), torch.arange(size), size)
-    ours = build_mae("small", None, False)[0]
+    ours = build_pretext(Pretraining(model="small"), None, channels=1)
+    assert isinstance(ours, MaskedAutoencoder)
     theirs = Lightly(ours).to(device)
 
     def step(model: nn.Module, optimiser: torch.optim.Optimizer) -> Tensor:

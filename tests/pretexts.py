@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import timm
 import torch
 from safetensors.torch import save_file
@@ -16,6 +17,7 @@ from uwfmil.pretrain.methods.pretext import Batch, build_pretext
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import read_index
+from uwfmil.workflows.pretrain.step import PretrainStep
 
 CPU = torch.device("cpu")
 TINY = {"model": "tiny", "prototypes": 64, "local_views": 2, "lora_rank": 4, "workers": 0}
@@ -55,9 +57,15 @@ def batch_of(pretext, images=2, seed=0):
     return Batch(views, torch.ones(len(rows)), torch.arange(len(rows)), len(rows), len(rows))
 
 
-def trainer_for(shards, how, folder="out", start=None, stop=None, probe=None):
-    ranks = Ranks(how, "cpu", 1, Path(folder))
-    return Pretrainer(Path(folder), read_index(shards), how, start, ranks, stop or Stop(), probe)
+def trainer_for(shards, settings, folder="out", start=None, stop=None, probe=None):
+    ranks = Ranks(settings, "cpu", 1, Path(folder))
+    return Pretrainer(Path(folder), read_index(shards), settings, start, ranks, stop or Stop(), probe)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Runs a one-rank `pretrain` here, which saves the seconds that a new process takes to import torch."""
+    monkeypatch.setattr(PretrainStep, "default_needs", PretrainStep.default_needs._replace(runs_in="main"))
 
 
 def metrics(folder):

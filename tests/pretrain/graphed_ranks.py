@@ -8,12 +8,12 @@ from unittest import mock
 import torch
 from pretexts import CPU, tiny_pretext
 
-from uwfmil.pretrain.loop.cuda_graph import graphed_sums
+from uwfmil.pretrain.loop.cuda_graph import record_graph
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
 
-MOST_CROPS = 2
+MAX_CROPS = 2
 
 
 def in_fixed_memory(work, arguments, **_):
@@ -45,19 +45,19 @@ def recorded(stepper):
     with mock.patch.multiple(
         torch.cuda, make_graphed_callables=in_fixed_memory, stream=nullcontext, current_stream=lambda: None
     ):
-        return graphed_sums(stepper.pretext, MOST_CROPS, torch.float32, CPU)
+        return record_graph(stepper.pretext, MAX_CROPS, torch.float32, CPU)
 
 
 def mean_gradients(method, count, graphed_ranks):
     pretext = tiny_pretext(method=method, batch_size=4, crops=1, warmup_epochs=0, learning_rate=1e-4)
     ranks = Ranks(pretext.settings, "cpu", count, Path())
-    with mock.patch.object(Stepper, "_graphed", recorded if ranks.rank in graphed_ranks else lambda _: None):
+    with mock.patch.object(Stepper, "_record_graph", recorded if ranks.rank in graphed_ranks else lambda _: None):
         stepper = Stepper(pretext, make_optimiser(pretext), Schedule(pretext.settings, 1000), ranks)
     assert bool(stepper.graphed) == (ranks.rank in graphed_ranks)
 
     def share(crops, seed):
         batch = pretext.random_batch(crops, 100 * ranks.rank + seed, CPU)
-        return batch._replace(places=batch.places + crops * ranks.rank, size=crops * count)
+        return batch._replace(slots=batch.slots + crops * ranks.rank, size=crops * count)
 
     for number, sizes in enumerate([(2, 1), (2,), (1, 2)]):
         stepper.step([share(crops, 10 * number + crops) for crops in sizes], count * sum(sizes), number)

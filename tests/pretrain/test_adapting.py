@@ -99,8 +99,8 @@ def test_every_kind_of_vit_is_exported_as_it_came_and_then_as_it_trained(start):
 @pytest.mark.parametrize("kind", ["registers", "rotary"])
 def test_a_patch_keeps_its_position_wherever_it_is_in_the_order(kind, monkeypatch):
     mae = tiny_pretext(timm_start(TIMM[kind][0], monkeypatch))
-    order, rows = torch.stack([torch.randperm(mae.patches) for _ in TILES]), torch.arange(2)[:, None]
-    found = mae.encode(patchify(TILES, mae.patch)[rows, order], order)
+    order, rows = torch.stack([torch.randperm(mae.patch_count) for _ in TILES]), torch.arange(2)[:, None]
+    found = mae.encode(patchify(TILES, mae.patch_size)[rows, order], order)
     expected = mae.encoder.forward_features((TILES / 127.5 - 1).expand(-1, 3, -1, -1))
     torch.testing.assert_close(found[:, 5:], expected[:, 5:][rows, order], atol=1e-4, rtol=0)
 
@@ -120,7 +120,7 @@ def test_what_trains(adapt, encoder):
     assert moved == tuned | {"blocks.0.attn.qkv.weight", "blocks.1.attn.qkv.weight"}
     ranks = [torch.linalg.matrix_rank(part, atol=1e-5).item() for part in change["blocks.0.attn.qkv.weight"].chunk(3)]
     assert [0 < rank <= 4 for rank in ranks] == [True, False, True] and ranks[1] == 0
-    assert "encoder.blocks.0.mlp.fc1.weight" not in pretext.learnt()  # a checkpoint need not hold it
+    assert "encoder.blocks.0.mlp.fc1.weight" not in pretext.trained_state()  # a checkpoint need not hold it
 
 
 def test_it_can_train_on_the_starts_own_input():

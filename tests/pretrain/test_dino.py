@@ -7,7 +7,7 @@ import pytest
 import torch
 from pretexts import batch_of, shaken, tiny_pretext
 
-from uwfmil.pretrain.methods.dino_losses import image_loss, koleo_loss, patch_loss, sharpened
+from uwfmil.pretrain.methods.dino_losses import image_loss, koleo_loss, patch_loss, teacher_probabilities
 from uwfmil.pretrain.methods.dino_views import block_mask, global_view, local_view
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or some versions call home on import
@@ -36,14 +36,16 @@ def centred(loss, centre):
 def test_the_image_loss_is_lightlys():
     teacher, student, centre = randn(5, 2, 32).detach(), randn(5, 6, 32), randn(32).detach()
     theirs = centred(DINOLoss(32), centre)(list(teacher.unbind(1)), list(student.unbind(1)), teacher_temp=0.05)
-    assert_same_value_and_gradient(image_loss(sharpened(teacher, centre, 0.05), student).mean(), theirs, student)
+    assert_same_value_and_gradient(
+        image_loss(teacher_probabilities(teacher, centre, 0.05), student).mean(), theirs, student
+    )
 
 
 def test_the_patch_loss_is_lightlys():
     mask = torch.arange(16) < torch.tensor([3, 0, 8, 1])[:, None]
     teacher, student, centre = randn(12, 32).detach().flip(0), randn(12, 32), randn(32).detach()
     theirs = centred(IBOTPatchLoss(32), centre)(teacher, student, mask.view(4, 4, 4), teacher_temp=0.05)
-    ours = patch_loss(sharpened(teacher, centre, 0.05), student, mask.nonzero()[:, 0], mask.sum(dim=1))
+    ours = patch_loss(teacher_probabilities(teacher, centre, 0.05), student, mask.nonzero()[:, 0], mask.sum(dim=1))
     assert_same_value_and_gradient(ours.mean(), theirs, student)
 
 
@@ -85,7 +87,7 @@ def test_a_crop_of_no_weight_changes_nothing():
     dino = tiny_pretext(method="dino", crops=2)
     batch = batch_of(dino)
     three = batch._replace(views={name: views[:3] for name, views in batch.views.items()}, size=3)
-    three = three._replace(weight=torch.ones(3), places=torch.arange(3))
+    three = three._replace(weight=torch.ones(3), slots=torch.arange(3))
     torch.testing.assert_close(dino(batch._replace(weight=torch.tensor([1.0, 1, 1, 0]))), dino(three))
 
 
@@ -106,8 +108,8 @@ def test_the_teacher_is_an_average_that_slows_down(step, momentum, temperature):
 
 def test_a_run_too_short_for_its_teacher_is_told_so():
     dino = tiny_pretext(method="dino")
-    assert "at most 6%" in dino.cautions(20)[0]
-    assert dino.cautions(1000) == []
+    assert "at most 6%" in dino.warnings(20)[0]
+    assert dino.warnings(1000) == []
 
 
 def test_every_view_shows_its_own_part_of_the_retina_with_bright_still_bright():

@@ -10,11 +10,9 @@ from support import noise
 
 from uwfmil.encoders.sources.registry import load_network
 from uwfmil.pretrain.backbone.vit import patchify
-from uwfmil.pretrain.methods.crops import find_crops
-from uwfmil.pretrain.methods.mae import build_mae
-from uwfmil.pretrain.methods.pretext import Batch, build_pretext
+from uwfmil.pretrain.methods.pretext import Batch, build_pretext, find_crops
 from uwfmil.pretrain.schedule import Schedule
-from uwfmil.pretrain.settings import Pretraining, with_first_defaults
+from uwfmil.pretrain.settings import Pretraining
 
 CROPS = torch.from_numpy(noise(2, 1, 224, 224))
 ORDER = torch.rand(2, 196, generator=torch.Generator().manual_seed(0)).argsort(dim=1)
@@ -23,7 +21,7 @@ ORDER = torch.rand(2, 196, generator=torch.Generator().manual_seed(0)).argsort(d
 @torch.no_grad()
 def test_the_loss_is_that_of_the_plain_model():
     """Which embeds every patch, puts the tokens back in order, and decodes them all."""
-    mae, _ = build_mae("tiny", None, False)
+    mae = build_pretext(Pretraining(model="tiny"), None, channels=1)
     vit, image, losses = mae.encoder, CROPS / 127.5 - 1, []
     for one, order in zip(image, ORDER, strict=True):
         tokens = vit._pos_embed(vit.patch_embed(one[None]))[0]
@@ -39,7 +37,7 @@ def test_the_loss_is_that_of_the_plain_model():
 
 
 def test_the_default_is_the_papers_vit_s():
-    vit = build_mae(Pretraining().model, None, False)[0].encoder
+    vit = build_pretext(Pretraining(model=Pretraining().model), None, channels=1).encoder
     assert (len(vit.blocks), vit.blocks[0].attn.num_heads, *vit.patch_embed.proj.weight.shape) == (
         12,
         6,
@@ -54,7 +52,7 @@ def test_the_default_is_the_papers_vit_s():
 @torch.no_grad()
 def test_a_start_in_the_first_format_is_folded_to_one_channel(monkeypatch):
     start = timm_start("vit_tiny_patch16_224.augreg_in21k_ft_in1k", monkeypatch)
-    mae = build_pretext(tiny(**with_first_defaults({"init": start.name})), start, 1, first_format=True)
+    mae = build_pretext(tiny(init=start.name, adapt="full"), start, 1, first_format=True)
     expected = load_network(start).module.forward_features((CROPS / 127.5 - 1).expand(-1, 3, -1, -1))
     every = torch.arange(196).expand(2, -1)
     torch.testing.assert_close(mae.encode(patchify(CROPS, 16), every), expected, atol=1e-4, rtol=1e-4)

@@ -1,6 +1,7 @@
 """Pretraining on real ranks."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,7 +13,14 @@ import numpy as np
 import pytest
 import webdataset
 from PIL import Image
-from pretexts import history, metrics, progress, tiny, trainer_for
+from pretexts import (
+    history,
+    in_this_process,  # noqa: F401
+    metrics,
+    progress,
+    tiny,
+    trainer_for,
+)
 from support import CLASSES, ROOT, children, noise, spawn, status, uwfmil, wait_for
 
 from uwfmil.core.arrays import read_arrays
@@ -20,7 +28,7 @@ from uwfmil.core.errors import Interrupted, WorkError
 from uwfmil.core.files import write_json
 from uwfmil.core.stop import Stop
 from uwfmil.imaging.settings import Images
-from uwfmil.pretrain.loop.tracking import start_tracker
+from uwfmil.pretrain.loop.monitor import start_tracker
 from uwfmil.pretrain.loop.trainer import Pretrainer
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.settings import Pretraining
@@ -31,14 +39,15 @@ pytestmark = pytest.mark.xdist_group("pretrain")
 RECIPE = (
     "--model=tiny",
     "--epochs=3",
-    "--batch-size=20",
+    "--batch-size=10",
+    "--set=crops=4",
     "--device=cpu",
     "--set=learning_rate=1e-3",
     "--set=warmup_epochs=1",
 )
 
 
-DINO = ("--method=dino", "--batch-size=32", "--set=crops=4", "--set=prototypes=64", "--set=local_views=2")
+DINO = ("--method=dino", "--batch-size=18", "--set=crops=3", "--set=prototypes=64", "--set=local_views=2")
 
 
 def losses(folder):
@@ -60,6 +69,7 @@ def whole(request, shards, encoder, cohort, tmp_path_factory):
     if request.param == "mae":
         return command, request.getfixturevalue("unbroken")
     command += (*DINO, "--init", encoder, "--set=teacher_momentum=0.5", "--probe", cohort, *CLASSES)
+    command += ("--set=probe_images=16",)
     uwfmil(*command, "--processes=2", "--out", out := tmp_path_factory.mktemp("whole") / "run")
     assert (out / "views.png").stat().st_size > 5000
     return command, out
@@ -72,7 +82,7 @@ def test_a_run_leaves_what_people_look_at(unbroken, shards):
     assert "Epoch 3 of at most 3" in uwfmil("status", unbroken).out
     command = ("pretrain", "--shards", shards, *RECIPE, "--out", unbroken)
     assert "already done" in uwfmil(*command).err
-    assert "batch_size, which was 20" in uwfmil(*command, "--batch-size=8", expect=2).err
+    assert "batch_size, which was 10" in uwfmil(*command, "--batch-size=8", expect=2).err
 
 
 def frozen_while_saving(rank):
@@ -152,6 +162,7 @@ def test_it_stops_early_with_black_images_and_more_ranks_than_crops():
     assert "Best of 3 epochs: epoch 1" in ran.out
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shards, cohort):
     wild = ("--set=learning_rate=1e9", "--set=checkpoint_seconds=0")
     said = uwfmil("pretrain", "--shards", shards, *RECIPE, *wild, "--out", "out", expect=1).err
@@ -187,27 +198,27 @@ def test_bad_input(shards, arguments, message):
 
 
 def test_a_stop_during_validation_is_saved_and_changes_nothing(shards):
-    how = Pretraining(model="tiny", epochs=1, batch_size=104, workers=0)
+    settings = Pretraining(model="tiny", epochs=1, batch_size=24, crops=2, workers=0)
 
     def trainer(folder, stop):
-        return trainer_for(shards, how, folder, stop=stop)
+        return trainer_for(shards, settings, folder, stop=stop)
 
     stopped = trainer("out", stop := Stop())
-    stopped._train_epoch()
+    stopped.train_epoch()
     stop.request()
     with pytest.raises(Interrupted):
-        stopped._end_epoch()
+        stopped.end_epoch()
     assert progress() == (0, stopped.schedule.steps)
     assert trainer("out", Stop()).run() == trainer("whole", Stop()).run()
 
 
 def test_a_compiled_model_is_checked_against_the_plain_one(shards, monkeypatch):
-    how = Pretraining(model="tiny", batch_size=104, workers=0, compile=True)
+    settings = Pretraining(model="tiny", batch_size=12, crops=1, workers=0, compile=True)
 
     def train(error):
         monkeypatch.setattr("torch.compile", lambda model: lambda *given: {"loss": model(*given)["loss"] * error})
-        monkeypatch.setattr("uwfmil.pretrain.loop.step.compile_fault", lambda _: "")
-        trainer_for(shards, how)._train_epoch()
+        monkeypatch.setattr("uwfmil.pretrain.loop.compiling.compile_fault", lambda _: "")
+        trainer_for(shards, settings).train_epoch()
 
     train(1)
     with pytest.raises(WorkError, match="compile=false"):
@@ -243,7 +254,7 @@ def test_ranks_that_would_share_a_gpu_are_stopped():
     Path("ranks.py").write_text(
         "import os, pathlib; from uwfmil.pretrain.ranks import Ranks, Pretraining\n"
         "ranks = Ranks(Pretraining(), 'cpu', 2, pathlib.Path())\n"
-        "ranks.require_own(os.environ['RANK']); print('apart', flush=True); ranks.require_own('one')"
+        "ranks.require_own_gpu(os.environ['RANK']); print('apart', flush=True); ranks.require_own_gpu('one')"
     )
     ran = on_ranks(2, "ranks.py")
     assert ran.stdout.count("apart") == 2 and "2 ranks have 1 GPU between them" in ran.stderr
@@ -257,25 +268,26 @@ def test_real_ranks_take_the_same_steps_through_a_graphs_buffers():
 
 
 def test_fused_attention_is_compared_with_the_plain_kind_at_the_start(shards, monkeypatch, capsys):
-    how = Pretraining(model="tiny", workers=0)
+    settings = Pretraining(model="tiny", workers=0)
 
     def said():
-        trainer_for(shards, how)
+        trainer_for(shards, settings)
         return capsys.readouterr().err
 
     assert "to plain fp32" not in said()
     monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda query, key, value, **_: -value)
-    assert "to plain fp32" in said()
+    assert "so the run does without it" in said()
+    assert not trainer_for(shards, settings).pretext.encoder.blocks[0].attn.fused_attn
 
 
 def test_a_resumed_run_continues_its_tracker_run(shards, monkeypatch):
     from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
-    how = tiny(epochs=2, crops=1, tracker="tensorboard")
-    first = trainer_for(shards, how)
-    first._train_epoch(), first._end_epoch()
+    settings = tiny(epochs=2, crops=1, tracker="tensorboard")
+    first = trainer_for(shards, settings)
+    first.train_epoch(), first.end_epoch()
     runs = set(Path("out/uwfmil").glob("*/"))
-    trainer_for(shards, how).run()
+    trainer_for(shards, settings).run()
     assert set(Path("out/uwfmil").glob("*/")) == runs
     events = EventMultiplexer().AddRunsFromDirectory("out/uwfmil").Reload()
     assert [event.step for event in events.Scalars(".", "val_loss")] == [1, 2]
@@ -290,16 +302,44 @@ def test_unreadable_images_in_foreign_shards_are_counted_and_too_many_stop_the_r
         with webdataset.TarWriter(f"{broken}.tar") as tar:
             for number in range(20):
                 tar.write({"__key__": str(number), "png": b"broken" if number < broken else noise(32, 32, seed=number)})
-        index, how = (
+        index, settings = (
             index_foreign([Path(f"{broken}.tar").absolute()], Images(size=224), Path()),
             tiny(epochs=1, crops=1),
         )
-        Pretrainer(Path(str(broken)), index, how, None, Ranks(how, "cpu", 1, Path()), Stop()).run()
+        Pretrainer(Path(str(broken)), index, settings, None, Ranks(settings, "cpu", 1, Path()), Stop()).run()
 
     train(1)
     assert "1 of 18 training images are damaged" in capsys.readouterr().err
     with pytest.raises(WorkError, match="3 of 18"):
         train(3)
+
+
+@pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "loss.png", "epochs/epoch-001.safetensors", "epochs"])
+def test_no_file_of_somebody_else_is_replaced(shards, name):
+    path = Path("out", name)
+    path.parent.mkdir(parents=True)
+    path.write_text('{"mine": 1}')
+    assert name in uwfmil("pretrain", "--shards", shards, *RECIPE, "--out", "out", expect=2).err
+    assert [found for found in Path("out").rglob("*") if found.is_file()] == [path]
+    assert path.read_text() == '{"mine": 1}'
+
+
+def test_a_copied_run_on_copied_shards_is_not_trained_again(unbroken, shards):
+    shutil.copytree(unbroken, "run", copy_function=shutil.copy)  # with new times
+    shutil.copytree(shards, "shards", copy_function=shutil.copy)
+    assert "already done" in uwfmil("pretrain", *RECIPE, "--out", "run").err
+
+
+def test_a_short_dino_runs_teacher_gets_a_momentum_that_lets_it_move(shards):
+    def momentum(*flags):
+        with mock.patch("uwfmil.workflows.pretrain.plan.start", return_value=False) as start:
+            uwfmil("pretrain", "--shards", shards, "--method=dino", "--dry-run", *flags)
+        return start.call_args.args[2].tasks[0].step.settings.teacher_momentum
+
+    # Each epoch is one step, and the momentum rises to 1 along a cosine.
+    momenta = 1 - (1 - momentum("--epochs=40")) * (1 + np.cos(np.pi * np.arange(40) / 40)) / 2
+    assert momenta.prod() == pytest.approx(0.5, abs=0.02)
+    assert momentum("--epochs=300") == momentum("--epochs=40", "--set=teacher_momentum=0.994") == 0.994
 
 
 def test_a_setting_that_the_run_does_not_read_is_pointed_out(shards):

@@ -6,7 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from pretexts import CPU, metrics, progress, tiny, trainer_for
+from pretexts import (
+    CPU,
+    in_this_process,  # noqa: F401
+    metrics,
+    progress,
+    tiny,
+    trainer_for,
+)
 from sklearn.metrics import roc_auc_score
 from support import CLASSES, SMALL, InputError, noise, pinned, uwfmil
 
@@ -20,7 +27,7 @@ from uwfmil.encoders.sources.pretrained import is_mae_from_scratch
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.probe.images import Probed, ProbeSet, probe_behind, probe_notes, record_probed
-from uwfmil.pretrain.probe.score import RESAMPLES, Prober, Reading, effective_rank, ridge_scores
+from uwfmil.pretrain.probe.score import RESAMPLES, EncoderScore, Prober, effective_rank, ridge_scores
 from uwfmil.pretrain.verdicts import describe_run
 from uwfmil.stats.ridge import fit_ridge
 from uwfmil.workflows.pretrain.probing import choose_probe
@@ -28,8 +35,8 @@ from uwfmil.workflows.pretrain.probing import choose_probe
 CANVAS = Images(size=320)
 
 
-def chosen(table, most=1000):
-    return choose_probe(Dataset(source=str(table), classes=list(GRADES)), most, CANVAS)
+def chosen(table, max_images=1000):
+    return choose_probe(Dataset(source=str(table), classes=list(GRADES)), max_images, CANVAS)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +81,7 @@ def test_it_reads_no_test_image_and_none_of_their_patients(own_cohort, monkeypat
 
 
 def test_a_large_set_is_cut_down_by_patient_and_a_study_can_name_it(cohort):
-    few, probed = chosen(cohort, most=16)
+    few, probed = chosen(cohort, max_images=16)
     assert len(few.paths) == 2 * len(set(probed.patients)) == 16
     assert set(few.labels) == {0, 1, 2, 3}
     Path("study.toml").write_text(f'[datasets.clinic]\nsource = "{cohort}"\nclasses = {list(GRADES)}')
@@ -92,7 +99,7 @@ def test_a_set_that_cannot_be_scored_is_refused(own_cohort):
 
 
 def test_a_sweep_is_told_of_the_test_images_that_the_probe_saw(cohort):
-    everyone, (_, seen) = chosen(cohort)[1], chosen(cohort, most=16)
+    everyone, (_, seen) = chosen(cohort)[1], chosen(cohort, max_images=16)
     assert probe_notes("mine", Path("run"), everyone, range(32)) == []
     assert probe_behind(Path("run")) is None
     record_probed(Path("run"), [everyone])
@@ -111,9 +118,9 @@ def scripted(monkeypatch, scores, ranks=None):
 
     def read(*_):
         rank, score = next(readings)
-        return Reading(rank, score + np.r_[0, np.random.default_rng(int(100 * score)).normal(0, 0.02, RESAMPLES)])
+        return EncoderScore(rank, score + np.r_[0, np.random.default_rng(int(100 * score)).normal(0, 0.02, RESAMPLES)])
 
-    monkeypatch.setattr(Prober, "read", read)
+    monkeypatch.setattr(Prober, "score", read)
 
 
 def weights_of(path):
@@ -143,7 +150,7 @@ def test_the_best_so_far_stays_what_a_sweep_pinned_while_the_run_goes_on(shards,
     scripted(monkeypatch, [0.5, 0.6, 0.7])
     trainer = trainer_for(shards, tiny(epochs=2, crops=1, learning_rate=1e-3), probe=probe)
     Path("out").mkdir(), Path("out/run.json").write_text('{"format": "state"}')
-    trainer._read_the_start(), trainer._train_epoch(), trainer._end_epoch()
+    trainer.score_the_start(), trainer.train_epoch(), trainer.end_epoch()
     early = pinned("out/best.safetensors")
     trainer.run()
     assert pinned(early.path).sha256 == early.sha256 != pinned("out/best.safetensors").sha256
@@ -163,7 +170,7 @@ def test_a_fall_in_rank_stops_the_run_for_good_unless_the_probe_improves(shards,
 def test_real_collapse_is_found_with_no_probe_and_the_start_is_kept(shards, encoder, method):
     start, tiles = pinned(str(encoder)), torch.from_numpy(noise(2, 1, 224, 224))
     trainer = trainer_for(shards, tiny(init="a", crops=1, method=method), start=start)
-    trainer._read_the_start()
+    trainer.score_the_start()
     for vit in (trainer.pretext.encoder, trainer.pretext.exported):
         vit.norm.weight.data.zero_(), vit.norm.bias.data.fill_(1)
     with pytest.raises(WorkError, match=r"collapsed in epoch 1.*the start, is kept"):
@@ -172,18 +179,19 @@ def test_real_collapse_is_found_with_no_probe_and_the_start_is_kept(shards, enco
 
 
 def test_a_stop_during_the_probe_is_saved_and_changes_nothing(shards, probe, monkeypatch):
-    how, read = tiny(epochs=1, crops=1), Prober.read
-    stopped = trainer_for(shards, how, stop=(stop := Stop()), probe=probe)
-    stopped._read_the_start(), stopped._train_epoch()
+    settings, read = tiny(epochs=1, crops=1), Prober.score
+    stopped = trainer_for(shards, settings, stop=(stop := Stop()), probe=probe)
+    stopped.score_the_start(), stopped.train_epoch()
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Prober, "read", lambda *arguments: stop.request() or read(*arguments))
-        stopped._end_epoch()
+        patch.setattr(Prober, "score", lambda *arguments: stop.request() or read(*arguments))
+        stopped.end_epoch()
     assert progress() == (0, 1)
-    assert trainer_for(shards, how, probe=probe).run() == trainer_for(shards, how, "whole", probe=probe).run()
+    assert trainer_for(shards, settings, probe=probe).run() == trainer_for(shards, settings, "whole", probe=probe).run()
 
 
 @pytest.mark.slow
-def test_from_the_command_line_to_a_sweep_and_a_second_run(shards, cohort, encoder):
+@pytest.mark.usefixtures("in_this_process")
+def test_from_the_command_line_to_a_sweep_and_a_second_run(shards, cohort, encoder, monkeypatch):
     command = ("pretrain", "--shards", shards, "--model=tiny", "--epochs=1", "--set=crops=1", "--device=cpu")
     probing = ("--probe", cohort, *CLASSES)
     ran = uwfmil(*command, *probing, "--init", encoder, "--out", "one")
@@ -192,6 +200,9 @@ def test_from_the_command_line_to_a_sweep_and_a_second_run(shards, cohort, encod
     assert start["probe"] > 0.5 and 1 < start["effective_rank"] < 96
     assert f"probe {end['probe']:.3f}" in uwfmil("status", "one").out
     assert "(the probe's images)" in uwfmil(*command, "--init", encoder, "--out", "one", expect=2).err
+    with monkeypatch.context() as patch:  # as if repeats were now found in another way
+        patch.setattr("uwfmil.workflows.pretrain.probing._groups", lambda images: list(range(len(images.hashes))))
+        assert "already done" in uwfmil(*command, *probing, "--init", encoder, "--out", "one").err
     shared = [path for path in Path("one").rglob("*") if path.is_file() and path.parts[1] not in ("private", "state")]
     assert not any(b"synthetic" in path.read_bytes() for path in shared)
     uwfmil(*command, "--init", "one", "--out", "two")

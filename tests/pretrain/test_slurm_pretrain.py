@@ -1,6 +1,8 @@
 """Sharding and two-node pretraining on a real Slurm cluster."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,24 @@ def test_two_nodes_survive_preemption_and_the_time_limit_while_a_sweep_waits(
     assert [json.loads(line)["epoch"] for line in Path("mae/metrics.jsonl").read_text().splitlines()] == [*range(1, 9)]
     assert "Submitted" not in uwfmil(*sweep, "--wait").err
     assert status("runs/sweep")["stages"]["head"]["done"] == 4
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_loader_that_raises_ends_the_job_within_seconds_with_its_cause(cluster, shards, nodes):
+    """The damage keeps the tar's size and time, so only the loader that reads that one image finds it."""
+    victim = Path(shutil.copytree(shards, "shards"), "train-000001.tar")
+    before = victim.stat()
+    with victim.open("r+b") as file:
+        file.seek(1000)
+        file.write(b"damage")
+    os.utime(victim, ns=(before.st_atime_ns, before.st_mtime_ns))
+    Path("cluster.toml").write_text("[stages.pretrain]\ncpus = 2")  # one for the rank, and one for its loader
+
+    uwfmil("pretrain", *RECIPE, "--nodes", nodes, "--slurm", "--out", "out")
+    wait_for(lambda: list(Path("out/state/failed").glob("*.json")), "the loader to fail")
+    wait_for(lambda: not cluster.queued(), "the job to end", seconds=30)
+    (failure,) = status("out")["failures"]
+    assert failure["message"].startswith("Damaged shards: train-000001.tar does not match its checksum")
 
 
 @pytest.mark.parametrize("method", ["mae", "dino"])

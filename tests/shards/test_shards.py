@@ -1,3 +1,5 @@
+"""What `shard` writes, what it leaves out, and how it mends a damaged set."""
+
 import io
 import os
 import shutil
@@ -10,21 +12,29 @@ import webdataset
 from PIL import Image
 from support import stamps, uwfmil
 
+from uwfmil.cluster.step import Needs
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.core.stop import Stop
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.repeats import SIGNATURE
 from uwfmil.imaging.settings import Images
-from uwfmil.shards.codec import decompressed
+from uwfmil.shards.codec import decompress
 from uwfmil.shards.index import Index, read_index
-from uwfmil.shards.layout import Original, lay_out
+from uwfmil.shards.layout import SourceFile, lay_out
 from uwfmil.shards.order import stored_order
 from uwfmil.shards.pack import pack_shard
 from uwfmil.shards.settings import Sharding
 from uwfmil.shards.stream import stream_images
+from uwfmil.workflows.shard.steps import PackStep
 
 SMALL = ("--set=size=224", "--workers=1")
+
+
+@pytest.fixture(autouse=True)
+def packing_in_this_process(monkeypatch):
+    """A worker takes seconds to start. The `shards` fixture is packed by real ones."""
+    monkeypatch.setattr(PackStep, "default_needs", Needs("thread"))
 
 
 def test_stock_webdataset_reads_every_image_losslessly_with_no_names(shards, cohort):
@@ -40,10 +50,10 @@ def test_stock_webdataset_reads_every_image_losslessly_with_no_names(shards, coh
 
 @pytest.mark.parametrize(("colour", "format", "most"), [("rgb", "png", 0), ("red-green", "jpeg", 2)])
 def test_colour_shards(cohort, colour, format, most):
-    source, how = next(cohort.parent.glob("images/*")), Sharding(size=224, colour=colour, format=format)
-    packed = pack_shard(Path("train-000000.tar"), [str(source)], how, np.zeros((0, SIGNATURE)), Stop())
-    index = Index(Path(), [packed.shard], how.model_dump())
-    found = decompressed(next(stream_images(index, "train", stored_order([1]))))
+    source, settings = next(cohort.parent.glob("images/*")), Sharding(size=224, colour=colour, format=format)
+    packed = pack_shard(Path("train-000000.tar"), [str(source)], settings, np.zeros((0, SIGNATURE)), Stop())
+    index = Index(Path(), [packed.shard], settings.model_dump())
+    found = decompress(next(stream_images(index, "train", stored_order([1]))))
     expected = load_canvas(source, Images(size=224, colour=colour)).pixels
     assert found.shape == (index.canvas.channels, 224, 224) == expected.shape
     assert np.abs(found.astype(int) - expected).mean() <= most
@@ -51,7 +61,7 @@ def test_colour_shards(cohort, colour, format, most):
 
 @pytest.mark.parametrize(("count", "expected"), [(3, [1, 1, 1]), (30, [24, 3, 3]), (5000, [4000, 500, 500])])
 def test_the_split_is_8_1_1_and_shuffled(count, expected):
-    shards = lay_out([Original(f"{n:05}", "", "", "") for n in range(count)], Sharding())
+    shards = lay_out([SourceFile(f"{n:05}", "", "", "") for n in range(count)], Sharding())
     assert [
         sum(len(rows) for name, rows in shards.items() if name.startswith(s)) for s in ("train", "val", "test")
     ] == expected

@@ -44,7 +44,7 @@ def _train(inputs: Json) -> Json:
 
 
 def _shard(inputs: Json) -> Json:
-    return _renamed(inputs, how="settings")
+    return _renamed(inputs, how="settings", first_format="pillow_png")
 
 
 def _pretrain(inputs: Json) -> Json:

@@ -1,1 +1,8 @@
-"""Masked-autoencoder pretraining."""
+"""Self-supervised pretraining of an encoder.
+
+loop/      the epochs (trainer.py), one gradient step (step.py), checkpoints and logs
+feed/      shards to batches of views
+methods/   the objectives: MAE and DINO
+backbone/  the ViT that is trained
+probe/     its score on labelled images
+"""

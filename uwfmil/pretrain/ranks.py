@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and how they agree."""
+"""The processes that train together, called ranks: their devices, their precision, and sums across them."""
 
 import os
 import socket
@@ -16,31 +16,9 @@ from uwfmil.core.messages import counted
 from uwfmil.pretrain.settings import Pretraining
 
 
-def pretraining_precision(asked: str, device: torch.device) -> str:
-    if asked == "fp16" and device.type == "cpu":
-        raise InputError('fp16 needs a GPU; set precision to "bf16" or "fp32".')
-    if asked != "auto":
-        return asked
-    return "fp32" if device.type == "cpu" else "bf16" if has_bf16(device) else "fp16"
-
-
-def summed_on_device(values: Tensor) -> Tensor:
-    """Over the ranks, without the host waiting for it."""
-    if distributed.is_initialized():
-        values = values.clone()
-        distributed.all_reduce(values)
-    return values
-
-
-def take_own_gpu() -> None:
-    """Some sites show each task only its own GPU. accelerate takes a rank's place on its node for the GPU's number."""
-    if torch.cuda.device_count() == 1 and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        os.environ["LOCAL_RANK"] = "0"
-        os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # NCCL would try to open the GPUs that are hidden
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-
-
 class Ranks:
+    """This process's view of all the ranks. Every rank must call the methods that sum, and in the same order."""
+
     def __init__(self, settings: Pretraining, device: str, expected: int, folder: Path) -> None:
         kind = resolve_device(device)
         if kind.type == "cuda":
@@ -53,36 +31,72 @@ class Ranks:
             project_dir=folder,
             kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
         )
-        self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
+        self.rank = self.accelerator.process_index
+        self.count = self.accelerator.num_processes
         self.device = self.accelerator.device
         if self.count != expected:  # unconnected ranks would each train alone, and say nothing
             raise WorkError(f"{expected} ranks were started and {self.count} connected; check the job's log.")
-        # Agreeing through the CPU never makes the host wait for a GPU.
-        self._hosts: Any = distributed.new_group(backend="gloo") if self.count > 1 else None
-        if kind.type == "cuda":
-            self.require_own(f"{socket.gethostname()} {torch.cuda.get_device_properties(self.device).uuid}")
 
-    def require_own(self, gpu: str) -> None:
-        everyone = [gpu] * self.count
-        if self._hosts is not None:
-            distributed.all_gather_object(everyone, gpu, group=self._hosts)
-        if (found := len(set(everyone))) < self.count:
+        # Small numbers are summed through the CPUs, which never makes the host wait for a GPU.
+        self._cpu_group: Any = None
+        if self.count > 1:
+            self._cpu_group = distributed.new_group(backend="gloo")
+        if kind.type == "cuda":
+            self.require_own_gpu(f"{socket.gethostname()} {torch.cuda.get_device_properties(self.device).uuid}")
+
+    def require_own_gpu(self, gpu: str) -> None:
+        gpus = [gpu] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(gpus, gpu, group=self._cpu_group)
+        distinct = len(set(gpus))
+        if distinct < self.count:
             raise InputError(
-                f"{self.count} ranks have {counted(found, 'GPU')} between them; check how the profile asks for GPUs."
+                f"{self.count} ranks have {counted(distinct, 'GPU')} between them; check how the profile asks for GPUs."
             )
 
-    def summed(self, values: Tensor) -> Tensor:
+    def sum_tensor(self, values: Tensor) -> Tensor:
         """In place, on the CPU."""
-        if self._hosts is not None:
-            distributed.all_reduce(values, group=self._hosts)
+        if self.count > 1:
+            distributed.all_reduce(values, group=self._cpu_group)
         return values
 
-    def total(self, values: Sequence[float]) -> list[float]:
-        return self.summed(torch.tensor(values, dtype=torch.float64)).tolist()
+    def sum_each(self, values: Sequence[float]) -> list[float]:
+        return self.sum_tensor(torch.tensor(values, dtype=torch.float64)).tolist()
 
-    def first(self, values: Sequence[float]) -> list[float]:
-        """The first rank's."""
-        return self.total(values if self.rank == 0 else [0.0] * len(values))
+    def on_any_rank(self, flag: bool) -> bool:
+        return self.sum_each([flag])[0] > 0
 
-    def meet(self) -> None:
-        self.total([0])
+    def from_first_rank(self, values: Sequence[float]) -> list[float]:
+        """Ranks can round differently, and all must come to the same decision."""
+        if self.rank != 0:
+            values = [0.0] * len(values)
+        return self.sum_each(values)
+
+    def barrier(self) -> None:
+        self.sum_each([0])
+
+
+def sum_on_device(values: Tensor) -> Tensor:
+    """The sum over the ranks, without the host waiting for it."""
+    if distributed.is_initialized():
+        values = values.clone()
+        distributed.all_reduce(values)
+    return values
+
+
+def pretraining_precision(asked: str, device: torch.device) -> str:
+    if asked == "fp16" and device.type == "cpu":
+        raise InputError('fp16 needs a GPU; set precision to "bf16" or "fp32".')
+    if asked != "auto":
+        return asked
+    if device.type == "cpu":
+        return "fp32"
+    return "bf16" if has_bf16(device) else "fp16"
+
+
+def take_own_gpu() -> None:
+    """accelerate takes a rank's number on its node for its GPU's. But some sites show each task only its own GPU."""
+    if torch.cuda.device_count() == 1 and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        os.environ["LOCAL_RANK"] = "0"
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")  # NCCL would try to open the GPUs that are hidden
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())

@@ -1,34 +1,50 @@
-"""How an epoch is cut into steps, and each step's learning rate. Neither depends on the number of ranks."""
+"""Cuts an epoch into steps and passes, and gives each step's learning rate.
+
+An epoch is one sequence of crops, image after image. A step updates the weights once, on `batch` crops. Its gradient
+is accumulated over one or more passes, in each of which all the ranks take some crops at once.
+"""
 
 import math
 from dataclasses import dataclass
 
 from uwfmil.pretrain.settings import Pretraining
 
-MOST_FROZEN_STEPS = 200  # so that a long run's first epoch already shows where the encoder is going
-Span = tuple[int, int]  # the first crop of an epoch's sequence, and the one after the last
+MAX_FROZEN_STEPS = 200  # so that a long run's first epoch already shows where the encoder is going
+Span = tuple[int, int]  # the number of its first crop in the epoch, and of the one after its last
 
 
-def cut_up(start: int, end: int, size: int) -> list[Span]:
+def cut_into_spans(start: int, end: int, size: int) -> list[Span]:
     return [(first, min(first + size, end)) for first in range(start, end, size)]
+
+
+def short_run_momentum(total_steps: int) -> float:
+    """The momentum with which a teacher can move half of the way to its student in so many steps.
+
+    The momentum rises to 1 along a cosine, so on average a step moves the teacher by half of (1 − momentum).
+    """
+    momentum = 1 - 2 * math.log(2) / total_steps
+    return max(0.0, round(momentum, 4))  # rounded, since a resumed run must get exactly the same on any machine
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The steps of a run on so many training images. They do not depend on the number of ranks."""
+
     settings: Pretraining
     images: int
 
     @property
     def batch(self) -> int:
+        """The crops of one step."""
         return min(self.settings.batch_size, self.images * self.settings.crops)
 
     @property
     def steps(self) -> int:
-        """In an epoch."""
+        """In one epoch."""
         return self.images * self.settings.crops // self.batch
 
     @property
-    def total(self) -> int:
+    def total_steps(self) -> int:
         return self.settings.epochs * self.steps
 
     @property
@@ -36,30 +52,39 @@ class Schedule:
         """The images at the end of each epoch's order that no whole batch reaches."""
         return self.images - math.ceil(self.steps * self.batch / self.settings.crops)
 
-    def pass_size(self, ranks: int, group: int) -> int:
-        """The crops that the ranks take at once. It is whole groups, so that no group is cut."""
-        return max(1, self.settings.micro_batch * ranks // group) * group
+    def pass_size(self, ranks: int, group_size: int) -> int:
+        """The crops that the ranks can take at once, in whole groups."""
+        groups = max(1, self.settings.micro_batch * ranks // group_size)
+        return groups * group_size
 
-    def passes(self, step: int, ranks: int, group: int) -> list[Span]:
-        """Those whose gradients a step accumulates, as even as they can be."""
-        count = math.ceil(self.batch / self.pass_size(ranks, group))
-        return cut_up(step * self.batch, (step + 1) * self.batch, math.ceil(self.batch / count / group) * group)
+    def passes(self, step: int, ranks: int, group_size: int) -> list[Span]:
+        """The passes of one step of an epoch, as equal as whole groups allow."""
+        count = math.ceil(self.batch / self.pass_size(ranks, group_size))
+        groups = math.ceil(self.batch / count / group_size)
+        return cut_into_spans(step * self.batch, (step + 1) * self.batch, groups * group_size)
 
-    def max_crops(self, ranks: int, group: int) -> int:
-        """That one rank can get in a pass. The ranks take the images in turn, so theirs can be uneven."""
-        rounds, rest = divmod(self.passes(0, ranks, group)[0][1], self.settings.crops * ranks)
-        return rounds * self.settings.crops + min(rest, self.settings.crops)
+    def max_crops(self, ranks: int, group_size: int) -> int:
+        """The most that one rank can get in a pass. The ranks take whole images in turn, so shares are uneven."""
+        crops = self.settings.crops
+        _, longest_pass = self.passes(0, ranks, group_size)[0]
+        rounds, rest = divmod(longest_pass, crops * ranks)
+        return rounds * crops + min(rest, crops)
 
     def learning_rate(self, step: int) -> float:
-        """Of the step with this number, counted from 0 over the whole run."""
-        peak = self.settings.learning_rate * (self.batch / 256 if self.settings.scale_learning_rate else 1)
+        """A linear warm-up, then a cosine down to 0. `step` counts from 0 over the whole run."""
+        peak = self.settings.learning_rate
+        if self.settings.scale_learning_rate:
+            peak *= self.batch / 256
         warmup = self.settings.warmup_epochs * self.steps
         if step < warmup:
             return peak * min(1, (step + 1) / warmup)
-        return peak * (1 + math.cos(math.pi * (step - warmup) / (self.total - warmup))) / 2
+        return peak * (1 + math.cos(math.pi * (step - warmup) / (self.total_steps - warmup))) / 2
 
     def encoder_rate(self, step: int) -> float:
         """New heads give noise for gradients, so the encoder waits for them, and then takes as long to speed up."""
-        waiting = min(int(self.settings.frozen_share * self.total), MOST_FROZEN_STEPS)
-        ramp = min(1, max(0, (step + 1 - waiting) / waiting)) if waiting else 1
-        return self.learning_rate(step) * self.settings.encoder_rate * ramp
+        rate = self.learning_rate(step) * self.settings.encoder_rate
+        frozen_steps = min(int(self.settings.frozen_share * self.total_steps), MAX_FROZEN_STEPS)
+        if not frozen_steps:
+            return rate
+        ramp = (step + 1 - frozen_steps) / frozen_steps
+        return rate * min(1, max(0, ramp))

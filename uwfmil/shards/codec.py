@@ -1,4 +1,4 @@
-"""A canvas as the bytes of a shard's member, and back."""
+"""Turns a canvas into the bytes of a tar member, and back."""
 
 import io
 import tempfile
@@ -16,43 +16,56 @@ from uwfmil.imaging.settings import Images
 from uwfmil.shards.settings import Sharding
 
 SUFFIXES = {"png": "png", "jpeg": "jpg"}
-OTHER_FORMATS = ("WEBP", "BMP", "PPM", "GIF", "JPEG2000", "AVIF")  # that a foreign shard may hold, and a cohort may not
+# Another tool's shards may hold these, though a cohort may not.
+FOREIGN_FORMATS = ("WEBP", "BMP", "PPM", "GIF", "JPEG2000", "AVIF")
 
 
-def compressed(pixels: Array, settings: Sharding, first_format: bool = False) -> bytes:
-    """From [channels, height, width]."""
-    plane = pixels[0] if len(pixels) == 1 else np.ascontiguousarray(pixels.transpose(1, 2, 0))
-    if settings.format == "png" and not first_format:
+def compress(pixels: Array, settings: Sharding, pillow_png: bool = False) -> bytes:
+    """`pixels` is [channels, height, width]. `pillow_png` writes plain PNGs, which are slower to decode."""
+    image = pixels[0]  # [height, width]
+    if len(pixels) > 1:
+        image = np.ascontiguousarray(pixels.transpose(1, 2, 0))  # [height, width, channels]
+
+    if settings.format == "png" and not pillow_png:
         # The Up filter is undone a row at a time, and the others a pixel at a time: twice the speed for 6% more bytes.
         # Run-length matching is several times faster than zlib's default, and no larger on photographs.
-        return imagecodecs.png_encode(plane, filter=imagecodecs.PNG.FILTER.UP, strategy=imagecodecs.PNG.STRATEGY.RLE)
+        return imagecodecs.png_encode(image, filter=imagecodecs.PNG.FILTER.UP, strategy=imagecodecs.PNG.STRATEGY.RLE)
+
     buffer = io.BytesIO()
-    options = {"compress_type": zlib.Z_RLE} if settings.format == "png" else {"quality": settings.quality}
-    Image.fromarray(plane).save(buffer, settings.format.upper(), **options)
+    if settings.format == "png":
+        Image.fromarray(image).save(buffer, "PNG", compress_type=zlib.Z_RLE)
+    else:
+        Image.fromarray(image).save(buffer, "JPEG", quality=settings.quality)
     return buffer.getvalue()
 
 
-def decompressed(content: bytes) -> Array:
-    """What `compressed` was given."""
-    is_png = imagecodecs.png_check(content)
-    plane = imagecodecs.png_decode(content) if is_png else np.asarray(Image.open(io.BytesIO(content)))
-    return np.atleast_3d(plane).transpose(2, 0, 1)
+def decompress(content: bytes) -> Array:
+    """The [channels, height, width] pixels of a member that `compress` wrote."""
+    if imagecodecs.png_check(content):
+        image = imagecodecs.png_decode(content)
+    else:
+        image = np.asarray(Image.open(io.BytesIO(content)))
+    return np.atleast_3d(image).transpose(2, 0, 1)
 
 
 def foreign_canvas(content: bytes, settings: Images) -> Array:
-    """Through the decoder that every other image goes through, so that depth and orientation are read alike."""
+    """The [channels, height, width] pixels of another tool's member.
+
+    It goes through the decoder of a cohort's images, so that bit depth and orientation are read in the same way.
+    """
     with tempfile.NamedTemporaryFile() as file:
-        file.write(_in_a_known_format(content))
+        file.write(_in_a_cohort_format(content))
         file.flush()
         return load_canvas(Path(file.name), settings).pixels
 
 
-def _in_a_known_format(content: bytes) -> bytes:
+def _in_a_cohort_format(content: bytes) -> bytes:
+    """Rewrites any of FOREIGN_FORMATS as a PNG, and leaves the rest alone."""
     buffer = io.BytesIO()
     try:
-        with Image.open(io.BytesIO(content), formats=OTHER_FORMATS) as image:
-            plain = image.convert("I;16") if image.mode == "I" else image
-            plain.save(buffer, "PNG", compress_level=0, exif=image.getexif())
+        with Image.open(io.BytesIO(content), formats=FOREIGN_FORMATS) as image:
+            storable = image.convert("I;16") if image.mode == "I" else image
+            storable.save(buffer, "PNG", compress_level=0, exif=image.getexif())
     except Image.UnidentifiedImageError:
         return content
     except (OSError, ValueError, Image.DecompressionBombError):

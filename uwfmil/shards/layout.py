@@ -1,4 +1,4 @@
-"""Which images go into which shard. It needs names alone, so it is settled before any file is read."""
+"""Decides which images go into which shard. It needs only their names, so it runs before any file is read."""
 
 import math
 from collections.abc import Sequence
@@ -6,38 +6,48 @@ from typing import NamedTuple
 
 from uwfmil.cohort.splits import stratified_parts
 from uwfmil.core.errors import InputError
+from uwfmil.core.iterables import grouped
 from uwfmil.core.keys import key_of
-from uwfmil.imaging.repeats import members
 from uwfmil.shards.index import SPLITS
 from uwfmil.shards.settings import Sharding
 
-SHARES = (0.8, 0.1, 0.1)
+SPLIT_SHARES = (0.8, 0.1, 0.1)
 # Stock webdataset needs a shard for each worker of each rank, so small sets get smaller shards.
 WANTED_SHARDS = 64
-SMALLEST_SHARD = 16
+MIN_SHARD_SIZE = 16
 
 
-class Original(NamedTuple):
-    name: str
+class SourceFile(NamedTuple):
+    """An image file that is to be packed."""
+
+    name: str  # as the table or the folder gives it
     path: str
-    patient: str
+    patient: str  # or empty
     stamp: str
 
 
-def lay_out(sources: Sequence[Original], settings: Sharding) -> dict[str, list[int]]:
-    """Each shard's name, and its sources in shuffled order."""
-    names = [source.patient.casefold() or source.name for source in sources]
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    groups = members([numbers[name] for name in names])
+def lay_out(sources: Sequence[SourceFile], settings: Sharding) -> dict[str, list[int]]:
+    """For each tar's name, the rows of `sources` that it holds, shuffled. A patient's images share a split."""
+    groups = grouped((source.patient.casefold() or source.name, row) for row, source in enumerate(sources))
     if len(groups) < len(SPLITS):
         raise InputError(f"{len(groups)} images or patients cannot be split three ways; give more.")
-    parts = stratified_parts(
-        [(names[group[0]], [0] * len(group)) for group in groups], SHARES, settings.seed, min_classes=1
-    )
-    shards: dict[str, list[int]] = {}
-    for number, split in enumerate(SPLITS):
-        items = [item for group, part in zip(groups, parts, strict=True) if part == number for item in group]
-        items.sort(key=lambda item: key_of(settings.seed, "order", sources[item].name))
-        count = max(math.ceil(len(items) / settings.shard_size), min(WANTED_SHARDS, len(items) // SMALLEST_SHARD))
-        shards |= {f"{split}-{shard:06}.tar": items[shard::count] for shard in range(count)}
+    one_class = [(name, [0] * len(rows)) for name, rows in groups.items()]
+    parts = stratified_parts(one_class, SPLIT_SHARES, settings.seed, min_classes=1)
+
+    rows_by_split: dict[str, list[int]] = {split: [] for split in SPLITS}
+    for rows, part in zip(groups.values(), parts, strict=True):
+        rows_by_split[SPLITS[part]] += rows
+
+    shards = {}
+    for split, rows in rows_by_split.items():
+        rows.sort(key=lambda row: key_of(settings.seed, "order", sources[row].name))
+        count = _shard_count(len(rows), settings.shard_size)
+        for number in range(count):
+            shards[f"{split}-{number:06}.tar"] = rows[number::count]
     return shards
+
+
+def _shard_count(images: int, shard_size: int) -> int:
+    needed = math.ceil(images / shard_size)
+    wanted = min(WANTED_SHARDS, images // MIN_SHARD_SIZE)
+    return max(needed, wanted)

@@ -3,6 +3,7 @@
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -12,47 +13,48 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import atomic_write
 from uwfmil.core.iterables import map_ahead
-from uwfmil.core.keys import hash_file, stamp_of
+from uwfmil.core.keys import hash_file, size_and_time
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
 from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.matching import SignatureIndex
 from uwfmil.imaging.pixels import unreadable_source
 from uwfmil.imaging.reasons import Reason, Rejected, Why
-from uwfmil.imaging.repeats import SIGNATURE, found_among
-from uwfmil.shards.codec import SUFFIXES, compressed
+from uwfmil.imaging.repeats import SIGNATURE
+from uwfmil.shards.codec import SUFFIXES, compress
 from uwfmil.shards.index import Shard
 from uwfmil.shards.settings import Sharding
 
-Converted = tuple[bytes, Array] | str  # an image and its signature, or the reason to leave it out
+COMPARED_AT_ONCE = 64  # each comparison reads every excluded signature
 
 
-class Packed(NamedTuple):
+class PackedShard(NamedTuple):
+    """A written shard, and what became of each of its sources."""
+
     shard: Shard
-    keys: list[str]  # for each source: its key, or empty
+    keys: list[str]  # for each source: its key in the tar, or empty
     reasons: list[str]  # for each source: why it was left out, or empty
-    signatures: Array  # of those stored
+    signatures: Array  # [stored images, SIGNATURE]
+
+
+class _Member(NamedTuple):
+    """A source as it would be stored, or the reason to leave it out."""
+
+    content: bytes = b""
+    signature: Array = np.zeros(SIGNATURE, np.int8)
+    reason: str = ""
 
 
 def pack_shard(
-    path: Path, sources: Sequence[str], settings: Sharding, excluded: Array, stop: Stop, first_format: bool = False
-) -> Packed:
-    """`excluded` holds the signatures of eyes that must stay out."""
-    from webdataset import TarWriter  # it imports torch, which planning is spared
+    path: Path, sources: Sequence[str], settings: Sharding, excluded: Array, stop: Stop, pillow_png: bool = False
+) -> PackedShard:
+    """`path` has the shard's stem, like train-000000. `excluded` has the signatures of eyes that must stay out."""
+    from webdataset import TarWriter  # it imports torch, which planning must not
 
-    images = settings.canvas()
-
-    def convert(source: str) -> Converted:
-        try:
-            canvas = load_canvas(Path(source), images)
-        except Rejected as reason:
-            return str(reason)
-        except OSError as error:
-            raise unreadable_source(error) from None
-        if not canvas.is_shareable:
-            return str(Reason(Why.SET_ASIDE, "its header says that patient details are burned in"))
-        return compressed(canvas.pixels, settings, first_format), canvas.signature
-
-    keys, reasons, signatures = [], [], []
+    converted = map_ahead(partial(_convert, settings, pillow_png), sources, cores())
+    keys = []
+    reasons = []
+    signatures = []
     members: list[list[int]] = []
     with (
         atomic_write(path, durable=True) as draft,
@@ -60,23 +62,47 @@ def pack_shard(
         # With no time or owner in it, a shard that is packed again has the same bytes.
         TarWriter(file, user="", group="", mode=0o644, encoder=False, mtime=0) as tar,
     ):
-        for result in _without(excluded, map_ahead(convert, sources, cores())):
+        for member in _without_excluded(converted, excluded):
             stop.check()
-            reasons.append(result if isinstance(result, str) else "")
-            keys.append("" if isinstance(result, str) else f"{path.stem}-{len(members):06}")
-            if not isinstance(result, str):
-                content, signature = result
-                members.append([tar.tarstream.offset + tarfile.BLOCKSIZE, len(content), zlib.crc32(content)])
-                tar.write({"__key__": keys[-1], SUFFIXES[settings.format]: content})
-                signatures.append(signature)
-    split = path.name.partition("-")[0]
-    shard = Shard(path.name, split, len(members), path.stat().st_size, hash_file(path), stamp_of(path), members)
-    return Packed(shard, keys, reasons, np.array(signatures, np.int8).reshape(-1, SIGNATURE))
+            reasons.append(member.reason)
+            if member.reason:
+                keys.append("")
+                continue
+            key = f"{path.stem}-{len(members):06}"
+            offset = tar.tarstream.offset + tarfile.BLOCKSIZE  # the content follows a header of one block
+            tar.write({"__key__": key, SUFFIXES[settings.format]: member.content})
+            keys.append(key)
+            signatures.append(member.signature)
+            members.append([offset, len(member.content), zlib.crc32(member.content)])
+
+    shard = Shard(
+        name=f"{path.stem}.tar",
+        split=path.stem.partition("-")[0],
+        count=len(members),
+        bytes=path.stat().st_size,
+        sha256=hash_file(path),
+        stamp=size_and_time(path),
+        members=members,
+    )
+    return PackedShard(shard, keys, reasons, np.array(signatures, np.int8).reshape(-1, SIGNATURE))
 
 
-def _without(excluded: Array, results: Iterator[Converted]) -> Iterator[Converted]:
-    """In batches, since each comparison reads every excluded signature."""
-    while batch := list(islice(results, 64)):
-        signatures = np.array([np.zeros(SIGNATURE) if isinstance(item, str) else item[1] for item in batch])
-        for item, found in zip(batch, found_among(signatures, excluded), strict=True):
-            yield str(Reason(Why.EXCLUDED, "looks like an image of a labelled cohort")) if found else item
+def _convert(settings: Sharding, pillow_png: bool, source: str) -> _Member:
+    try:
+        canvas = load_canvas(Path(source), settings.canvas())
+    except Rejected as reason:
+        return _Member(reason=str(reason))
+    except OSError as error:
+        raise unreadable_source(error) from None
+    if not canvas.is_shareable:
+        return _Member(reason=str(Reason(Why.SET_ASIDE, "its header says that patient details are burned in")))
+    return _Member(compress(canvas.pixels, settings, pillow_png), canvas.signature)
+
+
+def _without_excluded(members: Iterator[_Member], excluded: Array) -> Iterator[_Member]:
+    look_alike = _Member(reason=str(Reason(Why.EXCLUDED, "looks like an image of a labelled cohort")))
+    index = SignatureIndex(excluded)
+    while batch := list(islice(members, COMPARED_AT_ONCE)):
+        signatures = np.array([member.signature for member in batch])
+        for member, is_excluded in zip(batch, index.holds(signatures), strict=True):
+            yield look_alike if is_excluded else member

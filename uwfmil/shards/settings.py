@@ -12,6 +12,8 @@ Colour = Literal["grey", "rgb", "red-green", "green"]
 
 
 class Sharding(Decoding):
+    """The settings of `uwfmil shard`."""
+
     size: Side = 1024
     colour: Colour = added("grey")
     format: Literal["png", "jpeg"] = "png"
@@ -21,8 +23,9 @@ class Sharding(Decoding):
     max_rejected: Share = 0.1
 
     def identity(self) -> dict[str, Any]:
-        """What decides the shards."""
+        """The settings that decide the shards' bytes."""
         return self.model_dump(exclude={"max_rejected"})
 
     def canvas(self) -> Images:
+        """The settings that turn an image file into the pixels that are stored."""
         return Images(**self.model_dump(include={"size", "colour", *Decoding.model_fields}))

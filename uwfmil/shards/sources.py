@@ -1,4 +1,4 @@
-"""The private side of a shard set: the map back to the source files, kept apart from what is shared."""
+"""The private records of a shard set, which map it back to the source files and are never shared."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,12 +18,17 @@ SIGNATURES = "signatures.safetensors"
 
 def in_shards(folder: Path, hashes: Sequence[str], patients: Sequence[str], signatures: Array) -> Array:
     """For each image, whether the shard set has its file, its patient or its eye."""
-    if not (folder / PRIVATE / SOURCE_MAP).is_file():
-        raise InputError(f"There is no {folder / PRIVATE / SOURCE_MAP}; give the folder that `uwfmil shard` wrote.")
-    rows = read_csv(folder / PRIVATE / SOURCE_MAP)
-    files, people = {row["sha256"] for row in rows}, {row["patient"].casefold() for row in rows} - {""}
-    named = [sha256 in files or patient.casefold() in people for sha256, patient in zip(hashes, patients, strict=True)]
-    return np.array(named, bool) | found_among(signatures, read_arrays(folder / PRIVATE / SIGNATURES)[0]["signatures"])
+    source_map = folder / PRIVATE / SOURCE_MAP
+    if not source_map.is_file():
+        raise InputError(f"There is no {source_map}; give the folder that `uwfmil shard` wrote.")
+    rows = read_csv(source_map)
+    stored_hashes = {row["sha256"] for row in rows}
+    stored_patients = {row["patient"].casefold() for row in rows} - {""}
+    stored_signatures = read_arrays(folder / PRIVATE / SIGNATURES)[0]["signatures"]
+
+    same_file = np.array([sha256 in stored_hashes for sha256 in hashes], bool)
+    same_patient = np.array([patient.casefold() in stored_patients for patient in patients], bool)
+    return same_file | same_patient | found_among(signatures, stored_signatures)
 
 
 def overlap_note(which: str, count: int) -> str:

@@ -1,4 +1,4 @@
-"""The encoder that a run trains: a new ViT, or a copy of its start."""
+"""Makes the encoder that a run trains: a new ViT, or a copy of the encoder that it starts from."""
 
 from typing import Any, NamedTuple
 
@@ -11,15 +11,20 @@ from uwfmil.encoders.network import Network
 from uwfmil.encoders.sources.pretrained import create_vit
 from uwfmil.encoders.sources.registry import load_network
 from uwfmil.encoders.weights import TILE, Weights
+from uwfmil.migrations.pretraining import first_format_start
 from uwfmil.pretrain.backbone.conversion import as_timm
-from uwfmil.pretrain.backbone.vit import embed_patches, patch_size, patchify, through_blocks, with_places
+from uwfmil.pretrain.backbone.vit import embed_patches, patch_size, patchify, through_blocks, with_positions
 
-LEAST_COSINE = 0.9999  # of each token, between a start and its copy
+MIN_COSINE = 0.9999  # of each token, between a start and its copy
+# What converting or running a network can raise when it is not a plain ViT.
+NOT_A_VIT = (AssertionError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError)
 
 
 class Size(NamedTuple):
-    architecture: str
-    changes: dict[str, int]
+    """One value of the `model` setting."""
+
+    architecture: str  # timm's name
+    arguments: dict[str, int]  # that differ from that architecture's
     decoder_width: int
     decoder_depth: int
 
@@ -33,63 +38,77 @@ SIZES = {
 
 
 class Backbone(NamedTuple):
+    """A timm ViT that is ready to train."""
+
     vit: Any
     recipe: Json  # what the exported file says of it: how to create, feed and pool it
     channels: int  # of the images that it trains on
-    is_new: bool
-
-
-def _input(channels: int, mean: Any = 0.5, std: Any = 0.5) -> Json:
-    return {"tile": TILE, "channels": channels, "mean": mean, "std": std}
+    is_new: bool  # its weights are random
 
 
 def new_backbone(model: str, channels: int, pooling: str) -> Backbone:
     size = SIZES[model]
-    arguments = {"in_chans": channels, "num_classes": 0, **size.changes}
-    recipe = {"architecture": size.architecture, "arguments": arguments, "pooling": pooling, "input": _input(channels)}
+    recipe = {
+        "architecture": size.architecture,
+        "arguments": {"in_chans": channels, "num_classes": 0, **size.arguments},
+        "pooling": pooling,
+        "input": {"tile": TILE, "channels": channels, "mean": 0.5, "std": 0.5},
+    }
     return Backbone(create_vit(recipe), recipe, channels, is_new=True)
 
 
-def backbone_from(start: Weights, channels: int) -> Backbone:
+def backbone_from(start: Weights, channels: int, first_format: bool = False) -> Backbone:
+    """A copy of `start`, for images with so many channels. `first_format` resumes a run of that checkpoint format."""
     network = load_network(start)
     pooling = start.pooling or network.pooling
     try:
-        architecture, arguments, state = as_timm(network)
-        epsilon = next(each.eps for each in network.blocks[0].modules() if hasattr(each, "eps"))
-        recipe: Json = {"architecture": architecture, "arguments": arguments, "epsilon": epsilon}
-        vit = create_vit(recipe)
-        vit.load_state_dict(state)
-        is_alike = _is_alike(vit, network, pooling)
-    except (AssertionError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError):
-        is_alike = False  # there are more ways not to be a ViT than can be listed
-    if not is_alike:
+        vit, recipe = _timm_copy(network)
+        is_faithful = _gives_same_output(vit, network, pooling)
+    except NOT_A_VIT:
+        is_faithful = False
+    if not is_faithful:
         raise InputError(
             f"{start.name} is not a ViT that can be adapted on {TILE} px crops; --init takes one with plain blocks, "
             "and fixed, learnt or rotary positions, like vit-b-dinov3 or hf:facebook/dinov2-small."
         )
-    if channels > arguments["in_chans"]:
+    own_channels = recipe["arguments"]["in_chans"]
+    if channels > own_channels:
         raise InputError(f"{start.name} takes one channel, and these shards are in colour; use grey ones.")
-    own = [list(values) for values in network.normalisation] if network.normalisation else [None, None]
-    recipe |= {"pooling": pooling, "input": _input(arguments["in_chans"], *own)}
+
+    recipe["pooling"] = pooling
+    recipe["input"] = {"tile": TILE, "channels": own_channels, "mean": None, "std": None}
+    if network.normalisation:
+        mean, std = network.normalisation
+        recipe["input"] |= {"mean": list(mean), "std": list(std)}
+    if first_format:
+        stem = vit.patch_embed.proj
+        recipe, weight = first_format_start(recipe, stem.weight.detach())
+        stem.weight = nn.Parameter(weight)
+        stem.in_channels = weight.shape[1]
     return Backbone(vit, recipe, channels, is_new=False)
 
 
+def _timm_copy(network: Network) -> tuple[Any, Json]:
+    """The copy, and the recipe that creates it."""
+    converted = as_timm(network)
+    epsilon = next(module.eps for module in network.blocks[0].modules() if hasattr(module, "eps"))
+    recipe: Json = {"architecture": converted.architecture, "arguments": converted.arguments, "epsilon": epsilon}
+    vit = create_vit(recipe)
+    vit.load_state_dict(converted.state)
+    return vit, recipe
+
+
 @torch.no_grad()
-def _is_alike(vit: Any, network: Network, pooling: str) -> bool:
+def _gives_same_output(vit: Any, network: Network, pooling: str) -> bool:
     """Whether the copy, run as training will run it, gives what the start gives."""
-    shape = 1, vit.patch_embed.proj.in_channels, TILE, TILE
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    found = through_blocks(vit, with_places(vit, embed_patches(vit, patchify(x, patch_size(vit)))))
-    expected = network.run(network.module, x)
+    shape = (1, vit.patch_embed.proj.in_channels, TILE, TILE)
+    tile = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    patches = embed_patches(vit, patchify(tile, patch_size(vit)))
+    found = through_blocks(vit, with_positions(vit, patches))
+    expected = network.run(network.module, tile)
     if pooling == "own" and network.own_pool:
-        found, expected = vit.forward_head(found, pre_logits=True), network.own_pool(expected)
-    return found.shape == expected.shape and bool(torch.cosine_similarity(found, expected, -1).min() > LEAST_COSINE)
-
-
-def folded(backbone: Backbone) -> Backbone:
-    """As a run in the first format had its start: one channel, the paper's input, and the mean of its tokens."""
-    stem = backbone.vit.patch_embed.proj
-    # The sum over colours answers a grey image exactly as the original answers it three times over.
-    stem.weight, stem.in_channels = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True)), 1
-    arguments = backbone.recipe["arguments"] | {"in_chans": 1}
-    return backbone._replace(recipe=backbone.recipe | {"arguments": arguments, "pooling": "mean", "input": _input(1)})
+        found = vit.forward_head(found, pre_logits=True)
+        expected = network.own_pool(expected)
+    if found.shape != expected.shape:
+        return False
+    return bool(torch.cosine_similarity(found, expected, dim=-1).min() > MIN_COSINE)

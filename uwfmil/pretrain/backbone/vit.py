@@ -1,6 +1,6 @@
 """A timm ViT's forward pass in parts, so that a method can leave patches out, hide them, or show a smaller view.
 
-It suits timm's VisionTransformer, and its Eva, which has rotary positions. A start is checked against it.
+It suits timm's VisionTransformer, and its Eva, which has rotary positions. A copied start is checked against it.
 """
 
 import math
@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from timm.layers import resample_abs_pos_embed
-from timm.models.eva import EvaBlock
-from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -18,8 +16,10 @@ from uwfmil.encoders.weights import TILE
 
 
 class Embedded(NamedTuple):
-    tokens: Tensor  # [views, prefix + patches, width]
-    rope: Tensor | None  # the patches' rotary positions
+    """The input of a ViT's first block."""
+
+    tokens: Tensor  # [views, prefix + patches, width]. The prefix is the class token and the registers
+    block_arguments: dict[str, Tensor]  # the patches' rotary positions, if the ViT has them
 
 
 def patch_size(vit: Any) -> int:
@@ -28,31 +28,46 @@ def patch_size(vit: Any) -> int:
 
 def patchify(views: Tensor, size: int) -> Tensor:
     """[views, channels, height, width] to [views, patches, channels, pixels]."""
-    return views.unfold(2, size, size).unfold(3, size, size).flatten(4).flatten(2, 3).transpose(1, 2)
+    grid = views.unfold(2, size, size).unfold(3, size, size)  # [views, channels, rows, columns, size, size]
+    return grid.flatten(4).flatten(2, 3).transpose(1, 2)
 
 
 def embed_patches(vit: Any, patches: Tensor) -> Tensor:
-    """Normalised [views, patches, channels, pixels] to [views, patches, width]. Grey stands for every colour."""
+    """Normalised [views, patches, channels, pixels] to [views, patches, width]. Grey is repeated for each colour."""
     stem = vit.patch_embed.proj
     pixels = patches.expand(-1, -1, stem.in_channels, -1).flatten(2)
     return vit.patch_embed.norm(F.linear(pixels, stem.weight.flatten(1), stem.bias))
 
 
-def with_places(vit: Any, x: Tensor, visible: Tensor | None = None) -> Embedded:
-    """Adds positions and prefix tokens. `x` is a whole square view, or the `visible` patches of a tile."""
-    whole = TILE // patch_size(vit)
-    side = math.isqrt(x.shape[1]) if visible is None else whole
-    tokens = [token for token in (vit.cls_token, vit.reg_token) if token is not None]
-    prefix = torch.cat(tokens, dim=1) if tokens else x[:1, :0]
+def with_positions(vit: Any, patches: Tensor, visible: Tensor | None = None) -> Embedded:
+    """Adds positions and the prefix tokens to [views, patches, width].
+
+    The patches are those of a whole square view, or else those of a tile that `visible` [views, patches] numbers.
+    """
+    tile_side = TILE // patch_size(vit)
+    side = math.isqrt(patches.shape[1]) if visible is None else tile_side
+
+    prefix_tokens = [token for token in (vit.cls_token, vit.reg_token) if token is not None]
+    prefix = torch.cat(prefix_tokens, dim=1) if prefix_tokens else patches[:1, :0]  # [1, prefix, width]
+
     if vit.pos_embed is not None:
-        positions = resample_abs_pos_embed(vit.pos_embed[:, -(whole**2) :], [side, side], num_prefix_tokens=0)
-        x = x + (positions if visible is None else positions[0][visible])
+        prefix_positions = vit.pos_embed[:, : -(tile_side**2)]
+        positions = resample_abs_pos_embed(vit.pos_embed[:, -(tile_side**2) :], [side, side], num_prefix_tokens=0)
+        if visible is not None:
+            positions = positions[0][visible]
+        patches = patches + positions
         if not vit.no_embed_class:
-            prefix = prefix + vit.pos_embed[:, : -(whole**2)]
-    rope = _rotations(vit.rope, side, x.device) if getattr(vit, "rope", None) else None
-    if rope is not None and visible is not None:
-        rope = rope[visible][:, None]  # the same for every head
-    return Embedded(vit.norm_pre(torch.cat([prefix.expand(len(x), -1, -1), x], dim=1)), rope)
+            prefix = prefix + prefix_positions
+
+    block_arguments = {}
+    if getattr(vit, "rope", None):
+        rotations = _rotations(vit.rope, side, patches.device)
+        if visible is not None:
+            rotations = rotations[visible][:, None]  # the same for every head
+        block_arguments["rope"] = rotations
+
+    tokens = torch.cat([prefix.expand(len(patches), -1, -1), patches], dim=1)
+    return Embedded(vit.norm_pre(tokens), block_arguments)
 
 
 @cache
@@ -61,33 +76,16 @@ def _rotations(rope: Any, side: int, device: torch.device) -> Tensor:
     return rope.get_embed(shape=(side, side)).to(device)
 
 
-def through_blocks(vit: Any, embedded: Embedded, wanted: Tensor | None = None) -> Tensor:
-    """[views, tokens, width]; or [wanted, width], where those are numbers of tokens counted through all the views."""
-    x, extra = embedded.tokens, {} if embedded.rope is None else {"rope": embedded.rope}
-    for block in vit.blocks[:-1]:
-        x = block(x, **extra)
-    last = vit.blocks[-1]
-    return vit.norm(last(x, **extra) if wanted is None else _for_some(last, x, wanted, extra))
+def through_blocks(vit: Any, embedded: Embedded) -> Tensor:
+    """The output tokens: [views, prefix + patches, width]."""
+    tokens = embedded.tokens
+    for block in vit.blocks:
+        tokens = block(tokens, **embedded.block_arguments)
+    return vit.norm(tokens)
 
 
-def _for_some(block: Any, x: Tensor, wanted: Tensor, extra: dict[str, Tensor]) -> Tensor:
-    """Every token is attended to, and only the wanted ones go on through the MLP."""
-    if type(block) not in (Block, EvaBlock):
-        return block(x, **extra).flatten(0, 1)[wanted]
-    attended = block.attn(block.norm1(x), **extra).flatten(0, 1)[wanted]
-    x = x.flatten(0, 1)[wanted] + _scaled(block, 1, attended)
-    return x + _scaled(block, 2, block.mlp(block.norm2(x)))
-
-
-def _scaled(block: Any, number: int, x: Tensor) -> Tensor:
-    """Layer scale, which the two kinds of block keep differently."""
-    if type(block) is Block:
-        return getattr(block, f"ls{number}")(x)
-    scale = getattr(block, f"gamma_{number}")
-    return x if scale is None else scale * x
-
-
-def fuse_attention(module: nn.Module, fused: bool) -> None:
-    for each in module.modules():
-        if hasattr(each, "fused_attn"):
-            each.fused_attn = fused  # type: ignore[assignment]
+def fuse_attention(model: nn.Module, fused: bool) -> None:
+    """Chooses between torch's fused attention kernel and plain matrix products."""
+    for module in model.modules():
+        if hasattr(module, "fused_attn"):
+            module.fused_attn = fused  # type: ignore[assignment]

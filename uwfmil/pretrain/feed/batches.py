@@ -1,158 +1,156 @@
-"""Batches of views from the shards.
+"""Turns shards into batches of views.
 
-An epoch is one sequence of crops, image after image, and a pass is a span of it. Each image draws from its own seed.
-So what a step sees depends on neither the ranks, the loaders, nor where a run was stopped. The ranks take the images
-in turn. Each loader has some of its rank's lanes, and makes its piece of every batch.
+An epoch is one sequence of crops, image after image, and a batch is a span of it. Each image draws its views from its
+own seed. So what a step sees depends on neither the ranks, the loaders, nor where a run was stopped.
+
+An image's number in the epoch's order is its turn. The ranks take the turns in rotation. Each loader reads some of
+its rank's lanes (see shards/order.py), and makes its own piece of every batch.
 """
 
 import math
-import signal
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.errors import WorkError
-from uwfmil.core.machine import cores
 from uwfmil.imaging.reasons import Rejected
-from uwfmil.pretrain.methods.pretext import Batch, Pretext, Views
+from uwfmil.migrations.pretraining import first_format_order
+from uwfmil.pretrain.feed.loaders import Pieces, run_in_loaders
+from uwfmil.pretrain.methods.pretext import Batch, Pretext, Views, stack_views
 from uwfmil.pretrain.schedule import Span
-from uwfmil.pretrain.settings import Pretraining
-from uwfmil.shards.codec import decompressed, foreign_canvas
+from uwfmil.shards.codec import decompress, foreign_canvas
 from uwfmil.shards.index import SPLITS, Index
-from uwfmil.shards.order import Order, first_format_order, shuffled_order, stored_order
+from uwfmil.shards.order import Order, shuffled_order, stored_order
 from uwfmil.shards.stream import stream_images
 
-PIECES_AHEAD = 8  # for each loader. With small batches, many of its pieces are empty
-Row = tuple[int, Views | None]  # a crop's number in the epoch, and its views if it has enough retina
+FIXED_ORDER = 0  # the epoch number for validation and testing. Training counts from 1
 
 
-def loaders(settings: Pretraining) -> int:
-    return min(settings.workers, cores() - 1)
+class _Crop(NamedTuple):
+    """One crop of an epoch."""
+
+    number: int
+    views: Views | None  # None if no crop with enough retina was found
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Of one split, to one rank. Epoch 0 is the fixed order of validation and testing."""
+    """The batches of one split, for one rank."""
 
     index: Index
     split: str
     pretext: Pretext
     rank: int = 0
     ranks: int = 1
-    first_format: bool = False
+    first_format: bool = False  # the run's checkpoint began in that format, and it keeps that order of images
 
     @property
-    def total(self) -> int:
+    def total_crops(self) -> int:
         return self.index.count(self.split) * self.pretext.settings.crops
 
-    def order(self, epoch: int) -> Order:
-        counts = [shard.count for shard in self.index.of(self.split)]
-        if epoch == 0:
-            return stored_order(counts)
-        return (first_format_order if self.first_format else shuffled_order)(counts, self.pretext.settings.seed, epoch)
-
-    def batches(self, epoch: int, spans: Sequence[Span], workers: int, device: torch.device) -> Iterator[Batch]:
-        """One for each span, and those must follow one another."""
+    def batches(self, epoch: int, spans: Sequence[Span], loaders: int, device: torch.device) -> Iterator[Batch]:
+        """One batch for each span. The spans must follow one another."""
         if not spans:
             return
-        order, each = self.order(epoch), self.pretext.settings.crops
-        turns = np.arange(spans[0][0] // each, math.ceil(spans[-1][1] / each))
+        order = self._order(epoch)
+        crops = self.pretext.settings.crops
+        turns = np.arange(spans[0][0] // crops, math.ceil(spans[-1][1] / crops))
         turns = turns[turns % self.ranks == self.rank]
-        names, lanes = np.unique(order.lanes[turns], return_inverse=True)
-        workers = min(workers, len(names))
-        shares = [turns[lanes % workers == worker] for worker in range(workers)] or [turns]
-        loader = DataLoader(
-            _Pieces([self._pieces(epoch, spans, order, share) for share in shares]),
-            batch_size=None,
-            num_workers=workers,
-            pin_memory=device.type == "cuda",
-            worker_init_fn=_ignore_signals,
-            prefetch_factor=PIECES_AHEAD if workers else None,
-            multiprocessing_context="fork" if workers else None,
-        )
-        pieces = iter(loader)
-        for start, end in spans:
-            yield self._joined(list(islice(pieces, len(shares))), end - start, device)
 
-    def _joined(self, pieces: list[Batch | str | None], size: int, device: torch.device) -> Batch:
-        """A rank with nothing to do gets one crop of no weight, and so keeps step with the others."""
-        for piece in pieces:
-            if isinstance(piece, str):
-                raise WorkError(piece)
-        found = [piece for piece in pieces if isinstance(piece, Batch)] or [self._piece([(0, None)], (0, size), 0)]
-        order = torch.cat([piece.places for piece in found]).argsort().to(device, non_blocking=True)
+        lanes, lane_of_turn = np.unique(order.lanes[turns], return_inverse=True)
+        loaders = min(loaders, len(lanes))
+        shares = [turns]
+        if loaders:
+            shares = [turns[lane_of_turn % loaders == loader] for loader in range(loaders)]
 
-        def joined(parts: list[torch.Tensor]) -> torch.Tensor:
-            moved = [part.to(device, non_blocking=True) for part in parts]
-            return moved[0] if len(moved) == 1 else torch.cat(moved)[order]
+        streams = [self._pieces(epoch, spans, order, share) for share in shares]
+        pieces = run_in_loaders(streams, pin_memory=device.type == "cuda", fork=loaders > 0)
+        for span in spans:
+            found = [piece for piece in islice(pieces, len(streams)) if piece is not None]
+            if not found:
+                # A rank with nothing to do gets one crop of no weight, and so keeps step with the others.
+                found = [self._piece([_Crop(span[0], None)], span, unreadable=0)]
+            yield _join(found, device)
 
-        return Batch(
-            views={name: joined([piece.views[name] for piece in found]) for name in found[0].views},
-            weight=joined([piece.weight for piece in found]),
-            places=joined([piece.places for piece in found]),
-            size=size,
-            usable=sum(piece.usable for piece in found),
-            unreadable=sum(piece.unreadable for piece in found),
-        )
+    def _order(self, epoch: int) -> Order:
+        counts = [shard.count for shard in self.index.in_split(self.split)]
+        seed = self.pretext.settings.seed
+        if epoch == FIXED_ORDER:
+            return stored_order(counts)
+        if self.first_format:
+            return Order(*first_format_order(counts, seed, epoch))
+        return shuffled_order(counts, seed, epoch)
 
-    def _pieces(self, epoch: int, spans: Sequence[Span], order: Order, turns: Array) -> Iterator[Batch | None]:
-        """An image's crops can reach into the next span, and wait for it."""
-        each, waiting = self.pretext.settings.crops, deque(turns.tolist())
+    def _pieces(self, epoch: int, spans: Sequence[Span], order: Order, turns: Array) -> Pieces:
+        """What one loader makes of its turns: a piece for each span."""
+        crops_per_image = self.pretext.settings.crops
         contents = stream_images(self.index, self.split, Order(order.images[turns], order.lanes[turns]))
-        rows: list[Row] = []
+        turns_left = deque(turns.tolist())
+        drawn: list[_Crop] = []  # an image's crops can reach into the next span, and wait here for it
         for start, end in spans:
             unreadable = 0
-            while waiting and waiting[0] * each < end:
-                turn = waiting.popleft()
-                views = self._views(next(contents), epoch, int(order.images[turn]))
-                unreadable += views is None and turn * each >= start
-                views = views or []
-                rows += [(turn * each + crop, views[crop] if crop < len(views) else None) for crop in range(each)]
-            due, rows = [row for row in rows if start <= row[0] < end], [row for row in rows if row[0] >= end]
+            while turns_left and turns_left[0] * crops_per_image < end:
+                turn = turns_left.popleft()
+                first_crop = turn * crops_per_image
+                views = self._draw_views(next(contents), epoch, int(order.images[turn]))
+                if views is None and first_crop >= start:  # an earlier one was counted before the run resumed
+                    unreadable += 1
+                found = dict(enumerate(views or []))
+                drawn += [_Crop(first_crop + crop, found.get(crop)) for crop in range(crops_per_image)]
+
+            due = [crop for crop in drawn if start <= crop.number < end]
+            drawn = [crop for crop in drawn if crop.number >= end]
             yield self._piece(due, (start, end), unreadable) if due else None
 
-    def _views(self, content: bytes, epoch: int, image: int) -> list[Views] | None:
+    def _draw_views(self, content: bytes, epoch: int, image: int) -> list[Views] | None:
         """None for an image that cannot be read, which only another tool's shards can hold."""
-        try:
-            pixels = foreign_canvas(content, self.index.canvas) if self.index.is_foreign else decompressed(content)
-        except Rejected:
-            return None
+        if self.index.is_foreign:
+            try:
+                pixels = foreign_canvas(content, self.index.canvas)
+            except Rejected:
+                return None
+        else:
+            pixels = decompress(content)
         rng = np.random.default_rng([self.pretext.settings.seed, epoch, SPLITS.index(self.split), 1 + image])
         return self.pretext.draw_views(pixels, rng)
 
-    def _piece(self, rows: list[Row], span: Span, unreadable: int) -> Batch:
-        blank, usable = self.pretext.blank(), [views is not None for _, views in rows]
+    def _piece(self, crops: list[_Crop], span: Span, unreadable: int) -> Batch:
+        start, end = span
+        blank = self.pretext.blank_views()
+        is_usable = [crop.views is not None for crop in crops]
         return Batch(
-            views={name: torch.from_numpy(np.stack([(views or blank)[name] for _, views in rows])) for name in blank},
-            weight=torch.tensor(usable, dtype=torch.float32),
-            places=torch.tensor([number - span[0] for number, _ in rows]),
-            size=span[1] - span[0],
-            usable=sum(usable),
+            views=stack_views([crop.views or blank for crop in crops]),
+            weight=torch.tensor(is_usable, dtype=torch.float32),
+            slots=torch.tensor([crop.number - start for crop in crops]),
+            size=end - start,
+            usable=sum(is_usable),
             unreadable=unreadable,
         )
 
 
-class _Pieces(IterableDataset[Batch | str | None]):
-    """Each loader runs one of these generators, none of which has been started."""
+def _join(pieces: list[Batch], device: torch.device) -> Batch:
+    """One batch on the device, with its crops in the epoch's order."""
+    by_slot = torch.cat([piece.slots for piece in pieces]).argsort().to(device, non_blocking=True)
 
-    def __init__(self, shares: list[Iterator[Batch | None]]) -> None:
-        self.shares = shares
+    def joined(parts: list[torch.Tensor]) -> torch.Tensor:
+        moved = [part.to(device, non_blocking=True) for part in parts]
+        if len(moved) == 1:
+            return moved[0]
+        return torch.cat(moved)[by_slot]
 
-    def __iter__(self) -> Iterator[Batch | str | None]:
-        worker = get_worker_info()
-        try:
-            yield from self.shares[worker.id if worker else 0]
-        except WorkError as error:  # raised in a loader, it would come back wrapped in a traceback
-            yield str(error)
-
-
-def _ignore_signals(_: int) -> None:
-    """Slurm signals loaders too, and the rank still needs them to reach the end of its step."""
-    for number in (signal.SIGUSR2, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    views = {}
+    for name in pieces[0].views:
+        views[name] = joined([piece.views[name] for piece in pieces])
+    return Batch(
+        views=views,
+        weight=joined([piece.weight for piece in pieces]),
+        slots=joined([piece.slots for piece in pieces]),
+        size=pieces[0].size,
+        usable=sum(piece.usable for piece in pieces),
+        unreadable=sum(piece.unreadable for piece in pieces),
+    )

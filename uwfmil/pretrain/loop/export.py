@@ -1,6 +1,5 @@
 """Writes the encoder as a plain timm ViT: when a run ends, and each time that it has a new best."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,24 +14,26 @@ from uwfmil.shards.index import Index
 
 
 def write_encoder(pretext: Pretext, index: Index, path: Path) -> None:
-    recipe = pretext.recipe | {"input": {"canvas": index.canvas.size, **pretext.recipe["input"]}}
-    about = {**recipe, "settings": pretext.settings.science(), "shards": index.key}
+    about = dict(pretext.recipe)
+    about["input"] = {"canvas": index.canvas.size, **pretext.recipe["input"]}
+    about["settings"] = pretext.settings.identity()
+    about["shards"] = index.key
     write_arrays(path, to_arrays(merged_state(pretext.exported)), about, "encoder", durable=True)
 
 
-def publish_best(write: Callable[[Path], None], folder: Path, epoch: int) -> None:
+def write_best(pretext: Pretext, index: Index, folder: Path, epoch: int) -> None:
     """Each best has a file of its own, so that a sweep of one is not disturbed by the next."""
     name = Path(EPOCHS, f"epoch-{epoch:03}.safetensors")
     remove_partial_files(folder / EPOCHS)
-    write(folder / name)
+    write_encoder(pretext, index, folder / name)
     with suppress(OSError), atomic_write(folder / BEST_FILE) as draft:  # some file systems have no links
         draft.symlink_to(name)
 
 
 def sweep_settings(settings: Pretraining, index: Index) -> Json:
-    """What a sweep must be told, to show the encoder images as it was shown them here."""
+    """The settings with which a sweep shows the encoder its images as they were shown here."""
     canvas = index.canvas.model_dump(include={"size", "colour"}, exclude_defaults=True)
     changes = {f"images.{name}": value for name, value in canvas.items()}
-    return changes | (
-        {"encode.normalise": settings.normalise} if settings.init and settings.normalise != "paper" else {}
-    )
+    if settings.init and settings.normalise != "paper":
+        changes["encode.normalise"] = settings.normalise
+    return changes

@@ -1,4 +1,4 @@
-"""One optimiser step, gathered over its passes and over the ranks."""
+"""One gradient step: forward and backward over its passes, averaged over the ranks, and then AdamW."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -6,43 +6,67 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uwfmil.core.errors import WorkError
-from uwfmil.core.messages import say
 from uwfmil.encoders.encoder import DTYPES
-from uwfmil.pretrain.loop.compiling import compile_fault
-from uwfmil.pretrain.loop.cuda_graph import GraphedSums, graphed_sums
-from uwfmil.pretrain.methods.pretext import Batch, Pretext, Sums, added_up
-from uwfmil.pretrain.ranks import Ranks, summed_on_device
+from uwfmil.pretrain.loop.compiling import CompiledModel, should_compile
+from uwfmil.pretrain.loop.cuda_graph import GraphedSums, record_graph
+from uwfmil.pretrain.methods.pretext import Batch, Pretext, Sums, add_sums
+from uwfmil.pretrain.ranks import Ranks, sum_on_device
 from uwfmil.pretrain.schedule import Schedule
 
 
 class Stepper:
+    """A model and its optimiser, set up to take steps on all the ranks at once.
+
+    A pass runs eagerly, or else through one of two speed-ups: compiling.py or cuda_graph.py.
+    """
+
     def __init__(self, pretext: Pretext, optimiser: torch.optim.Optimizer, schedule: Schedule, ranks: Ranks) -> None:
-        self.pretext, self.schedule, self.ranks = pretext, schedule, ranks
-        self.trained = [each for each in pretext.parameters() if each.requires_grad]
-        self.unchecked = compiles = self._compiles()
-        # Before DDP and the loaders start, whose threads would break into the recording.
-        self.graphed = None if compiles else self._graphed()
-        # The loader stays out of prepare(), which would split what is already split by rank. The weights stay put.
+        self.pretext = pretext
+        self.schedule = schedule
+        self.ranks = ranks
+        self.trained = [parameter for parameter in pretext.parameters() if parameter.requires_grad]
+
+        compiles = should_compile(pretext.settings, ranks)
+        # It is recorded before DDP and the loaders start, whose threads would break into the recording.
+        self.graphed = None if compiles else self._record_graph()
+        # The feed stays out of prepare(), which would split what is already split by rank. The weights must not move.
         self.model, self.optimiser = ranks.accelerator.prepare(pretext, optimiser, device_placement=[False, True])
         if ranks.count > 2:
             self._settle_buckets()
-        self.forward = torch.compile(self.model) if compiles else self.model
+        self.forward: Any = CompiledModel(self.model, pretext) if compiles else self.model
 
-    def _compiles(self) -> bool:
-        """A job that has waited in the queue goes on without, and all its ranks do the same."""
-        if not self.pretext.settings.compile:
-            return False
-        if fault := compile_fault(str(self.ranks.device)):
-            say(f"Warning: torch.compile does not work on this node, so the run goes on without it: {fault}")
-        return not self.ranks.total([bool(fault)])[0]
+    def step(self, passes: list[Batch], crops: float, number: int) -> Tensor:
+        """Returns the summed loss. `crops` counts the usable ones of all ranks, and `number` the run's steps so far."""
+        accelerator = self.ranks.accelerator
+        for group in self.optimiser.param_groups:
+            rate = self.schedule.encoder_rate if group["is_encoder"] else self.schedule.learning_rate
+            group["lr"] = rate(number)
 
-    def _graphed(self) -> GraphedSums | None:
-        pretext, ranks = self.pretext, self.ranks
-        if ranks.device.type != "cuda" or not pretext.settings.cuda_graph:
+        # DDP averages over the ranks. This turns each rank's summed loss into the mean over all crops.
+        to_mean = self.ranks.count / max(crops, 1)
+        total: Sums = {}
+        for batch in passes:
+            # Gradients accumulate on each rank, and are exchanged in the last pass alone.
+            is_last = batch is passes[-1]
+            with nullcontext() if is_last else accelerator.no_sync(self.model):
+                sums = self.forward(batch, self.graphed)
+                accelerator.backward(sums["loss"] * to_mean)
+            total = add_sums(total, sums)
+
+        if self.pretext.clip_norm:
+            accelerator.clip_grad_norm_(self.trained, self.pretext.clip_norm)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+
+        total = {name: sum_on_device(value) for name, value in total.items()}
+        self.pretext.after_step(total, crops, number, self.schedule.total_steps)
+        return total["loss"]
+
+    def _record_graph(self) -> GraphedSums | None:
+        if self.ranks.device.type != "cuda" or not self.pretext.settings.cuda_graph:
             return None
-        crops = self.schedule.max_crops(ranks.count, pretext.group)
-        return graphed_sums(pretext, crops, DTYPES[ranks.precision], ranks.device)
+        crops = self.schedule.max_crops(self.ranks.count, self.pretext.group_size)
+        return record_graph(self.pretext, crops, DTYPES[self.ranks.precision], self.ranks.device)
 
     def _settle_buckets(self) -> None:
         """DDP regroups gradients after its first backward pass, and from three ranks up that changes how sums round.
@@ -54,48 +78,22 @@ class Stepper:
         self.model(batch, self.graphed)["loss"].backward()
         self.pretext.zero_grad()
 
-    def step(self, passes: list[Batch], crops: float, number: int) -> Tensor:
-        """`crops` counts the usable ones on all ranks. Returns their summed loss."""
-        accelerator, schedule = self.ranks.accelerator, self.schedule
-        for group in self.optimiser.param_groups:
-            group["lr"] = schedule.encoder_rate(number) if group["is_encoder"] else schedule.learning_rate(number)
-        total: Sums = {}
-        for batch in passes:
-            with nullcontext() if batch is passes[-1] else accelerator.no_sync(self.model):
-                sums = self.forward(batch, self.graphed)
-                if self.unchecked:
-                    self._check_compiled(sums["loss"], batch)
-                # DDP averages over ranks; this makes it the mean over crops.
-                accelerator.backward(sums["loss"] * (self.ranks.count / max(crops, 1)))
-            total = added_up(total, sums)
-        if self.pretext.clip_norm:
-            accelerator.clip_grad_norm_(self.trained, self.pretext.clip_norm)
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        total = {name: summed_on_device(value) for name, value in total.items()}
-        self.pretext.after_step(total, crops, number, schedule.total)
-        return total["loss"]
-
-    @torch.no_grad()
-    def _check_compiled(self, loss: Tensor, batch: Batch) -> None:
-        self.unchecked = False
-        if not torch.allclose(loss, self.pretext(batch)["loss"], rtol=0.02, equal_nan=True):
-            raise WorkError("The compiled model does not give the plain one's loss; resume with --set compile=false.")
-
 
 def make_optimiser(pretext: Pretext) -> torch.optim.AdamW:
+    """Norms and biases have no weight decay. The encoder has groups of its own if it has its own rate.
+
+    A checkpoint numbers the parameters in the order of these groups.
+    """
     settings = pretext.settings
     has_own_rate = settings.encoder_rate != 1 or settings.frozen_share > 0
-    apart = set(pretext.encoder.parameters()) if has_own_rate else set()
+    encoder = set(pretext.encoder.parameters()) if has_own_rate else set()
     trained = [parameter for parameter in pretext.parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {
-            "params": [each for each in trained if (each in apart, each.ndim > 1) == (is_encoder, decays)],
-            "weight_decay": settings.weight_decay if decays else 0.0,
-            "is_encoder": is_encoder,
-        }
-        for is_encoder in (False, True)
-        for decays in (True, False)
-    ]
+    groups: list[dict[str, Any]] = []
+    for is_encoder in (False, True):
+        parameters = [parameter for parameter in trained if (parameter in encoder) == is_encoder]
+        matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+        vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
+        groups.append({"params": matrices, "weight_decay": settings.weight_decay, "is_encoder": is_encoder})
+        groups.append({"params": vectors, "weight_decay": 0.0, "is_encoder": is_encoder})
     groups = [group for group in groups if group["params"]]
     return torch.optim.AdamW(groups, settings.learning_rate, betas=pretext.betas, fused=True)

@@ -1,11 +1,11 @@
-"""The one training loop, for any method, on one process or many nodes."""
+"""The training loop, for any method, on one process or many nodes. Read `Pretrainer.run` first."""
 
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -18,26 +18,30 @@ from uwfmil.core.stop import Stop
 from uwfmil.core.tensors import to_arrays, to_tensors
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE, would_overwrite
 from uwfmil.encoders.weights import Weights
-from uwfmil.pretrain.feed.batches import Feed, loaders
-from uwfmil.pretrain.loop.checkpoint import State, began_in_first_format, diverged, too_large_a_pass
+from uwfmil.pretrain.feed.batches import Feed
+from uwfmil.pretrain.feed.loaders import loader_count
+from uwfmil.pretrain.loop.attention import choose_attention
+from uwfmil.pretrain.loop.checkpoint import PretrainState, read_progress
 from uwfmil.pretrain.loop.evaluation import Evaluation
-from uwfmil.pretrain.loop.export import publish_best, sweep_settings, write_encoder
-from uwfmil.pretrain.loop.monitor import Monitor
-from uwfmil.pretrain.loop.self_check import compare_with_plain
+from uwfmil.pretrain.loop.export import sweep_settings, write_best, write_encoder
+from uwfmil.pretrain.loop.monitor import Monitor, Steps
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
-from uwfmil.pretrain.methods.pretext import Batch, build_pretext
+from uwfmil.pretrain.methods.pretext import build_pretext
 from uwfmil.pretrain.probe.images import ProbeSet
-from uwfmil.pretrain.probe.score import Prober, Reading, gain
+from uwfmil.pretrain.probe.score import EncoderScore, Prober, gain_over_start
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.pretrain.verdicts import collapse_error, has_collapsed
-from uwfmil.shards.index import SPLITS, Index
+from uwfmil.shards.index import Index
 
-SYNC_STEPS = 20  # the loss is read from the device this often
+STEPS_BETWEEN_LOSS_READS = 20  # reading the loss makes the host wait for a GPU
+MAX_UNREADABLE_SHARE = 0.1
 
 
 class Pretrainer:
+    """One rank of a pretrain run. It resumes from the checkpoint in `folder`, if there is one."""
+
     def __init__(
         self,
         folder: Path,
@@ -48,173 +52,213 @@ class Pretrainer:
         stop: Stop,
         probe: ProbeSet | None = None,
     ) -> None:
-        self.folder, self.index, self.settings, self.ranks, self.stop, self.probe = (
-            folder,
-            index,
-            settings,
-            ranks,
-            stop,
-            probe,
-        )
-        first_format = began_in_first_format(folder)
-        torch.manual_seed(settings.seed)
-        self.pretext = pretext = build_pretext(settings, init, index.canvas.channels, first_format).to(ranks.device)
+        self.folder = folder
+        self.index = index
+        self.settings = settings
+        self.ranks = ranks
+        self.stop = stop
+        self.probe = probe
+        self.progress = read_progress(folder)
         self.schedule = Schedule(settings, index.count("train"))
-        self.feed, val, test = (Feed(index, split, pretext, ranks.rank, ranks.count, first_format) for split in SPLITS)
-        self.val, self.test = (Evaluation(feed, self.schedule, ranks, stop) for feed in (val, test))
+
+        torch.manual_seed(settings.seed)
+        self.pretext = build_pretext(settings, init, index.canvas.channels, self.progress.first_format)
+        self.pretext.to(ranks.device)
+
+        self.feed = self._feed("train")
+        self.val = Evaluation(self._feed("val"), self.schedule, ranks, stop)
+        self.test = Evaluation(self._feed("test"), self.schedule, ranks, stop)
         self.prober = Prober(probe, index.canvas, settings.normalise, ranks, stop) if probe else None
-        self.write = partial(write_encoder, pretext, index)
-        self.state = State(pretext, make_optimiser(pretext), ranks.accelerator.scaler)
-        self.monitor = Monitor(folder, ranks, self.schedule, val, probe)
+        self.monitor = Monitor(folder, ranks, self.schedule, self.val.feed, probe)
+        self.monitor.start()
+
+        self.state = PretrainState(self.pretext, make_optimiser(self.pretext), ranks.accelerator.scaler, self.progress)
         if self.state.restore(folder):
-            self.monitor.resumed(self.state.progress)
-        progress = self.state.progress
-        progress.ranks, progress.precision, progress.first_format = ranks.count, ranks.precision, first_format
-        compare_with_plain(pretext, ranks)
-        with self._within_memory():
-            self.stepper = Stepper(pretext, self.state.optimiser, self.schedule, ranks)
+            self.monitor.resumed(self.progress)
+        self.progress.ranks = ranks.count
+        self.progress.precision = ranks.precision
+
+        choose_attention(self.pretext, ranks)
+        with self._explaining_out_of_memory():
+            self.stepper = Stepper(self.pretext, self.state.optimiser, self.schedule, ranks)
         self.saved_at = time.monotonic()
 
-    @contextmanager
-    def _within_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise too_large_a_pass(self.schedule.max_crops(self.ranks.count, self.pretext.group)) from None
-
     def run(self) -> Json:
-        progress = self.state.progress
-        is_finished = is_whole(self.folder / ENCODER_FILE, "encoder")
-        if is_finished and not progress.has_ended(self.settings.epochs, self.settings.patience):
+        """Trains to the end, exports the best encoder, and returns a summary."""
+        progress = self.progress
+        if is_whole(self.folder / ENCODER_FILE, "encoder") and not self._has_ended():
             raise would_overwrite(self.folder)
         if self.ranks.rank == 0:
             remove_partial_files(self.folder)  # half a checkpoint for each kill would fill a disk in time
-        if progress.epoch == progress.step == 0 and not self.state.best:
-            self._read_the_start()
-        while not progress.has_ended(self.settings.epochs, self.settings.patience):
-            self._train_epoch()
-            self._end_epoch()
+
+        if progress.epoch == 0 and progress.step == 0 and not self.state.best:
+            self.score_the_start()
+        while not self._has_ended():
+            self.train_epoch()
+            self.end_epoch()
+
         summary = self._finish()
         if progress.collapsed:
-            raise collapse_error(
-                progress.history[-1], progress.start_rank, progress.best_epoch, bool(self.settings.init)
-            )
+            has_start = bool(self.settings.init)
+            raise collapse_error(progress.history[-1], progress.start_rank, progress.best_epoch, has_start)
         return summary
 
-    def _steps_left(self) -> Iterator[list[Batch]]:
-        """Of this epoch, each as its passes."""
-        progress, schedule = self.state.progress, self.schedule
-        steps = [schedule.passes(step, self.ranks.count, self.pretext.group) for step in range(schedule.steps)]
-        spans = [span for step in steps[progress.step :] for span in step]
-        batches = self.feed.batches(progress.epoch + 1, spans, loaders(self.settings), self.ranks.device)
-        while passes := list(islice(batches, len(steps[0]))):
-            yield passes
-
-    def _train_epoch(self) -> None:
-        progress, ranks, steps = self.state.progress, self.ranks, self.schedule.steps
-        unread = torch.zeros((), dtype=torch.float64, device=ranks.device)
-        with self.monitor.epoch(progress) as timed:
-            for passes in timed(self._steps_left()):
-                due = time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
-                counts = sum(batch.usable for batch in passes), sum(batch.unreadable for batch in passes)
-                crops, unreadable, stopping, saving = ranks.total([*counts, self.stop.requested, due])
-                with self._within_memory():
-                    unread += self.stepper.step(passes, crops, progress.epoch * steps + progress.step)
-                progress.step, progress.crops = progress.step + 1, progress.crops + crops
-                progress.unreadable += round(unreadable)
-                if stopping or saving or progress.step % SYNC_STEPS == 0 or progress.step == steps:
-                    progress.loss += unread.item()
-                    unread.zero_()
-                    if not math.isfinite(progress.loss):
-                        raise diverged(progress)
-                if stopping or saving:
-                    self._save()
-                if stopping:
-                    raise Interrupted
-
-    def _read(self) -> Reading:
-        if self.prober:
-            return self.prober.read(self.write, self.pretext.exported.embed_dim)
-        return Reading(self.val.effective_rank(), np.zeros(0))
-
-    def _read_the_start(self) -> None:
-        progress, reading = self.state.progress, self._read()
-        progress.start_rank, self.state.scores["start"] = reading.rank, reading.scores
-        self._keep_as_best(reading)
+    def score_the_start(self) -> None:
+        """The start is the best encoder until an epoch beats it."""
+        score = self._score_encoder()
+        self.progress.start_rank = score.effective_rank
+        self.state.scores["start"] = score.probe
+        self._keep_as_best(score)
         if self.probe:
-            line = {"epoch": 0, "train_loss": None, "val_loss": None}
-            progress.history.append(line | {"probe": reading.scores[0], "effective_rank": reading.rank})
+            line = {"epoch": 0, "train_loss": None, "val_loss": None, **score.metrics()}
+            self.progress.history.append(line)
         self._save()
         if self.probe:
-            self.monitor.ended(progress)
+            self.monitor.epoch_ended(self.progress)
 
-    def _keep_as_best(self, reading: Reading) -> None:
-        progress = self.state.progress
-        progress.best_epoch, self.state.best = progress.epoch, to_arrays(self.pretext.learnt())
-        self.state.scores["best"] = reading.scores
-        if self.ranks.rank == 0 and (progress.epoch or self.probe):
-            publish_best(self.write, self.folder, progress.epoch)
+    def train_epoch(self) -> None:
+        """Takes the steps that this epoch has left."""
+        progress = self.progress
+        unread_loss = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        with self.monitor.epoch(progress, self._steps_left()) as steps:
+            for passes in steps:
+                # In one exchange, the ranks count the step's crops, and agree on whether to save or stop after it.
+                usable = sum(batch.usable for batch in passes)
+                unreadable = sum(batch.unreadable for batch in passes)
+                is_save_due = time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
+                agreed = self.ranks.sum_each([usable, unreadable, self.stop.requested, is_save_due])
+                crops, all_unreadable, must_stop, must_save = agreed
 
-    def _end_epoch(self) -> None:
-        progress = self.state.progress
+                number = progress.epoch * self.schedule.steps + progress.step
+                with self._explaining_out_of_memory():
+                    unread_loss += self.stepper.step(passes, crops, number)
+                progress.step += 1
+                progress.crops += crops
+                progress.unreadable += round(all_unreadable)
+
+                is_last = progress.step == self.schedule.steps
+                if must_stop or must_save or is_last or progress.step % STEPS_BETWEEN_LOSS_READS == 0:
+                    progress.loss += unread_loss.item()
+                    unread_loss.zero_()
+                    if not math.isfinite(progress.loss):
+                        raise self._diverged()
+                if must_stop or must_save:
+                    self._save()
+                if must_stop:
+                    raise Interrupted
+
+    def end_epoch(self) -> None:
+        """Validates, keeps the encoder if it is the best so far, and saves."""
+        progress = self.progress
         try:
-            line, reading = self._line_for_the_epoch()
+            line = self._validate()
+            score = self._score_encoder()
         except Interrupted:
             self._save()  # with every step of the epoch done, so it resumes at validation
             raise
-        improved = self._improves(line)
+        line |= score.metrics()
+        has_improved = self._has_improved(line)
         progress.history.append(line)
-        if not (self.probe and improved):
-            progress.collapsed = has_collapsed(reading.rank, self._healthy_rank(), progress.start_rank)
+        # An encoder that the probe prefers has not collapsed, whatever its effective rank.
+        if not (self.probe and has_improved):
+            progress.collapsed = has_collapsed(score.effective_rank, self._healthy_rank(), progress.start_rank)
+
         progress.start_next_epoch()
-        if not progress.collapsed and (improved or self._chosen_by() == "nothing"):
-            self._keep_as_best(reading)
+        if not progress.collapsed and (has_improved or self._chosen_by() == "nothing"):
+            self._keep_as_best(score)
         self._save()
-        self.monitor.ended(progress)
+        self.monitor.epoch_ended(progress)
 
-    def _line_for_the_epoch(self) -> tuple[Json, Reading]:
-        progress, (loss, figures) = self.state.progress, self.val.loss()
-        self.monitor.unreadable(progress)
-        if loss is None or not progress.crops:
+    def _feed(self, split: str) -> Feed:
+        return Feed(self.index, split, self.pretext, self.ranks.rank, self.ranks.count, self.progress.first_format)
+
+    def _has_ended(self) -> bool:
+        return self.progress.has_ended(self.settings.epochs, self.settings.patience)
+
+    def _steps_left(self) -> Steps:
+        numbers = range(self.progress.step, self.schedule.steps)
+        steps = [self.schedule.passes(number, self.ranks.count, self.pretext.group_size) for number in numbers]
+        spans = list(chain.from_iterable(steps))
+        batches = self.feed.batches(self.progress.epoch + 1, spans, loader_count(self.settings), self.ranks.device)
+        for passes in steps:
+            yield list(islice(batches, len(passes)))
+
+    def _validate(self) -> Json:
+        """The first part of the epoch's line in metrics.jsonl."""
+        progress = self.progress
+        val_loss, other_metrics = self.val.loss()
+        self._check_unreadable()
+        if val_loss is None or not progress.crops:
             raise WorkError("No crop has enough retina to train or validate on; raise max_black, or check the images.")
-        if not math.isfinite(loss):
-            raise diverged(progress)
-        rate, reading = self.schedule.learning_rate((progress.epoch + 1) * self.schedule.steps - 1), self._read()
-        line = {"epoch": progress.epoch + 1, "train_loss": progress.loss / progress.crops, "val_loss": loss, **figures}
-        line |= {"learning_rate": rate, **self.monitor.speed()}
-        return line | ({"probe": reading.scores[0]} if self.probe else {}) | {"effective_rank": reading.rank}, reading
+        if not math.isfinite(val_loss):
+            raise self._diverged()
+        last_step = (progress.epoch + 1) * self.schedule.steps - 1
+        return {
+            "epoch": progress.epoch + 1,
+            "train_loss": progress.loss / progress.crops,
+            "val_loss": val_loss,
+            **other_metrics,
+            "learning_rate": self.schedule.learning_rate(last_step),
+            **self.monitor.speed(),
+        }
 
-    def _healthy_rank(self) -> float:
-        """The start's. But a new encoder's can fall while it learns, and its loss then shows which epoch was sound."""
-        progress = self.state.progress
-        if not (self.pretext.is_new and self.pretext.loss_ranks_epochs):
-            return progress.start_rank
-        trained = [line for line in progress.history if line["epoch"]]
-        return min(trained, key=lambda line: line["val_loss"]).get("effective_rank", 0)
+    def _check_unreadable(self) -> None:
+        count = self.progress.unreadable
+        text = f"{count:,} of {self.schedule.images:,} training images are damaged, blank or unsupported"
+        if count > max(1, MAX_UNREADABLE_SHARE * self.schedule.images):
+            raise WorkError(f"{text}; unpack the tars, and `uwfmil shard` will say which and why.")
+        if count:
+            self.monitor.say(f"Warning: {text}, and were skipped.")
+
+    def _score_encoder(self) -> EncoderScore:
+        if self.prober:
+            return self.prober.score(partial(write_encoder, self.pretext, self.index), self.pretext.exported.embed_dim)
+        return EncoderScore(self.val.effective_rank(), probe=np.zeros(0))
 
     def _chosen_by(self) -> str:
-        return "probe" if self.probe else "loss" if self.pretext.loss_ranks_epochs else "nothing"
+        """What picks the best epoch. With `nothing`, it is the latest."""
+        if self.probe:
+            return "probe"
+        return "loss" if self.pretext.loss_ranks_epochs else "nothing"
 
-    def _improves(self, line: Json) -> bool:
-        best = self.state.progress.best_line()
+    def _has_improved(self, line: Json) -> bool:
+        best = self.progress.best_line()
         if self.probe:
             return bool(line["probe"] > best["probe"])
         return self.pretext.loss_ranks_epochs and line["val_loss"] < best.get("val_loss", math.inf)
 
+    def _healthy_rank(self) -> float:
+        """The start's effective rank. But a new encoder's falls as it learns, so then it is the lowest loss's."""
+        if not (self.pretext.is_new and self.pretext.loss_ranks_epochs):
+            return self.progress.start_rank
+        trained = [line for line in self.progress.history if line["epoch"] > 0]
+        return min(trained, key=lambda line: line["val_loss"]).get("effective_rank", 0)
+
+    def _keep_as_best(self, score: EncoderScore) -> None:
+        epoch = self.progress.epoch
+        self.progress.best_epoch = epoch
+        self.state.best = to_arrays(self.pretext.trained_state())
+        self.state.scores["best"] = score.probe
+        if self.ranks.rank == 0 and (epoch > 0 or self.probe):
+            write_best(self.pretext, self.index, self.folder, epoch)
+
     def _save(self) -> None:
-        self.state.require_finite()
+        if not self.state.is_finite():
+            raise self._diverged()
         if self.ranks.rank == 0:
             self.state.save(self.folder)
-        self.ranks.meet()
+        self.ranks.barrier()
         self.saved_at = time.monotonic()
 
     def _finish(self) -> Json:
-        progress, best = self.state.progress, self.state.progress.best_line()
-        self.pretext.restore(to_tensors(self.state.best))
+        progress = self.progress
+        best = progress.best_line()
+        self.pretext.load_trained_state(to_tensors(self.state.best))
         summary = {
             "epochs": progress.epoch,
             "best_epoch": progress.best_epoch,
-            **{name: best.get(name) for name in ("val_loss", "val_loss_of_mean")},
+            "val_loss": best.get("val_loss"),
+            "val_loss_of_mean": best.get("val_loss_of_mean"),
             "test_loss": self.test.loss()[0] if progress.best_epoch else None,
             "chosen_by": self._chosen_by(),
             "sweep_settings": sweep_settings(self.settings, self.index),
@@ -223,17 +267,40 @@ class Pretrainer:
         if self.ranks.rank == 0:
             self.monitor.draw(progress)
             if not is_whole(self.folder / ENCODER_FILE, "encoder"):
-                self.write(self.folder / ENCODER_FILE)
-        self.ranks.meet()
+                write_encoder(self.pretext, self.index, self.folder / ENCODER_FILE)
+        self.ranks.barrier()
         self.ranks.accelerator.end_training()
         return summary
 
     def _probe_summary(self, probe: ProbeSet) -> Json:
-        start, best = self.state.scores["start"], self.state.scores["best"]
-        estimate = gain(probe, best, start)
+        start = self.state.scores["start"]
+        best = self.state.scores["best"]
+        gain = gain_over_start(probe, best, start)
         return {
             "metric": probe.target.primary,
             "images": len(probe.paths),
-            **{"start": start[0], "best": best[0], "end": self.state.progress.history[-1]["probe"]},
-            "interval": [None if math.isnan(end) else end for end in (estimate.low, estimate.high)],
+            "start": start[0],
+            "best": best[0],
+            "end": self.progress.history[-1]["probe"],
+            "interval": [None if math.isnan(end) else end for end in (gain.low, gain.high)],
         }
+
+    def _diverged(self) -> WorkError:
+        remedy = "start again with a lower learning_rate"
+        if self.ranks.precision != "fp32":
+            remedy = f"resume with --set precision=fp32, or {remedy}"
+        return WorkError(
+            f"The loss is not finite in epoch {self.progress.epoch + 1}, and the last checkpoint is left as it was; "
+            f"{remedy}."
+        )
+
+    @contextmanager
+    def _explaining_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            crops = self.schedule.max_crops(self.ranks.count, self.pretext.group_size)
+            raise WorkError(
+                f"The GPU ran out of memory on {crops} crops at a time; resume with "
+                f"--set micro_batch={max(1, crops // 2)}, which gathers the same batch over more passes."
+            ) from None

@@ -11,6 +11,7 @@ import torch
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import Interrupted, WorkError
+from uwfmil.core.files import Json
 from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores, resolve_precision
 from uwfmil.core.stop import Stop
@@ -31,80 +32,105 @@ from uwfmil.stats.ridge import fit_ridge
 RESAMPLES = 500
 
 
-class Reading(NamedTuple):
-    rank: float
-    scores: Array  # on the probe's images, and then on each resample of them. Empty with no probe
+class EncoderScore(NamedTuple):
+    """How good an encoder is at one moment of a run."""
 
+    effective_rank: float
+    probe: Array  # [1 + RESAMPLES]: the metric on the probe's images, then on each resample. Empty with no probe
 
-def effective_rank(gram: Array) -> float:
-    """RankMe (Garrido et al., arXiv:2210.02885) of features X, from XᵀX, which ranks can add up."""
-    if not np.isfinite(gram).all():
-        raise WorkError(
-            "The encoder's features are not finite; lower learning_rate, or use a wider precision if there is one."
-        )
-    values = np.sqrt(np.maximum(np.linalg.eigvalsh(gram), 0))
-    shares = values[values > 0] / max(values.sum(), 1e-300)
-    return float(np.exp(-(shares * np.log(shares)).sum()))
-
-
-def ridge_scores(images: ProbeSet, vectors: Array) -> Array:
-    """The target's primary metric, with each group of images predicted by a ridge head that did not train on it."""
-    target, labels = images.target, np.array(images.labels)
-    solver = RidgeRegression()
-    loss = solver.loss(target)
-    ridge = fit_ridge(lambda rows: vectors[rows], loss.wanted(labels), np.array(images.groups), max_rows=len(labels))
-    scored = target.decide(ridge.held_out, labels, loss, solver.calibrates(target, asked=False)).scored(
-        ridge.held_out, labels
-    )
-    return _resampler(images).scores(target.scores, Tested(ridge.rows, scored))[target.primary]
-
-
-def gain(images: ProbeSet, scores: Array, start: Array) -> Estimate:
-    return _resampler(images).difference(scores - start)
-
-
-def _resampler(images: ProbeSet) -> Resampler:
-    return Resampler(np.array(images.groups), np.arange(len(images.groups)), RESAMPLES)
+    def metrics(self) -> Json:
+        """Its part of a line of metrics.jsonl."""
+        probe = {"probe": self.probe[0]} if len(self.probe) else {}
+        return probe | {"effective_rank": self.effective_rank}
 
 
 class Prober:
+    """One rank's share of the probe's images, which it encodes after each epoch."""
+
     def __init__(self, images: ProbeSet, canvas: Images, normalise: str, ranks: Ranks, stop: Stop) -> None:
-        self.images, self.canvas, self.normalise, self.ranks, self.stop = images, canvas, normalise, ranks, stop
+        self.images = images
+        self.canvas = canvas
+        self.normalise = normalise
+        self.ranks = ranks
+        self.stop = stop
         self.rows = range(ranks.rank, len(images.paths), ranks.count)
 
-    @cached_property
-    def canvases(self) -> list[Array]:
-        def load(row: int) -> Array:
-            try:
-                if content_hash(Path(self.images.paths[row])) != self.images.hashes[row]:
-                    raise WorkError("An image of the probe has changed since the run was planned; put it back.")
-                return load_canvas(Path(self.images.paths[row]), self.canvas).pixels
-            except OSError as error:
-                raise unreadable_source(error) from None
-
-        return list(map_ahead(load, self.rows, cores()))
-
-    def read(self, write_encoder: Callable[[Path], None], width: int) -> Reading:
+    def score(self, write_encoder: Callable[[Path], None], width: int) -> EncoderScore:
         """It scores the file that would be exported, through the code that a sweep runs."""
-        with tempfile.TemporaryDirectory() as scratch:
-            write_encoder(path := Path(scratch, ENCODER_FILE))
-            weights = Weights(name="The encoder in training", library=PretrainedSource.library, path=str(path))
-            device = self.ranks.device
-            encoder = Encoder(weights, device, resolve_precision("auto", device), self.normalise)
+        encoder = self._load_exported(write_encoder)
+        # Each rank fills its own rows, so a sum over the ranks gathers them.
         vectors = torch.zeros(len(self.images.paths), 2 * width, dtype=torch.float64)
         gram = torch.zeros(width, width, dtype=torch.float64)
         bags = encode_bags(encoder, (cut(pixels, Tiles()) for pixels in self.canvases))
         for row, (features, layout) in zip(self.rows, bags, strict=True):
             if self.stop.requested:
                 break
-            tiles = features[encoder.pooling].double()
+            tiles = features[encoder.pooling].double()  # [tiles, width]
             vectors[row] = torch.cat([tiles.mean(dim=0), tiles.amax(dim=0)])
             retina = tiles[torch.from_numpy(layout.black < 1)]  # the frame's tiles are all alike under any encoder
             gram += retina.T @ retina
-        if self.ranks.total([self.stop.requested])[0]:
+        if self.ranks.on_any_rank(self.stop.requested):
             raise Interrupted
-        rank = effective_rank(self.ranks.summed(gram).numpy())
-        # Every rank must come to the same verdict, so the first one's arithmetic stands.
-        scores = ridge_scores(self.images, self.ranks.summed(vectors).numpy())
-        rank, *agreed = self.ranks.first([rank, *scores])
-        return Reading(rank, np.array(agreed))
+
+        rank_of_features = effective_rank(self.ranks.sum_tensor(gram).numpy())
+        scores = ridge_scores(self.images, self.ranks.sum_tensor(vectors).numpy())
+        agreed = self.ranks.from_first_rank([rank_of_features, *scores])
+        return EncoderScore(agreed[0], np.array(agreed[1:]))
+
+    def _load_exported(self, write_encoder: Callable[[Path], None]) -> Encoder:
+        device = self.ranks.device
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, ENCODER_FILE)
+            write_encoder(path)
+            weights = Weights(name="The encoder in training", library=PretrainedSource.library, path=str(path))
+            return Encoder(weights, device, resolve_precision("auto", device), self.normalise)
+
+    @cached_property
+    def canvases(self) -> list[Array]:
+        """Decoded once, and kept for the whole run."""
+        return list(map_ahead(self._load_canvas, self.rows, cores()))
+
+    def _load_canvas(self, row: int) -> Array:
+        path = Path(self.images.paths[row])
+        try:
+            if content_hash(path) != self.images.hashes[row]:
+                raise WorkError("An image of the probe has changed since the run was planned; put it back.")
+            return load_canvas(path, self.canvas).pixels
+        except OSError as error:
+            raise unreadable_source(error) from None
+
+
+def effective_rank(gram: Array) -> float:
+    """RankMe (Garrido et al., arXiv:2210.02885) of features X. It takes XᵀX, which the ranks can add up."""
+    if not np.isfinite(gram).all():
+        raise WorkError(
+            "The encoder's features are not finite; lower learning_rate, or use a wider precision if there is one."
+        )
+    singular_values = np.sqrt(np.maximum(np.linalg.eigvalsh(gram), 0))
+    shares = singular_values[singular_values > 0] / max(singular_values.sum(), 1e-300)
+    entropy = -(shares * np.log(shares)).sum()
+    return float(np.exp(entropy))
+
+
+def ridge_scores(images: ProbeSet, vectors: Array) -> Array:
+    """The target's primary metric from [images, features], and then on each resample.
+
+    Each group of images is predicted by a ridge head that did not train on it.
+    """
+    target = images.target
+    labels = np.array(images.labels)
+    solver = RidgeRegression()
+    loss = solver.loss(target)
+    ridge = fit_ridge(lambda rows: vectors[rows], loss.wanted(labels), np.array(images.groups), max_rows=len(labels))
+    decision = target.decide(ridge.held_out, labels, loss, solver.calibrates(target, asked=False))
+    scored = decision.scored(ridge.held_out, labels)
+    return _resampler(images).scores(target.scores, Tested(ridge.rows, scored))[target.primary]
+
+
+def gain_over_start(images: ProbeSet, scores: Array, start: Array) -> Estimate:
+    """Both were scored on the same resamples, so the interval is a paired one."""
+    return _resampler(images).difference(scores - start)
+
+
+def _resampler(images: ProbeSet) -> Resampler:
+    return Resampler(np.array(images.groups), np.arange(len(images.groups)), RESAMPLES)

@@ -1,1 +1,1 @@
-"""`uwfmil pretrain`: one task of several ranks."""
+"""`uwfmil pretrain`. plan.py checks the request, and starts the one task of step.py on one or more ranks."""

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from uwfmil.cohort.audit import join_repeats
 from uwfmil.cohort.cohort import Cohort, read_any_listing, read_cohort
 from uwfmil.cohort.example import Example
 from uwfmil.cohort.settings import Dataset
@@ -20,54 +21,66 @@ from uwfmil.pretrain.probe.images import Probed, ProbeSet
 from uwfmil.workflows.sweep.definition import load_study
 
 TASKS = ("binary", "graded", "multiclass")
-FEWEST_GROUPS = 2  # of a class: with one, leaving it out leaves nothing of that class to learn from
+MIN_GROUPS = 2  # of a class: with one, holding it out leaves nothing of that class to learn from
 
 
-def choose_probe(spec: Dataset, most: int, canvas: Images) -> tuple[ProbeSet, Probed]:
-    """A test image's file need not even be there."""
-    cohort = _first_target(read_cohort(_resolved(spec), strict=False))
-    examples = _at_most(_outside_the_test_split(cohort), most)
-    manifest = Manifest.of(
-        map_ahead(lambda example: inspect_image(example.image.path, canvas), examples, min(8, cores()))
-    )
+def choose_probe(spec: Dataset, max_images: int, canvas: Images) -> tuple[ProbeSet, Probed]:
+    """No image of a given test split is read, and its file need not even be there."""
+    cohort = _first_target(read_cohort(_resolve(spec), strict=False))
+    examples = _sample(_outside_the_test_split(cohort), max_images)
+    inspected = map_ahead(lambda example: inspect_image(example.image.path, canvas), examples, min(8, cores()))
+    manifest = Manifest.of(inspected)
     reasons = [facts["rejected"] for facts in manifest.facts if "rejected" in facts]
-    if fault := too_many_rejected(reasons, len(examples), cohort.spec.max_rejected):
-        raise InputError(f"The probe: {fault}")
+    problem = too_many_rejected(reasons, len(examples), cohort.spec.max_rejected)
+    if problem:
+        raise InputError(f"The probe: {problem}")
+
     usable = [row for row, facts in enumerate(manifest.facts) if "rejected" not in facts]
-    examples, signatures = [examples[row] for row in usable], manifest.signatures[usable]
-    hashes, patients = [manifest.facts[row]["sha256"] for row in usable], [s.patient.casefold() for s in examples]
+    examples = [examples[row] for row in usable]
+    probed = Probed(
+        hashes=[manifest.facts[row]["sha256"] for row in usable],
+        patients=[example.patient.casefold() for example in examples],
+        signatures=manifest.signatures[usable],
+    )
     probe = ProbeSet(
         task=cohort.task,
         classes=cohort.classes,
         paths=[example.image.path for example in examples],
-        hashes=hashes,
+        hashes=probed.hashes,
         labels=[example.label for example in examples],
-        groups=components(len(examples), [*equal_pairs(patients), *similar_pairs(signatures)]) if examples else [],
+        groups=_groups(probed),
     )
     _require_scorable(probe)
+
     say(f"The probe: {counted(len(examples), 'image')}, {probe.target.describe(probe.labels)}.")
-    if left_out := by_reason([*(reason for _, reason in cohort.left_out), *reasons]):
+    left_out = by_reason([*(reason for _, reason in cohort.left_out), *reasons])
+    if left_out:
         say(f"  Left out: {left_out}.")
-    return probe, Probed(hashes, patients, signatures)
+    return probe, probed
 
 
-def _resolved(spec: Dataset) -> Dataset:
-    """With absolute paths. A study file stands for the first of its data sets."""
-    source, flags = spec.source or "", spec.model_dump(exclude_defaults=True)
+def _resolve(spec: Dataset) -> Dataset:
+    """With absolute paths. A study file means the first of its data sets."""
+    source = spec.source or ""
+    flags = spec.model_dump(exclude_defaults=True)
     if not source.lower().endswith(".toml"):
-        return next(iter(load_study(None, flags, {})[0].datasets.values()))
-    flags.pop("source")
-    name, found = next(item for item in load_study(Path(source), flags, {})[0].datasets.items() if item[1].source)
+        study, _ = load_study(None, flags, {})
+        return next(iter(study.datasets.values()))
+    del flags["source"]
+    study, _ = load_study(Path(source), flags, {})
+    name = next(name for name, dataset in study.datasets.items() if dataset.source)
     say(f"The probe is the data set {name} of {source}.")
-    return found
+    return study.datasets[name]
 
 
 def _first_target(whole: Cohort) -> Cohort:
+    """The labelled examples of the first target that a probe can score."""
     for name, cohort in whole.by_target.items():
-        if cohort.task in TASKS:
-            if name:
-                say(f"The probe's target is {name}.")
-            return replace(cohort, examples=[cohort.examples[row] for row in cohort.labelled()])
+        if cohort.task not in TASKS:
+            continue
+        if name:
+            say(f"The probe's target is {name}.")
+        return replace(cohort, examples=[cohort.examples[row] for row in cohort.labelled()])
     raise InputError(f"The probe scores classes or grades, and this is a {cohort.task} task; give it other labels.")
 
 
@@ -75,26 +88,48 @@ def _outside_the_test_split(cohort: Cohort) -> list[Example]:
     # From the listing, which still has the rows whose files are missing or whose labels were dropped.
     listing = read_any_listing(cohort.spec, labelled=True)
     tested = [entry for entry in listing.entries if entry.split == "test"]
-    paths, patients = {listing.path(e) for e in tested if e.file}, {e.patient.casefold() for e in tested} - {""}
     if tested:
         say(f"The probe leaves out the {counted(len(tested), 'image')} of the test split, and their patients.")
-    return [s for s in cohort.examples if s.image.path not in paths and s.patient.casefold() not in patients]
+    test_paths = {listing.path(entry) for entry in tested if entry.file}
+    test_patients = {entry.patient.casefold() for entry in tested if entry.patient}
+    return [
+        example
+        for example in cohort.examples
+        if example.image.path not in test_paths and example.patient.casefold() not in test_patients
+    ]
 
 
-def _at_most(examples: list[Example], most: int) -> list[Example]:
+def _sample(examples: list[Example], max_images: int) -> list[Example]:
     """About so many, as whole patients and with the classes in proportion."""
-    if len(examples) <= most:
+    if len(examples) <= max_images:
         return examples
-    groups = members(components(len(examples), equal_pairs([example.patient.casefold() for example in examples])))
-    named = [(examples[group[0]].order, [examples[row].label for row in group]) for group in groups]
-    parts = stratified_parts(named, [most / len(examples), 1 - most / len(examples)], "probe", min_classes=2)
-    return [examples[row] for group, part in zip(groups, parts, strict=True) if part == 0 for row in group]
+    same_patient = equal_pairs([example.patient.casefold() for example in examples])
+    patients = members(components(len(examples), same_patient))  # the rows of each
+    names_and_labels = []
+    for rows in patients:
+        names_and_labels.append((examples[rows[0]].order, [examples[row].label for row in rows]))
+    share = max_images / len(examples)
+    parts = stratified_parts(names_and_labels, [share, 1 - share], "probe", min_classes=2)
+
+    sample = []
+    for rows, part in zip(patients, parts, strict=True):
+        if part == 0:
+            sample += [examples[row] for row in rows]
+    return sample
+
+
+def _groups(images: Probed) -> list[int]:
+    """A number for each image, shared by a patient's images and by an eye's repeats."""
+    if not images.hashes:
+        return []
+    patients = components(len(images.hashes), equal_pairs(images.patients))
+    return join_repeats(patients, list(similar_pairs(images.signatures)))
 
 
 def _require_scorable(probe: ProbeSet) -> None:
-    groups = Counter(label for label, _ in set(zip(probe.labels, probe.groups, strict=True)))
-    if sum(count >= FEWEST_GROUPS for count in groups.values()) < 2:
+    groups_by_class = Counter(label for label, _ in set(zip(probe.labels, probe.groups, strict=True)))
+    if sum(count >= MIN_GROUPS for count in groups_by_class.values()) < 2:
         raise InputError(
-            f"The probe needs two classes with {FEWEST_GROUPS} or more patients each, outside any test split; "
+            f"The probe needs two classes with {MIN_GROUPS} or more patients each, outside any test split; "
             "give it more images."
         )

@@ -1,1 +1,1 @@
-"""`uwfmil shard`: scan, select, pack, index."""
+"""`uwfmil shard`. plan.py lists the images, and steps.py scans, selects, packs and indexes them."""

@@ -1,69 +1,97 @@
-"""The steps that make a shard set."""
+"""The steps that make a shard set: scan, select, pack and index. Only the last one replaces a file of the old set."""
 
-import re
-from dataclasses import asdict
+import shutil
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
-from pydantic import model_validator
 
-from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Context, Needs, Outcome, Step
-from uwfmil.core.arrays import read_arrays, write_arrays
+from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.errors import WorkError
-from uwfmil.core.files import Json, read_json, remove_partial_files, write_json
+from uwfmil.core.files import Json, read_json, write_json
 from uwfmil.core.iterables import map_ahead
-from uwfmil.core.keys import key_of
+from uwfmil.core.keys import hash_file, key_of, size_and_time, stamp_of
 from uwfmil.core.machine import cores
+from uwfmil.core.messages import counted
 from uwfmil.core.spreadsheet import write_csv
+from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
 from uwfmil.features.prepare import Inspected, Manifest, inspect_image
 from uwfmil.imaging.pixels import content_hash, unreadable_source
-from uwfmil.imaging.reasons import Reason, Why, by_reason, too_many_rejected
+from uwfmil.imaging.reasons import by_reason, too_many_rejected
 from uwfmil.imaging.repeats import SIGNATURE
-from uwfmil.migrations.pretraining import step_inputs
-from uwfmil.shards.index import INDEX, Index, Shard
-from uwfmil.shards.layout import Original
-from uwfmil.shards.pack import pack_shard
+from uwfmil.shards import PRIVATE
+from uwfmil.shards.index import INDEX, STATE_FOLDER, Index, Shard
+from uwfmil.shards.layout import SourceFile
+from uwfmil.shards.pack import PackedShard, pack_shard
+from uwfmil.shards.publish import ShardSetFolder
 from uwfmil.shards.settings import Sharding
 from uwfmil.shards.sources import LEFT_OUT, SIGNATURES, SOURCE_MAP
+from uwfmil.workflows.shard.origin import ORIGIN_FILE, Origin
+from uwfmil.workflows.shard.selection import blame_copies_of_bad_files, leaked_images, lost_images, reasons_to_leave_out
+
+LEFT_OUT_COLUMNS = ("image", "reason")
+SOURCE_MAP_COLUMNS = ("key", "shard", "image", "patient", "sha256")
 
 
-class ShardStep(Step):
-    inputs: str  # the key of the file that lists the images
-    settings: Sharding
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrated(cls, inputs: Json) -> Json:
-        return step_inputs(inputs)
-
-    def set_key(self) -> str:
-        return key_of(REVISIONS["shard"], REVISIONS["prepare"], self.inputs, self.settings.identity())
-
-    def folder(self, context: Context) -> "ShardFolder":
-        # Every plan writes the same file names.
-        if self.key() not in context.ledger.current()[0].by_key:
-            raise WorkError("These shards have been submitted again with other images or settings.")
-        return ShardFolder(context.ledger, self.inputs, self.set_key())
+def inputs_file(state: Path, key: str) -> Path:
+    """The planner's list of the images, and of the shard that each goes into."""
+    return state / "inputs" / f"{key}.json"
 
 
-class ShardFolder(NamedTuple):
-    ledger: Ledger
-    inputs: str
+@dataclass(frozen=True)
+class ShardPaths:
+    """Where the steps of one plan keep their files."""
+
+    state: Path  # OUT/private/state
     set_key: str
 
     @property
-    def private(self) -> Path:
-        return self.ledger.folder.parent
+    def out(self) -> Path:
+        return self.state.parent.parent
 
     @property
-    def inputs_file(self) -> Path:
-        return self.ledger.folder / "inputs" / f"{self.inputs}.json"
+    def work(self) -> Path:
+        return self.state / "work" / self.set_key
 
-    def scratch(self, name: str, suffix: str = "safetensors") -> Path:
-        return self.ledger.folder / "work" / self.set_key / f"{name}.{suffix}"
+    def arrays(self, name: str) -> Path:
+        return self.work / f"{name}.safetensors"
+
+    def selection(self, tar: str) -> Path:
+        return self.work / f"{tar}.json"
+
+    def draft_tar(self, tar: str) -> Path:
+        """Under a suffix that no reader of shards picks up."""
+        return (self.work / tar).with_suffix(".draft")
+
+    def pack_record(self, content_key: str) -> Path:
+        """What packing certain images gave. It outlives the plan, since copying a project changes every task's key."""
+        return self.state / "packed" / f"{content_key}.safetensors"
+
+
+class ShardStep(Step):
+    """What the four steps have in common."""
+
+    inputs: str  # the key of `inputs_file`
+    settings: Sharding
+
+    def recipe_key(self) -> str:
+        """All that decides a shard's bytes, apart from its images."""
+        return key_of(REVISIONS["shard"], REVISIONS["prepare"], self.settings.identity())
+
+    def set_key(self) -> str:
+        return key_of(self.recipe_key(), self.inputs)
+
+    def paths(self, context: Context) -> ShardPaths:
+        # Every plan writes the same file names, so only the latest may go on.
+        if self.key() not in context.ledger.current()[0].by_key:
+            raise WorkError("These shards have been submitted again with other images or settings.")
+        return ShardPaths(context.ledger.folder, self.set_key())
+
+    def read_inputs(self, context: Context) -> Json:
+        return read_json(inputs_file(context.ledger.folder, self.inputs))
 
 
 class ScanStep(ShardStep):
@@ -83,27 +111,27 @@ class ScanStep(ShardStep):
         return key_of(self.set_key(), self.kind, self.start)
 
     def run(self, context: Context) -> Outcome:
-        def hashed(row: list[str]) -> str:
+        def hash_source(row: list[str]) -> str:
             context.stop.check()
-            try:
-                return content_hash(Path(Original(*row).path))
-            except OSError as error:
-                raise unreadable_source(error) from None
+            return _hash_image(SourceFile(*row).path)
 
-        def inspected(row: list[str]) -> Inspected:
+        def inspect_excluded(row: list[str]) -> Inspected:
             context.stop.check()
-            return inspect_image(row[0], self.settings.canvas())
+            path, _stamp = row
+            return inspect_image(path, self.settings.canvas())
 
-        folder = self.folder(context)
-        rows = read_json(folder.inputs_file)[self.kind][self.start : self.start + self.size]
+        output = self.paths(context).arrays(self.key())
+        rows = self.read_inputs(context)[self.kind][self.start : self.start + self.size]
         if self.kind == "sources":
-            write_arrays(folder.scratch(self.key()), {}, {"hashes": list(map_ahead(hashed, rows, cores()))})
+            write_arrays(output, {}, {"hashes": list(map_ahead(hash_source, rows, cores()))})
         else:
-            Manifest.of(map_ahead(inspected, rows, cores())).write(folder.scratch(self.key()))
-        return Outcome([folder.scratch(self.key())])
+            Manifest.of(map_ahead(inspect_excluded, rows, cores())).write(output)
+        return Outcome([output])
 
 
 class SelectStep(ShardStep):
+    """Lists each shard's sources, and marks the duplicates and those that --exclude names."""
+
     stage = "select"
     default_needs = Needs(memory_gb=4)
 
@@ -111,26 +139,37 @@ class SelectStep(ShardStep):
         return key_of(self.set_key(), "select")
 
     def run(self, context: Context) -> Outcome:
-        folder = self.folder(context)
-        inputs = read_json(folder.inputs_file)
-        scans = [(scan.kind, folder.scratch(task.key)) for task, scan in context.plan.steps(ScanStep)]
-        hashes = [sha256 for kind, path in scans if kind == "sources" for sha256 in read_arrays(path)[1]["hashes"]]
-        excluded = Manifest.read([path for kind, path in scans if kind != "sources"])
-        sources, files = [Original(*row) for row in inputs["sources"]], {fact["sha256"] for fact in excluded.facts}
-        reasons = _reasons(sources, hashes, files, set(inputs["excluded_patients"]))
-        write_arrays(folder.scratch("excluded"), {"signatures": excluded.signatures}, {})
-        for name, rows in inputs["shards"].items():
-            listing = [{**sources[row]._asdict(), "sha256": hashes[row], "reason": reasons[row]} for row in rows]
-            write_json(folder.scratch(name, "json"), {"sources": listing})
-        return Outcome([folder.scratch("excluded"), *(folder.scratch(name, "json") for name in inputs["shards"])])
+        paths = self.paths(context)
+        inputs = self.read_inputs(context)
+        hashes = []
+        excluded_scans = []
+        for task, scan in context.plan.steps(ScanStep):
+            if scan.kind == "sources":
+                hashes += read_arrays(paths.arrays(task.key))[1]["hashes"]
+            else:
+                excluded_scans.append(paths.arrays(task.key))
+        excluded = Manifest.read(excluded_scans)
+        excluded_hashes = {facts["sha256"] for facts in excluded.facts}
+
+        sources = [SourceFile(*row) for row in inputs["sources"]]
+        reasons = reasons_to_leave_out(sources, hashes, excluded_hashes, set(inputs["excluded_patients"]))
+
+        about = {"key": key_of(sorted(excluded_hashes))}
+        write_arrays(paths.arrays("excluded"), {"signatures": excluded.signatures}, about)
+        for tar, rows in inputs["shards"].items():
+            selection = [{**sources[row]._asdict(), "sha256": hashes[row], "reason": reasons[row]} for row in rows]
+            write_json(paths.selection(tar), {"sources": selection})
+        return Outcome([paths.arrays("excluded"), *map(paths.selection, inputs["shards"])])
 
 
 class PackStep(ShardStep):
+    """Writes one tar, unless the one in place was made from the same content."""
+
     stage = "pack"
     default_needs = Needs("process", cpus=4, memory_gb=4)
 
     tar: str
-    first_format: bool = False  # it mends a set that was made in that format
+    pillow_png: bool = False
 
     def name(self) -> str:
         return f"pack/{self.tar}"
@@ -139,73 +178,189 @@ class PackStep(ShardStep):
         return key_of(self.set_key(), self.tar)
 
     def run(self, context: Context) -> Outcome:
-        folder = self.folder(context)
-        listing, path = read_json(folder.scratch(self.tar, "json"))["sources"], folder.private.parent / self.tar
-        wanted = [source for source in listing if not source["reason"]]
-        excluded = read_arrays(folder.scratch("excluded"))[0]["signatures"]
-        files = [source["path"] for source in wanted]
-        packed = pack_shard(path, files, self.settings, excluded, context.stop, self.first_format)
+        paths = self.paths(context)
+        sources = read_json(paths.selection(self.tar))["sources"]
+        wanted = [source for source in sources if not source["reason"]]
+        excluded, about_excluded = read_arrays(paths.arrays("excluded"))
+        hashes = [source["sha256"] for source in wanted]
+        content_key = key_of(self.recipe_key(), self.pillow_png, self.tar, hashes, about_excluded["key"])
+
+        path = paths.out / self.tar
+        packed = _read_pack_record(paths.pack_record(content_key))
+        if not (packed and _holds(path, packed.shard)):
+            path, packed = self._pack(paths, wanted, excluded["signatures"], context.stop)
+            _write_pack_record(paths.pack_record(content_key), packed)
+
         for source, key, reason in zip(wanted, packed.keys, packed.reasons, strict=True):
             source |= {"key": key, "reason": reason, "shard": self.tar}
-        about = {"shard": asdict(packed.shard), "sources": listing}
-        write_arrays(folder.scratch(self.key()), {"signatures": packed.signatures}, about)
-        return Outcome([folder.scratch(self.key())], [path])
+        shard = replace(packed.shard, stamp=size_and_time(path))
+        about = {"shard": asdict(shard), "sources": sources, "content_key": content_key}
+        write_arrays(paths.arrays(self.key()), {"signatures": packed.signatures}, about)
+        return Outcome([paths.arrays(self.key())], [path])
+
+    def _pack(self, paths: ShardPaths, wanted: list[Json], excluded: Array, stop: Stop) -> tuple[Path, PackedShard]:
+        """Also returns where the tar lies: it stays a draft if there is an old set to keep."""
+        draft = paths.draft_tar(self.tar)
+        final = paths.out / self.tar
+        files = [source["path"] for source in wanted]
+        packed = pack_shard(draft, files, self.settings, excluded, stop, self.pillow_png)
+        _require_unchanged(wanted)
+        if _holds(final, packed.shard):
+            draft.unlink(missing_ok=True)
+            return final, packed
+        if final.exists() or (paths.out / INDEX).exists():
+            return draft, packed
+        return draft.replace(final), packed
 
 
 class IndexStep(ShardStep):
+    """Checks the new set as a whole, and only then puts it in the place of the old one."""
+
     stage = "index"
     default_needs = Needs(memory_gb=4)
+
+    origin: Origin | None = None  # only a plan of an earlier release has none
+    overwrite: bool = False
 
     def key(self) -> str:
         return key_of(self.set_key(), "index", self.settings.max_rejected)
 
     def run(self, context: Context) -> Outcome:
-        folder, tasks = self.folder(context), context.plan.groups[PackStep.stage]
-        if not all(map(context.ledger.is_intact, tasks)):
-            raise WorkError("A shard is missing, or has changed since it was packed; run the command again.")
-        packs, private = [read_arrays(folder.scratch(task.key)) for task in tasks], folder.private
-        sources = [{**source, "image": source["name"]} for _, about in packs for source in about["sources"]]
-        sources += [{"image": image, "reason": reason} for image, reason in read_json(folder.inputs_file)["missing"]]
-        stored, left_out = [s for s in sources if not s["reason"]], [s for s in sources if s["reason"]]
-        write_csv(private / LEFT_OUT, ("image", "reason"), left_out)
-        reasons = [source["reason"] for source in left_out]
-        if fault := too_many_rejected(reasons, len(sources), self.settings.max_rejected):
-            raise WorkError(f"{fault} They are listed in {private / LEFT_OUT}.")
-        if not stored:
-            raise WorkError(f"Every image was left out ({by_reason(reasons)}); check --exclude.")
-        write_csv(private / SOURCE_MAP, ("key", "shard", "image", "patient", "sha256"), stored)
+        paths = self.paths(context)
+        folder = ShardSetFolder(paths.out)
+        folder.finish_publishing()  # of an attempt that was killed
+
+        packs = [read_arrays(paths.arrays(task.key)) for task in context.plan.groups[PackStep.stage]]
+        shards = [Shard(**about["shard"]) for _, about in packs]
+        drafts = _draft_tars(paths, shards)
+        rows = self._rows(context, [about for _, about in packs])
+        self._check(paths, rows)
+
         signatures = np.concatenate([arrays["signatures"] for arrays, _ in packs]).reshape(-1, SIGNATURE)
-        write_arrays(private / SIGNATURES, {"signatures": signatures}, {})
-        shards, out = [Shard(**about["shard"]) for _, about in packs], private.parent
-        _remove_strays(out, {shard.name for shard in shards})
-        found = {"by_patient": any(source["patient"] for source in stored), "left_out": by_reason(reasons)}
-        Index(out, shards, self.settings.model_dump() | found).write()
-        tars = [out / shard.name for shard in shards]
-        return Outcome(published=[*tars, out / INDEX, private / SOURCE_MAP, private / SIGNATURES])
+        drafts |= self._draft_records(paths.work, shards, rows, signatures)
+        tars = [shard.name for shard in shards]
+        folder.publish(drafts, tars)
+        _remove_earlier_work(paths, {about["content_key"] for _, about in packs})
+
+        names = [*tars, INDEX, f"{PRIVATE}/{SOURCE_MAP}", f"{PRIVATE}/{SIGNATURES}"]
+        return Outcome(published=[paths.out / name for name in names])
+
+    def _rows(self, context: Context, packs: list[Json]) -> list[Json]:
+        """One for each image that was listed. Its `reason` is empty if it is stored."""
+        rows = []
+        for pack in packs:
+            rows += [{**source, "image": source["name"]} for source in pack["sources"]]
+        for image, reason in self.read_inputs(context)["missing"]:
+            rows.append({"image": image, "reason": reason, "sha256": ""})
+        blame_copies_of_bad_files(rows)
+        return rows
+
+    def _check(self, paths: ShardPaths, rows: list[Json]) -> None:
+        private = paths.out / PRIVATE
+        has_old_set = (private / SOURCE_MAP).is_file()
+
+        def refusal(problem: str, culprits: list[Json]) -> WorkError:
+            listing = paths.state / "refused.csv" if has_old_set else private / LEFT_OUT
+            write_csv(listing, LEFT_OUT_COLUMNS, culprits)
+            kept = " The shards that were there are kept." if has_old_set else ""
+            return WorkError(f"{problem} They are listed in {listing}.{kept}")
+
+        left_out = [row for row in rows if row["reason"]]
+        reasons = [row["reason"] for row in left_out]
+        problem = too_many_rejected(reasons, len(rows), self.settings.max_rejected)
+        if problem:
+            raise refusal(problem, left_out)
+        if len(left_out) == len(rows):
+            raise refusal(f"Every image was left out ({by_reason(reasons)}); check --exclude.", left_out)
+        if self.overwrite or not has_old_set:
+            return
+
+        lost = lost_images(private, rows)
+        if lost:
+            raise refusal(
+                f"The new shards would lose {counted(len(lost), 'image')} whose files are now missing or damaged; "
+                "restore the files, or pass --overwrite to go on without them.",
+                lost,
+            )
+        leaked = leaked_images(private, rows)
+        if leaked:
+            raise refusal(
+                f"The new shards would gain {counted(len(leaked), 'image')} that --exclude used to keep out; "
+                "restore the excluded cohort's files, or pass --overwrite to let them in.",
+                leaked,
+            )
+
+    def _draft_records(self, work: Path, shards: list[Shard], rows: list[Json], signatures: Array) -> dict[str, Path]:
+        """Writes the index and the private records into `work`. Returns them by their names in the set."""
+        stored = [row for row in rows if not row["reason"]]
+        left_out = [row for row in rows if row["reason"]]
+        write_csv(work / SOURCE_MAP, SOURCE_MAP_COLUMNS, stored)
+        write_csv(work / LEFT_OUT, LEFT_OUT_COLUMNS, left_out)
+        write_arrays(work / SIGNATURES, {"signatures": signatures}, {})
+        drafts = {f"{PRIVATE}/{name}": work / name for name in (SOURCE_MAP, LEFT_OUT, SIGNATURES)}
+
+        assert self.origin
+        self.origin.write(work / ORIGIN_FILE)
+        drafts[f"{STATE_FOLDER}/{ORIGIN_FILE}"] = work / ORIGIN_FILE
+
+        about = self.settings.model_dump()
+        about["by_patient"] = any(row["patient"] for row in stored)
+        about["left_out"] = by_reason(row["reason"] for row in left_out)
+        Index(work, shards, about).write()
+        drafts[INDEX] = work / INDEX
+        return drafts
 
 
-def _remove_strays(out: Path, names: set[str]) -> None:
-    """Shards of an earlier, larger set would be read by anyone who lists the folder."""
-    remove_partial_files(out)
-    for path in out.glob("*.tar"):
-        if path.name not in names and re.fullmatch(r"(train|val|test)-\d{6}\.tar", path.name):
-            path.unlink()
+def _hash_image(path: str) -> str:
+    try:
+        return content_hash(Path(path))
+    except OSError as error:
+        raise unreadable_source(error) from None
 
 
-def _reasons(sources: list[Original], hashes: list[str], files: set[str], patients: set[str]) -> list[str]:
-    """Why each source stays out, or empty. A file that an excluded patient has is excluded under any name."""
-    pairs = list(zip(sources, hashes, strict=True))
-    theirs = {sha256 for source, sha256 in pairs if source.patient.casefold() in patients}
-    # An excluded image names its patient here, even where the cohort's table does not.
-    patients = patients | {source.patient.casefold() for source, sha256 in pairs if sha256 in files and source.patient}
-    seen: set[str] = set()
-    reasons = []
-    for source, sha256 in pairs:
-        if sha256 in files:
-            reasons.append(str(Reason(Why.EXCLUDED, "an image of a labelled cohort")))
-        elif sha256 in theirs or source.patient.casefold() in patients:
-            reasons.append(str(Reason(Why.EXCLUDED, "a patient of a labelled cohort")))
-        else:
-            reasons.append(str(Reason(Why.DUPLICATE, "the same bytes as another file")) if sha256 in seen else "")
-            seen.add(sha256)
-    return reasons
+def _require_unchanged(sources: list[Json]) -> None:
+    """A file that changed after it was hashed would be recorded under the hash of other bytes."""
+    for source in sources:
+        if stamp_of(source["path"]) != source["stamp"] and _hash_image(source["path"]) != source["sha256"]:
+            raise WorkError("An image changed while it was being packed; run the command again once copying has ended.")
+
+
+def _holds(path: Path, shard: Shard) -> bool:
+    return path.is_file() and path.stat().st_size == shard.bytes and hash_file(path) == shard.sha256
+
+
+def _write_pack_record(path: Path, packed: PackedShard) -> None:
+    about = {"shard": asdict(packed.shard), "keys": packed.keys, "reasons": packed.reasons}
+    write_arrays(path, {"signatures": packed.signatures}, about)
+
+
+def _read_pack_record(path: Path) -> PackedShard | None:
+    if not is_whole(path):
+        return None
+    arrays, about = read_arrays(path)
+    return PackedShard(Shard(**about["shard"]), about["keys"], about["reasons"], arrays["signatures"])
+
+
+def _draft_tars(paths: ShardPaths, shards: list[Shard]) -> dict[str, Path]:
+    """The tars that are not yet in place, by name. Each of the others must be as its pack step left it."""
+
+    def is_as_packed(path: Path, shard: Shard) -> bool:
+        return path.is_file() and size_and_time(path) == shard.stamp
+
+    drafts = {}
+    for shard in shards:
+        if is_as_packed(paths.draft_tar(shard.name), shard):
+            drafts[shard.name] = paths.draft_tar(shard.name)
+        elif not is_as_packed(paths.out / shard.name, shard):
+            raise WorkError("A shard is missing, or has changed since it was packed; run the command again.")
+    return drafts
+
+
+def _remove_earlier_work(paths: ShardPaths, content_keys: set[str]) -> None:
+    """A plan that was refused or given up can have left a whole set of drafts."""
+    for work in paths.work.parent.iterdir():
+        if work != paths.work:
+            shutil.rmtree(work, ignore_errors=True)
+    for record in (paths.state / "packed").glob("*.safetensors"):
+        if record.stem not in content_keys:
+            record.unlink(missing_ok=True)
