@@ -47,6 +47,12 @@ def without_umap(monkeypatch):
     monkeypatch.setattr("uwfmil.report.drawing.plots.FEWEST_UMAP_POINTS", 10**6)
 
 
+@pytest.fixture
+def without_rendering(monkeypatch, without_umap):
+    """For a test that needs a report and looks at none of its figures. Rendering them is most of a report's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"a figure"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = support.ROOT.parent / "shared" / "data"

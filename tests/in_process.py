@@ -1,4 +1,4 @@
-"""Short cuts for tests that run a sweep: its tasks in the test's own process, and its report with no rendering."""
+"""Runs a sweep's tasks in the test's own process, which saves starting Python and torch."""
 
 from contextlib import contextmanager
 
@@ -27,9 +27,3 @@ def module_without_workers():
     """Import this into a test file to have `without_workers` in all of its tests and fixtures."""
     with without_workers():
         yield
-
-
-@pytest.fixture
-def without_rendering(monkeypatch, without_umap):
-    """For a test that needs a report and looks at none of its figures. Rendering them is most of a report's time."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"a figure"))

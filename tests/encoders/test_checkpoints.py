@@ -13,7 +13,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from in_process import without_rendering, without_workers  # noqa: F401
+from in_process import without_workers
 from safetensors.torch import load_file, save_file
 from support import CLASSES, SMALL, cosine, pinned, predictions, uwfmil
 from test_encoders import CPU, INPUT, TILES, disturbed
@@ -340,7 +340,7 @@ def study_of_a_file(cohort):
 
 @pytest.mark.slow
 @without_workers()
-def test_a_file_goes_through_sweep_tuning_export_and_predict(cohort, without_rendering):  # noqa: F811
+def test_a_file_goes_through_sweep_tuning_export_and_predict(cohort, without_rendering):
     model, command = study_of_a_file(cohort)
     uwfmil(*command)
     page = Path("runs/sweep/report.html").read_text()

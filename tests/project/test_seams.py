@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 import torch
 from bag_files import trainer, write_bags
-from in_process import without_rendering, without_workers  # noqa: F401
+from in_process import without_workers
 from support import ROOT, SMALL, uwfmil
 
 from uwfmil import load_model, load_results
 from uwfmil.cohort.synthetic import GRADES
-from uwfmil.core.spreadsheet import read_csv, write_csv
-from uwfmil.targets.base import Target
-from uwfmil.targets.losses import Loss
-from uwfmil.targets.registry import TARGETS
-from uwfmil.targets.regression import Unscaling
 from uwfmil.core.config import validated
 from uwfmil.core.errors import InputError
+from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.heads.head import Head
 from uwfmil.heads.pooling.base import Pooling
 from uwfmil.heads.pooling.registry import POOLINGS
 from uwfmil.heads.settings import HeadSettings
+from uwfmil.targets.base import Target
+from uwfmil.targets.losses import Loss
+from uwfmil.targets.registry import TARGETS
+from uwfmil.targets.regression import Unscaling
 
 
 class Lowest(Pooling):

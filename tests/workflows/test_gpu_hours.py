@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from in_process import module_without_workers, without_rendering  # noqa: F401
+from in_process import module_without_workers  # noqa: F401
 from support import CLASSES, ROOT, SMALL, predictions, status, uwfmil, wait_for, write_encoder
 
 from uwfmil.cluster import meter
@@ -79,7 +79,7 @@ def test_every_attempt_counts_while_it_runs_and_however_it_ends(monkeypatch):
     assert len(list((ledger.folder / meter.FOLDER).iterdir())) == 2
 
 
-def test_status_and_the_report_give_the_hours(cohort, encoder, without_rendering):  # noqa: F811
+def test_status_and_the_report_give_the_hours(cohort, encoder, without_rendering):
     uwfmil("sweep", "--data", cohort, *CLASSES, *SMALL, "--encoder", encoder, "--seeds=1", "--folds=2", "--no-report")
     assert "GPU hours" not in uwfmil("status").out
     (folder := Path("runs/sweep/state", meter.FOLDER)).mkdir()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from in_process import module_without_workers, without_rendering  # noqa: F401
+from in_process import module_without_workers  # noqa: F401
 from support import CLASSES, ROOT, SMALL, predictions, stamps, uwfmil, write_encoder
 
 from uwfmil.core.errors import InputError
@@ -100,7 +100,7 @@ def test_a_file_put_in_between_two_runs_is_refused_by_sweep_and_report(sweep_aga
     assert are_mine("out/splits.csv") and stamps("out/models") == models
 
 
-def test_an_outdated_report_goes_and_the_files_beside_it_stay(sweep_again, without_rendering):  # noqa: F811
+def test_an_outdated_report_goes_and_the_files_beside_it_stay(sweep_again, without_rendering):
     mine = ["out/tables/labels-notes.csv", "out/figures/labels-sketch.png"]
     write_mine(mine[0])  # in a folder that was there first
     uwfmil("report", "out")

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from in_process import module_without_workers, without_rendering  # noqa: F401
+from in_process import module_without_workers  # noqa: F401
 from support import CLASSES, SMALL, predictions, stamps, status, uwfmil, write_cohort, write_encoder
 
 from uwfmil import load_model
@@ -82,7 +82,7 @@ def test_zeroed_features_and_pixels_are_made_again(expected, keeps_its_time):
     assert predictions("out") == expected
 
 
-def test_a_report_never_empties_the_tables(expected, without_rendering):  # noqa: F811
+def test_a_report_never_empties_the_tables(expected, without_rendering):
     shutil.rmtree("out/models")
     uwfmil("report", "out")
     assert predictions("out") == expected
