@@ -108,8 +108,11 @@ def test_the_settings_past_the_paper_all_run_and_change_the_result(cohort):
     smaller = ("images.size=90", "tiles.size=32", "tiles.cover=false", "variants.size-2048.images.size=120")
     smaller += ("variants.tiles-448.tiles.size=64", "variants.native.tiles.size=150")
     smaller += ("variants.half-overlap.tiles.overlap=0.3", "variants.no-background.tiles.max_black=0.4")
-    data = ("--data", cohort, *CLASSES, "--encoder", "vit.safetensors", "--seeds=1", "--folds=2")
-    uwfmil("sweep", *data, *SMALL, *shipped, *(f"--set={change}" for change in smaller), "--no-report")
+    data = ("--data", cohort, *CLASSES, "--encoder=vit", "--seeds=1", "--folds=2")
+    Path("s.toml").write_text(
+        '[encoders.vit]\nweights = "vit.safetensors"\nheads = 1\nmean = [0.4, 0.4, 0.4]\nstd = [0.2, 0.2, 0.2]\n'
+    )
+    uwfmil("sweep", "s.toml", *data, *SMALL, *shipped, *(f"--set={change}" for change in smaller), "--no-report")
     found = {tuple(rows.p_none) for _, rows in load_results("runs/sweep").predictions.groupby("variant")}
     assert len(found) == 23
 

@@ -145,7 +145,8 @@ def _encoding_text(method: Method, encoders: str) -> str:
     text = f"Each {piece} was encoded alone by {encoders}, with the encoder frozen"
     if method.tunes_encoder:
         finetune = method.finetune
-        text += f" but for the last {counted(finetune.blocks, 'block')} (learning rate {finetune.learning_rate:g})"
+        blocks = "block" if finetune.blocks == 1 else f"{finetune.blocks} blocks"
+        text += f" but for the last {blocks} (learning rate {finetune.learning_rate:g})"
     text += "."
     if method.encode.depths > 1:
         text += f" The token means of {method.encode.depths} depths were joined."
