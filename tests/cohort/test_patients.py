@@ -141,9 +141,9 @@ def test_a_measurement_that_repeats_casts_no_doubt_on_the_names_but_an_id_does()
     assert len(groups(read(offers(refusal())[0]))) == 6
 
 
-def test_shards_keep_their_layout_whatever_the_names_say():
+def test_names_that_are_not_read_for_patients_are_offered_as_a_pattern():
     write_table({"image": lambda i: f"{i // 2}_{'LR'[i % 2]}.png"})
-    listing = read_any_listing(Dataset(source="t.csv"), labelled=False)
+    listing = read_any_listing(Dataset(source="t.csv"), labelled=False, patients_from_names=False)
     assert {entry.patient for entry in listing.entries} == {""}
     assert groups(read(*offers(listing.notes[0]))) == PAIRS
 

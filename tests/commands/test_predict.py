@@ -57,7 +57,7 @@ def test_a_copied_model_reproduces_the_sweeps_own_predictions(swept, cohort, var
 def test_the_ensemble_is_the_mean_and_scores_labelled_images(swept, cohort):
     ran = uwfmil("predict", swept, cohort, "--out", "p.csv")
     assert "32 images graded by 2 models" in ran.err
-    assert "was trained on 32" in ran.err
+    assert "On 32 labelled images that it trained on" in ran.out
     models = api.load_results(swept).runs.query("variant == 'default'").model
     each = [api.load_model(swept / model).predict(cohort)[COLUMNS] for model in models]
     rows = read_csv(Path("p.csv"))
@@ -67,6 +67,16 @@ def test_the_ensemble_is_the_mean_and_scores_labelled_images(swept, cohort):
     }
     assert scores["accuracy"][1] == np.mean([row["predicted"] == row["label"] for row in rows])
     assert scores["auroc"][0] < scores["auroc"][1] < scores["auroc"][2]
+
+
+def test_images_that_a_model_trained_on_are_never_scored_among_new_ones(swept, cohort):
+    results = api.load_results(swept)
+    run = results.runs.query("variant == 'default' and fold == 0").iloc[0]
+    uwfmil("predict", swept / run.model, cohort, "--out", "p.csv")
+    scores = {row["metric"]: row for row in read_csv(Path("p-scores.csv"))}
+    tested = results.predictions.query("variant == 'default' and fold == 0")
+    assert (int(scores["auroc"]["images"]), scores["auroc"]["seen_in_training"]) == (len(tested), "")
+    assert [float(scores[name]["value"]) for name in ("qwk", "auroc")] == pytest.approx([run.qwk, run.auroc])
 
 
 def test_every_format_gives_the_same_prediction_and_a_bad_file_keeps_its_row(swept, cohort):

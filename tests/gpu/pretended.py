@@ -27,6 +27,7 @@ from uwfmil.features.encode import BATCH, encode_bags
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import cut
 from uwfmil.mil.fast_head import replay
+from uwfmil.mil.saved.model_file import read_card
 from uwfmil.pretrain.loop.cuda_graph import GraphedSums
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.loop.trainer import Pretrainer
@@ -127,6 +128,16 @@ def test_fine_tuning_halves_its_tiles_and_takes_the_same_steps(encoder, monkeypa
         found = tuned()
     assert expected[0].norm() > 0.01 and "fine-tuning now takes 3 tiles" in capsys.readouterr().err
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_auto_encodes_in_fp32_where_bf16_gives_other_features(cohort, encoder, in_this_process, monkeypatch):
+    monkeypatch.setattr(
+        "uwfmil.encoders.encoder._speed_up", lambda network, *_: shaken(network.module.cpu(), 0.2).cuda()
+    )
+    data = "--data", cohort, *CLASSES, "--encoder", encoder, *SMALL, "--set=images.size=224", "--folds=2", "--seeds=1"
+    with pretend_cuda():
+        uwfmil("sweep", *data, "--recipe=strong", "--no-report", "--device=cuda")
+    assert {read_card(path).precision for path in Path("runs/sweep/models").rglob("seed*.safetensors")} == {"fp32"}
 
 
 def test_every_head_and_target_as_on_the_cpu(own_cohort, encoder, in_this_process):

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from in_process import module_without_workers  # noqa: F401
 from support import ROOT, stamps, status, uwfmil
 
 import uwfmil as api
+from uwfmil.core.arrays import read_arrays
 
 RELEASE = ROOT / "tests" / "released" / "c35ff6e"
 SWEEP = ("sweep", "--out", "sweep", "--no-report", "--device=cpu", "--workers=1")
@@ -60,9 +62,7 @@ def test_its_paper_strong_and_fine_tuned_predictions_are_made_again_from_nothing
 def test_its_heads_resume_from_their_checkpoints():
     shutil.rmtree("sweep/state/outputs")
     shutil.copytree("head-checkpoints", "sweep/state/checkpoints", dirs_exist_ok=True)
-    uwfmil(*SWEEP)
-    logs = [path.read_text() for path in Path("sweep/state/logs").glob("head-*.log")]
-    assert sum("Resuming in epoch 2" in log for log in logs) == 6
+    assert uwfmil(*SWEEP).err.count("Resuming in epoch 2") == 6
     assert_same_table("sweep/predictions.csv", 1e-3)
 
 
@@ -80,6 +80,16 @@ def test_each_run_s_model_gives_that_run_s_predictions():
         theirs = results.predictions.query("variant == @run.variant and fold == 0")
         ours = api.load_model(Path("sweep", run.model)).predict([f"data/{name}" for name in theirs.image])
         np.testing.assert_allclose(ours[columns], theirs[columns], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_train_run_again_keeps_its_model_and_refits_the_heads_that_lack_their_validation_outputs():
+    flags = ("--referable=moderate", "--sensitivity=0.9", "--set=images.size=100", "--set=tiles.cover=false")
+    uwfmil("train", *flags, "--out=model.safetensors", "--device=cpu", "--workers=1")
+    (kept,) = Path("model.training/earlier").iterdir()
+    assert kept.read_bytes() == (RELEASE / "model.safetensors").read_bytes()
+    outputs = [read_arrays(path)[0] for path in Path("model.training/state/outputs").iterdir()]
+    assert ["held_outputs" in arrays for arrays in outputs] == [True, True]
 
 
 def test_its_card_is_printed_as_it_was_written():

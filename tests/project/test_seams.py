@@ -85,10 +85,10 @@ class Count(Target):
     def decide(self, outputs, labels, loss, calibrate):
         return Unscaling(0, 1)
 
-    def decider(self, stored):
+    def stored_rule(self, stored):
         return Unscaling(**stored)
 
-    def agreed(self, deciders, outputs):
+    def ensemble_label(self, decisions, outputs):
         return float(np.mean(outputs))
 
     def scores(self, scored, weights):

@@ -152,3 +152,13 @@ def test_overwrite_is_needed_once_where_other_flags_pack_the_same_shards(cohort)
     uwfmil(*command, "renamed.csv", "--overwrite")
     assert "already done" in uwfmil(*command, "renamed.csv").err
     assert stamps("shards", "*.tar") == before
+
+
+def test_a_labelled_patients_other_eye_stays_out_where_only_the_files_names_give_the_patient(cohort):
+    Path("all").mkdir()
+    for path in (cohort.parent / "images").iterdir():
+        shutil.copy(path, "all")
+    Path("labelled.csv").write_text("image,label\nall/synthetic-000-L.jpg,0\nall/synthetic-001-R.jpg,1\n")
+    uwfmil("shard", "all", *SMALL, "--format=jpeg", "--exclude", "labelled.csv")
+    left_out = {row["image"] for row in read_csv(Path("shards/private/left-out.csv"))}
+    assert left_out == {f"synthetic-00{patient}-{eye}.jpg" for patient in (0, 1) for eye in "LR"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from uwfmil.stats.decision import Decision, fit_decision, recalibrated
+from uwfmil.stats.decision import ClassRule, fit_decision, recalibrated
 
 
 @pytest.mark.parametrize("each", [5, 40])
@@ -14,7 +14,7 @@ def test_examples_that_separate_perfectly_give_no_more_certainty_than_their_numb
     if fit == "temperature":
         decision = fit_decision(outputs, truth, 2, ordinal=False, calibrate=True)
     else:
-        decision = recalibrated(Decision(), outputs, truth)
+        decision = recalibrated(ClassRule(), outputs, truth)
     doubt = 1 / (each + 2)
     assert decision.probabilities(outputs)[[0, -1], 1] == pytest.approx([doubt, 1 - doubt], rel=0.1)
 

@@ -20,7 +20,7 @@ from uwfmil.method import RECIPES
 from uwfmil.mil.saved.out_of_distribution import fit_ood_detector
 from uwfmil.stats.bootstrap import Resampler
 from uwfmil.stats.calibration import calibration
-from uwfmil.stats.decision import Decision, recalibrated
+from uwfmil.stats.decision import ClassRule, recalibrated
 from uwfmil.stats.screening import Answers, net_benefit, threshold_for, worst_of_each
 
 
@@ -141,7 +141,7 @@ def test_recalibration_undoes_overconfidence_and_class_weights(classes):
     truth = (rng.random((len(true), 1)) > true.cumsum(axis=1)).sum(axis=1)
     outputs = 3 * (logits + 1.5 * np.arange(classes))
     outputs = np.diff(outputs) if classes == 2 else outputs
-    assert np.abs(recalibrated(Decision(), outputs, truth).probabilities(outputs) - true).max() < 0.03
+    assert np.abs(recalibrated(ClassRule(), outputs, truth).probabilities(outputs) - true).max() < 0.03
 
 
 @given(st.integers(0, 1000))

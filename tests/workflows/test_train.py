@@ -109,7 +109,7 @@ def test_the_file_is_the_folds_heads_and_a_given_split_is_set_aside(own_cohort, 
         probability = load_model(fold).predict(own_cohort).p_yes.to_numpy()
         aligned.append(np.log(probability / (1 - probability))[:, None] * member.scale + member.shift)
 
-    decision = card.target.decider(card.decision)
+    decision = card.target.stored_rule(card.decision)
     graded = load_model(MODEL).predict(own_cohort)
     np.testing.assert_allclose(graded.p_yes, decision.probabilities(np.mean(aligned, axis=0))[:, 1], atol=1e-6)
     assert (graded.predicted == "yes").tolist() == (graded.p_yes >= decision.threshold).tolist()

@@ -148,7 +148,10 @@ def _print_scores(table: "PredictionTable", title: Callable[[str], str]) -> None
         [title(metric), score_text(estimate.value), interval_text(estimate.low, estimate.high)]
         for metric, estimate in table.scores.items()
     ]
-    print(text_table([f"On {counted(table.scored, 'labelled image')}", "Score", "95% interval"], rows))
+    heading = f"On {counted(table.scored, 'labelled image')}"
+    if table.scored_on_training_images:
+        heading += " that it trained on"
+    print(text_table([heading, "Score", "95% interval"], rows))
 
 
 def _warn_of_images(table: "PredictionTable") -> None:
@@ -156,7 +159,10 @@ def _warn_of_images(table: "PredictionTable") -> None:
 
     seen = table.count("seen_in_training")
     if seen:
-        say(f"Warning: the model was trained on {seen:,} of these images (see seen_in_training): no fair test of it.")
+        consequence = "no fair test of it"
+        if table.scores and not table.scored_on_training_images:
+            consequence = "the scores leave them out"
+        say(f"Warning: the model was trained on {seen:,} of these images (see seen_in_training): {consequence}.")
     unlike = table.count("unfamiliar", "yes")
     if unlike:
         say(f"Warning: {unlike:,} of these images are unlike those it trained on (see unfamiliar); check them by eye.")

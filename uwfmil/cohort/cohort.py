@@ -104,12 +104,11 @@ class Cohort:
         return cls(**fields)
 
 
-def read_any_listing(spec: Dataset, *, labelled: bool) -> Listing:
+def read_any_listing(spec: Dataset, *, labelled: bool, patients_from_names: bool = True) -> Listing:
     """The listing of a preset, a table or a folder."""
     if spec.preset:
         return presets.read_preset(spec)
-    # Shards are laid out by patient, and a run can only resume on the same layout. So theirs is never inferred.
-    return read_listing(spec, labelled=labelled, patients_from_names=labelled)
+    return read_listing(spec, labelled=labelled, patients_from_names=patients_from_names)
 
 
 def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Cohort:

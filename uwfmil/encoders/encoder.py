@@ -72,6 +72,7 @@ class Encoder:
         self.mean = 255 * torch.tensor(mean, device=device).view(-1, 1, 1)  # [channels, 1, 1], on the scale of bytes
         self.std = 255 * torch.tensor(std, device=device).view(-1, 1, 1)
 
+        self.agrees_with_fp32 = True
         self.network.module.to(device)
         if blocks:
             self._tail = self._cut_tail()  # before the weights are cast, since it trains in fp32
@@ -157,7 +158,8 @@ class Encoder:
         exact = self._test_output(torch.float32)
         _speed_up(self.network, self.dtype, self._test_input())
         cosine = torch.cosine_similarity(exact, self._test_output(self.dtype), 0)
-        if not cosine > 0.99:  # NaN too
+        self.agrees_with_fp32 = bool(cosine > 0.99)  # false for NaN too
+        if not self.agrees_with_fp32:
             say(f"Warning: {self.name} in {precision} has a cosine of {cosine:.3f} to fp32; see encode.precision.")
 
     def _joined_depths(self, x: Tensor) -> Tensor:

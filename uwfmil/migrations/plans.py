@@ -36,6 +36,8 @@ def _encode(inputs: Json) -> Json:
 
 
 def _head(inputs: Json) -> Json:
+    inputs = _renamed(inputs, place="arm_number")
+    inputs.pop("needs_validation", None)  # only a task that is about to run asks
     return inputs | {"features": _feature_set(inputs["features"])}
 
 

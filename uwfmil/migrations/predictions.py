@@ -40,7 +40,9 @@ def is_predictions_table(path: Path, known_labels: Mapping[str, Collection[str]]
 
 def is_scores_table(path: Path) -> bool:
     header, rows = _read(path)
-    return header == SCORES_HEADER and all(len(cells) == len(header) for cells in rows)
+    return header in (SCORES_HEADER, [*SCORES_HEADER, "seen_in_training"]) and all(
+        len(cells) == len(header) for cells in rows
+    )
 
 
 def is_heatmap(path: Path) -> bool:

@@ -1,9 +1,11 @@
-"""A run's outputs file as release 8465f5d wrote it.
+"""A run's outputs file as earlier releases wrote it.
 
-It has no predictions for the validation examples, no evidence for a head without attention, and no package versions.
+That of 8465f5d has no predictions for the validation examples, no evidence for a head without attention, and no
+package versions. That of c35ff6e has the validation examples' probabilities, but not their raw outputs.
 """
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors import safe_open
@@ -11,19 +13,9 @@ from safetensors import safe_open
 from uwfmil.core.files import Json
 
 
-def has_held_out(outputs: Path) -> bool:
-    """Whether the file has the run's predictions for its validation examples."""
-    return "held_places" in _array_names(outputs)
-
-
-def has_tile_values(outputs: Path, shows: str) -> bool:
-    """Whether the file has its tiles' "attention" or "evidence"."""
-    return shows in _array_names(outputs)
-
-
-def _array_names(outputs: Path) -> list[str]:
+def has_arrays(outputs: Path, names: Iterable[str]) -> bool:
     with safe_open(outputs, "numpy") as file:
-        return list(file.keys())
+        return set(names) <= set(file.keys())
 
 
 def upgraded_description(about: Json) -> Json:

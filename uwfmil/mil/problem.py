@@ -7,7 +7,7 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.core.stop import Stop
 from uwfmil.method import Method
-from uwfmil.stats.decision import Decider
+from uwfmil.stats.decision import DecisionRule
 from uwfmil.targets.base import Target
 
 
@@ -48,6 +48,6 @@ class HeldOut(NamedTuple):
 class Fitted(NamedTuple):
     """A solver's result, beside the weights that it leaves in the model."""
 
-    decision: Decider
+    decision: DecisionRule
     held_out: HeldOut
     about: Json  # how the fit went, for the report

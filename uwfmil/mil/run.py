@@ -24,7 +24,7 @@ from uwfmil.mil.problem import Checkpointing, Fitted, Problem
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.mil.saved.model_file import ModelCard, save_model
 from uwfmil.mil.saved.out_of_distribution import MAX_IMAGES, fit_ood_detector, mean_features
-from uwfmil.stats.decision import Decider
+from uwfmil.stats.decision import DecisionRule
 
 MAX_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
 
@@ -59,7 +59,7 @@ class Run:
         """Those of every image of these examples."""
         return [facts for row in rows for facts in self.image_facts[row]]
 
-    def card(self, decision: Decider) -> ModelCard:
+    def card(self, decision: DecisionRule) -> ModelCard:
         return ModelCard(
             method=self.problem.method,
             classes=self.problem.target.classes,

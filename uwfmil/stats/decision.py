@@ -15,7 +15,7 @@ PROBABILITY_FLOOR = 1e-4
 OUT_OF_REACH = 1e30  # a cut point that no score passes
 
 
-class Decider(ABC):
+class DecisionRule(ABC):
     """A rule that turns a head's outputs into a prediction. Each is a dataclass, and is stored as its fields."""
 
     @abstractmethod
@@ -31,7 +31,7 @@ class Decider(ABC):
 
 
 @dataclass(frozen=True)
-class Decision(Decider):
+class ClassRule(DecisionRule):
     """The rule for a target that has one class for each example."""
 
     temperature: float = 1.0
@@ -61,9 +61,9 @@ class Decision(Decider):
         return self.probabilities(outputs).argmax(axis=1)
 
 
-def fit_decision(outputs: Array, truth: Array, classes: int, *, ordinal: bool, calibrate: bool) -> Decision:
+def fit_decision(outputs: Array, truth: Array, classes: int, *, ordinal: bool, calibrate: bool) -> ClassRule:
     """`ordinal` outputs are one score that rises with the class. Other outputs are logits."""
-    decision = Decision()
+    decision = ClassRule()
     if ordinal:
         decision = _fit_ordinal(outputs[:, 0].astype(np.float64), truth, classes)
     if calibrate:
@@ -74,7 +74,7 @@ def fit_decision(outputs: Array, truth: Array, classes: int, *, ordinal: bool, c
     return decision
 
 
-def _fit_ordinal(scores: Array, truth: Array, classes: int) -> Decision:
+def _fit_ordinal(scores: Array, truth: Array, classes: int) -> ClassRule:
     """Cut points give each grade its share of the examples, which undoes a regression's pull to the middle.
 
     Probabilities take each class's scores as normal, with one variance and evenly spaced means.
@@ -94,16 +94,16 @@ def _fit_ordinal(scores: Array, truth: Array, classes: int) -> Decision:
     variance = max(float(np.mean((scores - means[truth]) ** 2)), (spacing / 4) ** 2, 1e-12)
     slopes = means / variance
     offsets = np.log(counts + 0.5) - means**2 / (2 * variance)
-    return Decision(cuts=cuts, slopes=slopes.tolist(), offsets=offsets.tolist(), floor=PROBABILITY_FLOOR)
+    return ClassRule(cuts=cuts, slopes=slopes.tolist(), offsets=offsets.tolist(), floor=PROBABILITY_FLOOR)
 
 
-def _fit_temperature(decision: Decision, outputs: Array, truth: Array, classes: int) -> Decision:
+def _fit_temperature(decision: ClassRule, outputs: Array, truth: Array, classes: int) -> ClassRule:
     wanted = _smoothed_labels(truth, classes)
     trials = [replace(decision, temperature=float(value), floor=PROBABILITY_FLOOR) for value in TEMPERATURES]
     return min(trials, key=lambda trial: _cross_entropy(trial.probabilities(outputs), wanted))
 
 
-def recalibrated(decision: Decision, outputs: Array, truth: Array) -> Decision:
+def recalibrated(decision: ClassRule, outputs: Array, truth: Array) -> ClassRule:
     """The rule with a new temperature, and an offset for each class. The offsets undo training's class weights."""
     from scipy.optimize import minimize
 
@@ -114,7 +114,7 @@ def recalibrated(decision: Decision, outputs: Array, truth: Array) -> Decision:
     offsets = np.array(decision.offsets or np.zeros(classes))
     wanted = _smoothed_labels(truth, classes)
 
-    def rule(values: Array) -> Decision:
+    def rule(values: Array) -> ClassRule:
         """`values` is the temperature's logarithm, and then a shift for each class."""
         temperature = float(np.exp(values[0]))
         shifted = offsets + temperature * values[1:]
@@ -146,7 +146,7 @@ def _cross_entropy(probabilities: Array, wanted: Array) -> float:
     return float(-(wanted * np.log(probabilities)).sum(axis=1).mean())
 
 
-def agreed_class(decisions: Sequence[Decision], outputs: Sequence[Array]) -> int:
+def ensemble_class(decisions: Sequence[ClassRule], outputs: Sequence[Array]) -> int:
     """An ensemble's class for one example: its mean output against its median cut points, or its mean threshold."""
     if decisions[0].cuts:
         cuts = np.median([decision.cuts for decision in decisions], axis=0)

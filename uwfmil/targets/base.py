@@ -14,7 +14,7 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.errors import listed
 from uwfmil.core.files import Json
 from uwfmil.core.messages import metric_title
-from uwfmil.stats.decision import Decider
+from uwfmil.stats.decision import DecisionRule
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.screening import Answers
 from uwfmil.targets.labels import Cells, FlagWriter
@@ -112,22 +112,22 @@ class Target(ABC):
     # From a model's outputs to a prediction
 
     @abstractmethod
-    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> Decider:
+    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> DecisionRule:
         """Fits the decision rule to the outputs for examples that the model did not train on."""
 
     @abstractmethod
-    def decider(self, stored: Json) -> Decider:
+    def stored_rule(self, stored: Json) -> DecisionRule:
         """The decision rule that a model's file holds."""
 
     @abstractmethod
-    def agreed(self, deciders: Sequence[Any], outputs: Sequence[Array]) -> Label:
+    def ensemble_label(self, decisions: Sequence[Any], outputs: Sequence[Array]) -> Label:
         """What an ensemble says of one example, from each member's rule and outputs."""
 
-    def recalibrated(self, decider: Any, outputs: Array, labels: Array) -> Decider:
+    def recalibrated(self, decision: Any, outputs: Array, labels: Array) -> DecisionRule:
         """The rule, fully calibrated. That takes as many held-out examples as cross-validation gives."""
-        return decider
+        return decision
 
-    def with_thresholds(self, decider: Any, thresholds: Mapping[str, float]) -> Decider | None:
+    def with_thresholds(self, decision: Any, thresholds: Mapping[str, float]) -> DecisionRule | None:
         """The rule with a threshold for each of its questions, or None where thresholds do not settle a label."""
         return None
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Self
 
 from uwfmil.core.arrays import Array
-from uwfmil.stats.decision import Decision
+from uwfmil.stats.decision import ClassRule
 from uwfmil.stats.metrics import Scored, detection_scores
 from uwfmil.stats.screening import Answers
 from uwfmil.targets.labels import Cells, FlagWriter, class_names
@@ -55,5 +55,5 @@ class Binary(OneClass):
     def screens(self, referable: str | None) -> bool:
         return True
 
-    def with_thresholds(self, decider: Decision, thresholds: Mapping[str, float]) -> Decision:
-        return replace(decider, threshold=thresholds[self.classes[1]])
+    def with_thresholds(self, decision: ClassRule, thresholds: Mapping[str, float]) -> ClassRule:
+        return replace(decision, threshold=thresholds[self.classes[1]])

@@ -14,10 +14,10 @@ from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
 from uwfmil.stats.decision import (
     PROBABILITY_FLOOR,
-    Decider,
-    Decision,
-    agreed_class,
+    ClassRule,
+    DecisionRule,
     best_f1_threshold,
+    ensemble_class,
     fit_decision,
     recalibrated,
 )
@@ -36,10 +36,10 @@ _MISTYPED_FLAGS = re.compile(r"\[.*\b0\b.*\b0\b.*\]")  # a list of findings woul
 
 
 @dataclass(frozen=True)
-class EachLabel(Decider):
+class RuleForEachFinding(DecisionRule):
     """A binary decision rule for each finding. Rule n reads the model's nth output."""
 
-    each: list[Decision]
+    each: list[ClassRule]
 
     def probabilities(self, outputs: Array) -> Array:
         columns = [rule.probabilities(outputs[:, [n]])[:, 1] for n, rule in enumerate(self.each)]
@@ -159,18 +159,20 @@ class Multilabel(Target):
         findings = np.arange(len(weights))
         return lambda labels: weights[findings, labels]
 
-    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> EachLabel:
+    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> RuleForEachFinding:
         ordinal = not loss.gives_logits
-        return EachLabel([_decision(outputs[:, [n]], truth, ordinal, calibrate) for n, truth in enumerate(labels.T)])
+        return RuleForEachFinding(
+            [_decision(outputs[:, [n]], truth, ordinal, calibrate) for n, truth in enumerate(labels.T)]
+        )
 
-    def decider(self, stored: Json) -> EachLabel:
-        return EachLabel([Decision(**rule) for rule in stored["each"]])
+    def stored_rule(self, stored: Json) -> RuleForEachFinding:
+        return RuleForEachFinding([ClassRule(**rule) for rule in stored["each"]])
 
-    def agreed(self, deciders: Sequence[EachLabel], outputs: Sequence[Array]) -> list[int]:
+    def ensemble_label(self, decisions: Sequence[RuleForEachFinding], outputs: Sequence[Array]) -> list[int]:
         flags = []
         for n in range(len(self.classes)):
-            rules = [decider.each[n] for decider in deciders]
-            flags.append(agreed_class(rules, [output[:, [n]] for output in outputs]))
+            rules = [decision.each[n] for decision in decisions]
+            flags.append(ensemble_class(rules, [output[:, [n]] for output in outputs]))
         return flags
 
     def thresholds(self, stored: Json) -> Json:
@@ -204,29 +206,31 @@ class Multilabel(Target):
     def screens(self, referable: str | None) -> bool:
         return True
 
-    def with_thresholds(self, decider: EachLabel, thresholds: Mapping[str, float]) -> EachLabel:
-        pairs = zip(self.classes, decider.each, strict=True)
-        return EachLabel([replace(one, threshold=thresholds.get(name, one.threshold)) for name, one in pairs])
+    def with_thresholds(self, decision: RuleForEachFinding, thresholds: Mapping[str, float]) -> RuleForEachFinding:
+        pairs = zip(self.classes, decision.each, strict=True)
+        return RuleForEachFinding([replace(one, threshold=thresholds.get(name, one.threshold)) for name, one in pairs])
 
-    def recalibrated(self, decider: EachLabel, outputs: Array, labels: Array) -> EachLabel:
-        return EachLabel([_recalibrated(one, outputs[:, [n]], labels[:, n]) for n, one in enumerate(decider.each)])
+    def recalibrated(self, decision: RuleForEachFinding, outputs: Array, labels: Array) -> RuleForEachFinding:
+        return RuleForEachFinding(
+            [_recalibrated(one, outputs[:, [n]], labels[:, n]) for n, one in enumerate(decision.each)]
+        )
 
 
 def _as_floats(labels: Array) -> Array:
     return labels.astype(np.float64)
 
 
-def _decision(outputs: Array, truth: Array, ordinal: bool, calibrate: bool) -> Decision:
+def _decision(outputs: Array, truth: Array, ordinal: bool, calibrate: bool) -> ClassRule:
     """The threshold has the best F1, since for a rare finding the most accurate one finds nobody."""
     if truth.min() == truth.max():  # nothing can be fitted, so the rule cuts half way
         if ordinal:
-            return Decision(threshold=0.5, slopes=[0, 4], offsets=[0, -2], floor=PROBABILITY_FLOOR)
-        return Decision(threshold=0.5)
+            return ClassRule(threshold=0.5, slopes=[0, 4], offsets=[0, -2], floor=PROBABILITY_FLOOR)
+        return ClassRule(threshold=0.5)
     decision = fit_decision(outputs, truth, 2, ordinal=ordinal, calibrate=calibrate)
     return replace(decision, threshold=best_f1_threshold(decision.probabilities(outputs)[:, 1], truth))
 
 
-def _recalibrated(decision: Decision, outputs: Array, truth: Array) -> Decision:
+def _recalibrated(decision: ClassRule, outputs: Array, truth: Array) -> ClassRule:
     if truth.min() == truth.max():
         return decision
     decision = recalibrated(decision, outputs, truth)

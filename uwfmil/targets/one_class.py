@@ -9,7 +9,7 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
-from uwfmil.stats.decision import Decision, agreed_class, best_threshold, fit_decision, recalibrated
+from uwfmil.stats.decision import ClassRule, best_threshold, ensemble_class, fit_decision, recalibrated
 from uwfmil.stats.metrics import Scored, agreement_scores, auroc_against_rest
 from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Target
@@ -60,17 +60,17 @@ class OneClass(Target):
         weights = class_weights(training_labels, len(self.classes))
         return lambda labels: weights[labels, None]
 
-    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> Decision:
+    def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> ClassRule:
         return fit_decision(outputs, labels, len(self.classes), ordinal=not loss.gives_logits, calibrate=calibrate)
 
-    def decider(self, stored: Json) -> Decision:
-        return Decision(**stored)
+    def stored_rule(self, stored: Json) -> ClassRule:
+        return ClassRule(**stored)
 
-    def agreed(self, deciders: Sequence[Decision], outputs: Sequence[Array]) -> int:
-        return agreed_class(deciders, outputs)
+    def ensemble_label(self, decisions: Sequence[ClassRule], outputs: Sequence[Array]) -> int:
+        return ensemble_class(decisions, outputs)
 
-    def recalibrated(self, decider: Decision, outputs: Array, labels: Array) -> Decision:
-        decision = recalibrated(decider, outputs, labels)
+    def recalibrated(self, decision: ClassRule, outputs: Array, labels: Array) -> ClassRule:
+        decision = recalibrated(decision, outputs, labels)
         if decision.threshold is None:
             return decision
         positive = decision.probabilities(outputs)[:, 1]

@@ -11,7 +11,7 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
-from uwfmil.stats.decision import Decider
+from uwfmil.stats.decision import DecisionRule
 from uwfmil.stats.metrics import Scored, value_scores
 from uwfmil.targets.base import Target
 from uwfmil.targets.labels import Cells
@@ -31,7 +31,7 @@ def number_in(text: str) -> float | None:
 
 
 @dataclass(frozen=True)
-class Unscaling(Decider):
+class Unscaling(DecisionRule):
     """The rule that turns a standardised output back into the label's own units."""
 
     centre: float
@@ -94,11 +94,11 @@ class Regression(Target):
     def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> Unscaling:
         return Unscaling(self.centre, self.scale)
 
-    def decider(self, stored: Json) -> Unscaling:
+    def stored_rule(self, stored: Json) -> Unscaling:
         return Unscaling(**stored)
 
-    def agreed(self, deciders: Sequence[Unscaling], outputs: Sequence[Array]) -> float:
-        values = [decider.predicted(output) for decider, output in zip(deciders, outputs, strict=True)]
+    def ensemble_label(self, decisions: Sequence[Unscaling], outputs: Sequence[Array]) -> float:
+        values = [decision.predicted(output) for decision, output in zip(decisions, outputs, strict=True)]
         return float(np.mean(values))
 
     def scores(self, scored: Scored, weights: Array) -> dict[str, Array]:

@@ -22,7 +22,7 @@ from uwfmil.migrations.predictions import is_heatmap, is_predictions_table, is_s
 from uwfmil.mil.saved.ensemble import Ensemble, Prediction
 from uwfmil.targets.base import Target
 
-SCORE_COLUMNS = ("metric", "value", "low", "high", "images")
+SCORE_COLUMNS = ("metric", "value", "low", "high", "images", "seen_in_training")
 HEATMAP_SIZE = 768
 
 
@@ -60,10 +60,8 @@ class TableFiles:
         with self.own.writing() as drafts:
             write_csv(drafts / self.table.name, table.columns, table.rows)
             if table.scores:
-                rows = [
-                    {"metric": metric, **estimate._asdict(), "images": table.scored}
-                    for metric, estimate in table.scores.items()
-                ]
+                about = {"images": table.scored, "seen_in_training": "yes" if table.scored_on_training_images else ""}
+                rows = [{"metric": metric, **estimate._asdict(), **about} for metric, estimate in table.scores.items()]
                 write_csv(drafts / self.scores.name, SCORE_COLUMNS, rows)
         # An earlier table's scores must not be left beside this one.
         if not table.scores and self.own.owns(self.scores.name) and self._has_our_header(self.scores):

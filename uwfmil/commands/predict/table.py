@@ -40,6 +40,7 @@ class PredictionTable:
     rejected: list[Reason] = field(default_factory=list)
     scores: dict[str, Estimate] = field(default_factory=dict)
     scored: int = 0  # images
+    scored_on_training_images: bool = False  # as they are only where no other image has a label
 
     def count(self, column: str, value: str | None = None) -> int:
         """The rows that have this value, or that have any."""
@@ -82,7 +83,12 @@ def predict_table(
                 on_prediction(listing.entries[index], prediction)
             show(index + 1, "")
 
+    # Scores on images that the model trained on flatter it, so they are never mixed with those on new images.
+    unseen = {index: prediction for index, prediction in labelled.items() if not rows[index]["seen_in_training"]}
+    if unseen:
+        labelled = unseen
     if labelled:
+        table.scored_on_training_images = not unseen
         table.scores = _scores(card.target, listing, truth, labelled)
         table.scored = len(labelled)
     return table

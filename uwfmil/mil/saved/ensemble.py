@@ -82,7 +82,7 @@ class _LoadedModel:
         arrays = read_model_arrays(path)
         self.card = card
         self.seen: set[int] = set(arrays[SEEN].tolist())
-        self.decision = card.target.decider(card.decision)
+        self.decision = card.target.stored_rule(card.decision)
         self.heads = [_Member(member_arrays(arrays, member), card, encoder) for member in card.members]
 
     def combine(self, results: Sequence[_HeadResult]) -> Array:
@@ -126,7 +126,7 @@ class Ensemble:
         distances = [result.ood_distance for result in every_result if result.ood_distance is not None]
         return Prediction(
             probabilities=np.mean(probabilities, axis=0),
-            predicted=self.card.target.agreed([model.decision for model in self.models], outputs),
+            predicted=self.card.target.ensemble_label([model.decision for model in self.models], outputs),
             tiles=np.mean(tiles, axis=0) if self.has_heatmaps else None,
             is_unfamiliar=bool(np.mean(distances) > 1) if distances else None,
             layout=layout,

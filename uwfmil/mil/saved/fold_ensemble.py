@@ -15,7 +15,7 @@ import numpy as np
 
 from uwfmil.core.arrays import Array
 from uwfmil.mil.saved.model_file import Member
-from uwfmil.stats.decision import Decider
+from uwfmil.stats.decision import DecisionRule
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.screening import Answers, OperatingPoint, threshold_for
 from uwfmil.targets.base import Target
@@ -177,7 +177,7 @@ class RuleSettings:
 class Rule(NamedTuple):
     """From a model's outputs to its answers: the calibrated decision, and any thresholds that were set for an aim."""
 
-    decision: Decider
+    decision: DecisionRule
     points: dict[str, OperatingPoint]  # by question
 
 

@@ -15,7 +15,7 @@ from uwfmil.core.files import Json
 from uwfmil.core.messages import share_text
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
-from uwfmil.migrations.run_outputs import has_held_out, has_tile_values, logged_validation_score, upgraded_description
+from uwfmil.migrations.run_outputs import has_arrays, logged_validation_score, upgraded_description
 from uwfmil.report.settings import Clinical, Report
 from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs, pooled
 from uwfmil.stats.metrics import Scored
@@ -92,7 +92,7 @@ class ArmResults:
         kind = self.method.head.pool.shows
         if self.is_selected or not self.runs:
             return ""
-        if not all(has_tile_values(run.outputs, kind) for run in self.runs):
+        if not all(has_arrays(run.outputs, [kind]) for run in self.runs):
             return ""
         return kind
 
@@ -244,7 +244,7 @@ class TargetResults:
         tested = Tested(rows, Scored(self.labels(rows), arrays["predicted"], arrays["probabilities"]))
 
         held_out = None
-        if has_held_out(outputs):
+        if has_arrays(outputs, ["held_probabilities"]):
             arrays, _ = read_arrays(outputs, ("held_places", "held_predicted", "held_probabilities"))
             # `held_places` indexes the training examples followed by the validation ones.
             rows = np.concatenate(self.fitted_rows(seed, fold, fraction))[arrays["held_places"]]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,7 +47,9 @@ def make_shards(
         folder.finish_publishing()  # first, since it needs no source file
 
     spec = validated(Dataset, dataset, "Settings")
-    listing = read_any_listing(spec, labelled=False)
+    # Patients decide the shards' layout, and a pretrain run resumes only on the layout that it began with.
+    # So file names are read for patients only where that keeps a labelled patient's other eye out.
+    listing = read_any_listing(spec, labelled=False, patients_from_names=bool(exclude))
     excluded = []
     for path in exclude:
         excluded += _read_excluded(path, spec)
@@ -113,10 +116,11 @@ def _read_excluded(path: Path, spec: Dataset) -> list[Listing]:
 
     # Its columns may have the names that the flags gave, or the default ones.
     columns = spec.model_dump(include={"image_column", "patient_column"})
+    read = partial(read_any_listing, labelled=False, patients_from_names=not spec.patient_pattern)
     try:
-        listing = read_any_listing(Dataset(source=str(path), **columns), labelled=False)
+        listing = read(Dataset(source=str(path), **columns))
     except InputError:
-        listing = read_any_listing(Dataset(source=str(path)), labelled=False)
+        listing = read(Dataset(source=str(path)))
     if spec.patient_pattern:
         pattern = re.compile(spec.patient_pattern)
         listing.entries = [

@@ -50,6 +50,7 @@ class ResolvedStudy(NamedTuple):
     report: Report
     chunk: int | None  # images to a task, if the user has chosen
     checkpoint_seconds: float
+    required_outputs: tuple[str, ...] = ()  # arrays that each run must keep, for a step that follows the heads
 
 
 class _Typed(NamedTuple):

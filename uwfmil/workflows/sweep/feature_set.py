@@ -9,6 +9,7 @@ from uwfmil.core.errors import WorkError
 from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import resolve_device, resolve_precision
+from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.sources.registry import source_of
@@ -52,7 +53,7 @@ class FeatureSet(Settings):
         weights = verified(self.weights)
         precision: str = self.method.encode.precision
         if precision == "auto":
-            precision = folder.precision(self.weights_id, lambda: resolve_precision("auto", device))
+            precision = folder.precision(self.weights_id, lambda: self._auto_precision(weights, device))
         cache = folder.out / self.cache
         return ResolvedFeatures(
             method=self.method,
@@ -62,6 +63,14 @@ class FeatureSet(Settings):
             prepared=prepared_store(cache, self.method.images),
             features=feature_store(cache, self.method, weights, precision),
         )
+
+    def _auto_precision(self, weights: Weights, device: "torch.device") -> str:
+        """The fastest that the device has, unless a GPU finds that this encoder's features come out wrong in it."""
+        precision = resolve_precision("auto", device)
+        if device.type == "cpu" or _encoder_for(self.method, weights, device, precision).agrees_with_fp32:
+            return precision
+        say(f"So {weights.name} is encoded in fp32.")
+        return "fp32"
 
 
 @lru_cache(maxsize=16)  # each of thousands of heads asks several times
@@ -81,9 +90,7 @@ class ResolvedFeatures(NamedTuple):
     features: ArrayStore
 
     def encoder(self) -> "Encoder":
-        encode = self.method.encode
-        tuned_blocks = self.method.finetune.blocks
-        return _load_encoder(self.weights, self.device, self.precision, encode.normalise, tuned_blocks, encode.depths)
+        return _encoder_for(self.method, self.weights, self.device, self.precision)
 
     def encode(self, sources: Mapping[str, str], stop: Stop) -> None:
         """Encodes these images. `sources` gives each one's file by its hash, in case its pixels are lost too."""
@@ -113,6 +120,11 @@ class ResolvedFeatures(NamedTuple):
 def missing_from(store: ArrayStore, sources: Mapping[str, str]) -> dict[str, str]:
     """Those of `sources`, which are paths by hash, that the store lacks or holds damaged."""
     return {sha256: path for sha256, path in sources.items() if not store.verified_file(sha256)}
+
+
+def _encoder_for(method: Method, weights: Weights, device: "torch.device", precision: str) -> "Encoder":
+    encode = method.encode
+    return _load_encoder(weights, device, precision, encode.normalise, method.finetune.blocks, encode.depths)
 
 
 @lru_cache(maxsize=1)  # a worker's next task usually wants the same one

@@ -267,6 +267,9 @@ class SweepPlanner:
             device=self.device,
         )
         inputs, is_cached = self._add_features(arm, features, split)
+        required_outputs = self.study.required_outputs
+        if self.study.clinical.aim or arm.variant in self.study.candidates:
+            required_outputs += ("held_probabilities",)  # thresholds and a grid's choice come from validation
         template = HeadStep(
             after=tuple(inputs),
             dataset=arm.dataset,
@@ -276,11 +279,11 @@ class SweepPlanner:
             features=features,
             cached=is_cached,
             variant=arm.variant,
-            place=position,
+            arm_number=position,
             seed=0,
             fold=0,
             checkpoint_seconds=self.study.checkpoint_seconds,
-            needs_validation=bool(self.study.clinical.aim) or arm.variant in self.study.candidates,
+            required_outputs=required_outputs,
         )
 
         heads = self.groups.setdefault(template.group(), [])

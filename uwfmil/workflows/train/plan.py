@@ -63,6 +63,7 @@ def _one_arm(study: ResolvedStudy, dataset: str | None, variant: str | None) -> 
         arms=[arm._replace(seeds=arm.seeds[:1])],
         encoders={arm.encoder: study.encoders[arm.encoder]},
         candidates=[],
+        required_outputs=("held_outputs",),  # the heads are put on one scale by these
     )
 
 

@@ -110,9 +110,6 @@ def _joined_card(data: TargetResults, fold_card: ModelCard, code: str) -> ModelC
 
 
 def _fold_outputs(run: RunResult) -> FoldOutputs:
+    assert run.held_out is not None
     arrays, _ = read_arrays(run.outputs)
-    tested = arrays["outputs"]
-    if run.held_out is None or "held_outputs" not in arrays:
-        # A run that kept no validation outputs is aligned by its test outputs alone, and is not trained again.
-        return FoldOutputs(run.tested.rows, tested, run.tested.rows[:0], tested[:0])
-    return FoldOutputs(run.tested.rows, tested, run.held_out.rows, arrays["held_outputs"])
+    return FoldOutputs(run.tested.rows, arrays["outputs"], run.held_out.rows, arrays["held_outputs"])

@@ -19,7 +19,7 @@ from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.store import ArrayStore
-from uwfmil.migrations.run_outputs import has_held_out
+from uwfmil.migrations.run_outputs import has_arrays
 from uwfmil.workflows.sweep.feature_set import FeatureSet, ResolvedFeatures, missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
@@ -44,13 +44,13 @@ class HeadStep(SweepStep):
     target: str = ""  # where the data set has several
     variant: str
     model_folder: str = ""  # under models/: its data set, target, encoder and variant, as file names
-    place: int = 0  # of its encoder and variant, among the study's
+    arm_number: int = 0  # of its encoder and variant, in the study's order
     seed: int
     fold: int
     fraction: float = 1.0  # of the training and validation patients
     checkpoint_seconds: float
-    # The first release kept no validation outputs. Its runs stand, unless the study has a use for those.
-    needs_validation: bool = False
+    # Arrays that the study has a use for. A finished run whose outputs lack one is fitted again.
+    required_outputs: tuple[str, ...] = ()
 
     @property
     def encoder(self) -> str:
@@ -112,7 +112,7 @@ class HeadStep(SweepStep):
             return about["weights"]
 
         try:
-            if self.needs_validation and not has_held_out(outputs()):
+            if self.required_outputs and not has_arrays(outputs(), self.required_outputs):
                 return False
             return self.features.has_same_weights(weights_hash)
         except (DamagedFile, SafetensorError):
@@ -153,7 +153,7 @@ class HeadStep(SweepStep):
     def _is_written(self, model: Path, outputs: Path) -> bool:
         if not (is_whole(model, "model") and is_whole(outputs)):
             return False
-        return not self.needs_validation or has_held_out(outputs)
+        return has_arrays(outputs, self.required_outputs)
 
     def _repair_cache(self, folder: SweepFolder, resolved: ResolvedFeatures, stop: Stop) -> bool:
         """Makes again the cached images that fail their check. Returns false if it leaves that to the encode tasks."""

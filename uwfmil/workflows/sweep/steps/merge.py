@@ -173,7 +173,7 @@ class PlannedSweep:
 
     def _heads(self) -> list[tuple[Task, HeadStep]]:
         """In an order that does not depend on which of them had a GPU."""
-        heads = sorted(self.plan.steps(HeadStep), key=lambda pair: pair[1].place)
+        heads = sorted(self.plan.steps(HeadStep), key=lambda pair: pair[1].arm_number)
         ordered = []
         for family in grouped((head.family(), (task, head)) for task, head in heads).values():
             ordered += family
