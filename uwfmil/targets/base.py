@@ -31,6 +31,7 @@ class Target(ABC):
 
     task: ClassVar[str]  # the kind's name, as --task takes it
     has_classes: ClassVar[bool] = False
+    has_one_class_each: ClassVar[bool] = False  # so that a confusion matrix can be drawn
     label_is_number: ClassVar[bool] = False  # in a table of predictions
     joins_columns: ClassVar[bool] = False  # several columns of 0 and 1 make one such target
 

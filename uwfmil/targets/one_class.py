@@ -21,6 +21,7 @@ class OneClass(Target):
     """A target for which each example has exactly one class. A label is the number of that class."""
 
     has_classes = True
+    has_one_class_each = True
     separator = ", "  # between the classes, where they are listed
 
     def parse(self, text: str) -> int | None:

@@ -17,7 +17,7 @@ def errors_section(data: TargetResults, _: Report) -> Iterator[Illustration]:
     arms, more = featured(data.finished)
     scored = arms[0].runs[0].tested.scored
 
-    if target.has_classes and scored.truth.ndim == 1:  # one class an example
+    if target.has_one_class_each:
         caption = f"Shares of each true class, over all runs.{more}"
         yield Illustration("confusion", "Confusion matrices", caption, partial(plots.confusions, data, arms))
     if target.detections(scored):
