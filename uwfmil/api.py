@@ -12,6 +12,7 @@ from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError
 from uwfmil.core.messages import say
 from uwfmil.core.spreadsheet import read_csv
+from uwfmil.targets.registry import TARGETS
 
 if TYPE_CHECKING:
     from uwfmil.mil.saved.ensemble import Ensemble
@@ -40,6 +41,12 @@ class Results:
     comparisons: pd.DataFrame
 
 
+def _labels_are_numbers(summary: pd.DataFrame) -> bool:
+    """Whether that holds for every target of the sweep. The tables name a target's metrics, and not its kind."""
+    metrics = {metric for kind in TARGETS.values() if kind.label_is_number for metric in kind.metrics}
+    return all(metric.removeprefix("baseline_") in metrics for metric in summary.metric)
+
+
 def load_results(folder: StrPath) -> Results:
     """Reads the tables of the sweep in `folder`."""
     sweep = Path(folder)
@@ -47,14 +54,14 @@ def load_results(folder: StrPath) -> Results:
         raise InputError(f"There is no {sweep / 'results.csv'}; give the folder of a sweep that has been merged.")
 
     predictions = _read_frame(sweep / "predictions.csv")
-    has_classes = predictions.columns.str.startswith("p_").any()
-    if not has_classes:
+    summary = _read_frame(sweep / "summary.csv")
+    if _labels_are_numbers(summary):
         for column in ("label", "predicted"):
             predictions[column] = [float(text) for text in predictions[column]]
     return Results(
         folder=sweep,
         runs=_read_frame(sweep / "results.csv"),
-        summary=_read_frame(sweep / "summary.csv"),
+        summary=summary,
         predictions=predictions,
         splits=_read_frame(sweep / "splits.csv"),
         comparisons=_read_frame(sweep / "comparisons.csv"),
@@ -140,7 +147,7 @@ class Model:
 
         # A missing number is NaN, and missing text is empty.
         numbers = {"referable_probability", *(f"p_{name}" for name in card.classes)}
-        if not card.target.has_classes:
+        if card.target.label_is_number:
             numbers |= {"predicted", "label"}
         blanks = {column: "" for column in table.columns if column not in numbers}
         return pd.DataFrame([blanks | row for row in table.rows], columns=table.columns)

@@ -218,3 +218,12 @@ def test_a_real_tables_grades_and_lesions(real_data):
     cohort = read_cohort(Dataset(source=".", preset="mmrdr", targets=targets))
     grade, lesion = cohort.by_target.values()
     assert (grade.task, lesion.classes, lesion.examples[1].label) == ("graded", list("1234567"), [1, 1, 1, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize(("metric", "cell", "expected"), [("mae", "12", 12.0), ("c_index", "12+", "12+")])
+def test_results_give_labels_as_numbers_only_for_a_kind_whose_labels_are_numbers(metric, cell, expected):
+    for name in ("results", "splits", "comparisons"):
+        Path(f"{name}.csv").write_text("dataset\n")
+    Path("summary.csv").write_text(f"metric\n{metric}\nbaseline_{metric}\n")
+    Path("predictions.csv").write_text(f"label,predicted\n{cell},{cell}\n")
+    assert api.load_results(".").predictions.values.tolist() == [[expected, expected]]

@@ -116,7 +116,10 @@ class Trainer:
         return torch.cat([self.train_step(*batch) for batch in batches]).sum()
 
     def train_step(self, bags: Sequence[Bag], wanted: Tensor, weights: Tensor) -> Tensor:
-        """One step of Adam on one batch. Returns each bag's loss."""
+        """One step of Adam on one batch. Returns each bag's loss.
+
+        For one bag of frozen features, `fast_head/steps.py` takes this same step in its stead.
+        """
 
         def forward_and_backward(tiles_at_once: int) -> Tensor:
             self.optimiser.zero_grad()

@@ -20,12 +20,16 @@ from uwfmil.stats.screening import Answers
 from uwfmil.targets.labels import Cells, FlagWriter
 from uwfmil.targets.losses import Loss
 
-Label = Any  # an example's label, in its target's own form, which JSON can hold
+# An example's label, or what is predicted for it: a number, or a list of numbers of one length for every example.
+Label = Any
 
 
 @dataclass(frozen=True)
 class Target(ABC):
-    """The thing that is predicted: how its labels are read, split, trained on, decided and scored."""
+    """The thing that is predicted: how its labels are read, split, trained on, decided and scored.
+
+    A cohort and a model store only its `task` and `classes`. What else it learns goes in its decision rule.
+    """
 
     classes: list[str]  # each gets a probability
 
@@ -53,11 +57,13 @@ class Target(ABC):
 
     @abstractmethod
     def cell(self, label: Label) -> str | float:
-        """A label as a table shows it."""
+        """A label, or a prediction, as a table shows it."""
 
     def expected(self) -> str:
         """What a cell should hold, for the message about one that does not."""
-        return f"one of {listed(self.classes)}"
+        if self.has_classes:
+            return f"one of {listed(self.classes)}"
+        return f"a {self.task} label"
 
     @abstractmethod
     def describe(self, labels: Sequence[Label]) -> str:
@@ -71,7 +77,10 @@ class Target(ABC):
 
     @abstractmethod
     def groups(self, labels: Sequence[Label]) -> tuple[list[str], Array]:
-        """The names of a few groups, and the number of each example's group. Figures are coloured by them."""
+        """The names of a few groups, and the number of each example's group.
+
+        They are the strata, unless `strata` says otherwise. They also colour figures, and label the shortcut audit.
+        """
 
     def strata(self, labels: Sequence[Label]) -> list[list[int]]:
         """For each example, the strata that it counts in. Splits keep each stratum in proportion."""
@@ -80,7 +89,7 @@ class Target(ABC):
 
     def stratified_by(self) -> str:
         """The word for a stratum."""
-        return "class"
+        return "class" if self.has_classes else "label"
 
     def tally(self, labels: Sequence[Label]) -> dict[str, int]:
         """How many examples each class has."""
@@ -103,7 +112,10 @@ class Target(ABC):
         """What gradient descent minimises. `ordinal` asks to use the order of the classes, if they have one."""
 
     def least_squares_loss(self) -> Loss:
-        """What a least-squares solver fits. It uses only the outputs that the loss wants."""
+        """What ridge regression fits: it regresses on the loss's `wanted`, and never calls the loss itself.
+
+        Raise an InputError here for a target that least squares would get wrong.
+        """
         return self.loss(ordinal=True)
 
     def loss_weights(self, training_labels: Array) -> Callable[[Array], Array] | None:
@@ -172,7 +184,7 @@ class Target(ABC):
         return {name: float(values[0]) for name, values in self.scores(scored, once).items()}
 
     def baseline(self, training_labels: Array, truth: Array) -> Scored | None:
-        """What could be said of these examples without looking at them."""
+        """The training labels' mean as every example's prediction, for a target that has one."""
         return None
 
     # Clinical figures
