@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from uwfmil.cohort.cohort import read_cohort
+from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.settings import Dataset
 from uwfmil.commands.predict.inputs import find_truth, list_inputs
 from uwfmil.core.spreadsheet import write_csv
@@ -116,3 +117,11 @@ def test_class_folders_are_mapped_as_in_training():
         Path("data", grade).mkdir(parents=True)
         Path("data", grade, f"eye{grade}.png").touch()
     assert scored_against("data", *trained("data", map=GRADES_TO_BINARY))[0] == list("0011")
+
+
+def test_a_model_that_was_tested_on_another_data_set_keeps_its_training_sets_column_and_map():
+    grades = ["0", "2", "1", "3"]
+    spec = Dataset(source=table(label=["0", "0", "1", "1"], dr=grades), label_column="dr", map=GRADES_TO_BINARY)
+    paired = crossed(Dataset(train_on="a", test_on="b"), read_cohort(spec), read_cohort(spec))
+    stored = Cohort.from_json(paired.to_json())
+    assert scored_against("t.csv", stored.target, label_source_of(stored, ""))[0] == ["0", "1", "0", "1"]

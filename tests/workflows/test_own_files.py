@@ -12,6 +12,7 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.keys import distinct_file_names
 from uwfmil.core.ownership import RECORDS, OwnFiles
 from uwfmil.core.spreadsheet import read_csv
+from uwfmil.mil.saved.model_file import read_card
 from uwfmil.report.tables.csv_files import TABLE_FILES
 from uwfmil.workflows.sweep.published import PublishedFiles
 
@@ -123,6 +124,18 @@ def test_a_release_s_report_is_ours_and_a_file_beside_it_is_not():
     published.remove_report()
     assert not Path("out/report.html").exists() and not Path("out/tables").exists()
     assert list(Path("out/figures").iterdir()) == [Path("out/figures/poster.pdf")]
+    # One of these could have been the user's, named as ours are.
+    (set_aside,) = Path("out/earlier").iterdir()
+    assert are_mine(*(set_aside / name for name in released[:3]))
+
+
+def test_the_records_hold_no_file_name_and_are_as_open_to_others_as_their_folder():
+    Path("out").mkdir()
+    Path("out").chmod(0o1777)
+    publish(patient17="1")
+    (record,) = Path("out", RECORDS).iterdir()
+    assert "patient17" not in record.read_text()
+    assert Path("out", RECORDS).stat().st_mode == Path("out").stat().st_mode
 
 
 @pytest.mark.parametrize("name", ["bags.csv", "synthetic-015-R.pt"])
@@ -177,3 +190,13 @@ def test_encoders_and_variants_whose_names_clean_alike_get_their_own_folders(coh
     models = stamps("out/models")
     uwfmil("sweep", "--data", cohort, *QUICK, *flags, "--out=out")
     assert stamps("out/models") == models and predictions("out") == expected
+
+
+def test_a_kept_model_names_its_label_column_once_that_is_renamed(own_cohort, encoder):
+    command = ("sweep", "--data", own_cohort, "--encoder", encoder, *QUICK, "--out=out")
+    uwfmil(*command)
+    outputs = stamps("out/state/outputs")
+    own_cohort.write_text(own_cohort.read_text().replace("label", "grade", 1))
+    uwfmil(*command, "--label-column=grade")
+    assert [read_card(path).labels.columns for path in Path("out/models").rglob("seed*")] == [["grade"]] * 2
+    assert stamps("out/state/outputs") == outputs

@@ -151,7 +151,7 @@ def test_a_replaced_model_is_made_again_without_training(cohort, encoder, shared
     assert "this run will replace it" in uwfmil(*command, *BINARY).err
     assert read_card(MODEL).classes == ["no", "yes"]
     heads = stamps("m.training/models")
-    uwfmil(*command, *CLASSES)
+    assert "this run will replace it" in uwfmil(*command, *CLASSES).err
     assert MODEL.read_bytes() == first
     assert stamps("m.training/models") == heads
 

@@ -41,6 +41,7 @@ class Cohort:
     several_targets: dict[str, Json] = field(default_factory=dict)  # the task, classes and columns of each
     columns: list[str] = field(default_factory=list)  # that hold its labels, where they were named as targets
     left_out_patients: dict[str, str] = field(default_factory=dict)  # by the image's name
+    training_spec: Json = field(default_factory=dict)  # where it pairs two data sets: the settings of the first
 
     @property
     def target(self) -> Target:
@@ -92,6 +93,7 @@ class Cohort:
             "several": self.several_targets,
             "columns": self.columns,
             "left_out_patients": self.left_out_patients,
+            "training_spec": self.training_spec,
         }
         return content | {name: value for name, value in optional.items() if value}
 

@@ -53,6 +53,7 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
         notes=notes,
         unlisted=[],
         left_out_patients=left_out_patients,
+        training_spec=train.spec.model_dump(exclude={"source", "image_root"}),
     )
 
 

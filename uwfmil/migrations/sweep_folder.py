@@ -35,6 +35,11 @@ def shared_model_folder(folder: str) -> str:
     return re.sub(f"{HASH_MARK}[0-9a-f]+", "", folder)
 
 
+def is_released_stamp(stamp: str) -> bool:
+    """Their stamps had a file's size and time, and not its inode or change time."""
+    return stamp.count(":") == 1
+
+
 def is_released_table(path: Path) -> bool:
     header = _TABLE_HEADERS.get(path.name)
     return header is not None and _first_line(path).startswith(header)

@@ -98,6 +98,15 @@ def save_model(
     _write(path, card, {**arrays, SEEN: marks}, encoder_at)
 
 
+def correct_label_source(path: Path, labels: LabelSource) -> None:
+    """A head is kept when the same labels come from a renamed or recoded column. Its card must then name that."""
+    card = read_card(path)
+    if card.labels is None or card.labels == labels:
+        return
+    arrays, about = read_arrays(path, kind="model")
+    _write(path, card.model_copy(update={"labels": labels}), arrays, about.get("encoder_at"))
+
+
 def join_models(path: Path, card: ModelCard, folds: Sequence[Path], encoder: Mapping[str, Array]) -> None:
     """Saves the heads of one-head models in one file. `card.members` has an entry for each of `folds`."""
     joined = dict(encoder)

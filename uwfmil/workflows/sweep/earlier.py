@@ -12,7 +12,7 @@ from uwfmil.core.errors import listed
 from uwfmil.core.files import DamagedFile, file_name
 from uwfmil.core.messages import say
 from uwfmil.workflows.sweep.folder import SweepFolder
-from uwfmil.workflows.sweep.published import PublishedFiles
+from uwfmil.workflows.sweep.published import EARLIER, PublishedFiles
 from uwfmil.workflows.sweep.stamps import ImageStamps
 from uwfmil.workflows.sweep.steps.split import SplitStep
 
@@ -26,7 +26,7 @@ def keep_earlier_tables(folder: SweepFolder, cohorts: Mapping[str, Cohort], stam
             replaced.append(name)
     if not replaced:
         return
-    destination = _new_folder(folder.out / "earlier", file_name("-".join(replaced)))
+    destination = _new_folder(folder.out / EARLIER, file_name("-".join(replaced)))
     PublishedFiles(folder.out).move_to(destination)
     say(f"This folder held the results of other data ({listed(replaced)}); those tables are now in {destination}.")
 

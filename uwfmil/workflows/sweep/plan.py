@@ -22,6 +22,7 @@ from uwfmil.core.messages import say
 from uwfmil.core.version import REVISIONS
 from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
+from uwfmil.mil.saved.label_source import label_source_of
 from uwfmil.workflows.sweep import space
 from uwfmil.workflows.sweep.definition import Arm, ResolvedStudy
 from uwfmil.workflows.sweep.feature_set import FeatureSet
@@ -287,10 +288,14 @@ class SweepPlanner:
         )
 
         heads = self.groups.setdefault(template.group(), [])
-        for target in dataset.cohort.by_target:
-            folder = self._model_folder(arm, target)
+        for target, cohort in dataset.cohort.by_target.items():
+            of_target = {
+                "target": target,
+                "model_folder": self._model_folder(arm, target),
+                "labels_key": key_of(label_source_of(cohort, target)),
+            }
             for fraction, seed, fold in itertools.product(self.study.label_fractions, arm.seeds, range(dataset.folds)):
-                run = {"target": target, "model_folder": folder, "fraction": fraction, "seed": seed, "fold": fold}
+                run = {**of_target, "fraction": fraction, "seed": seed, "fold": fold}
                 heads.append(template.model_copy(update=run))
 
     def _model_folder(self, arm: Arm, target: str) -> str:

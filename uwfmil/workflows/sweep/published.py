@@ -6,12 +6,14 @@ from pathlib import Path
 
 from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cohort.folders import OUTPUT_MARK
+from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.ownership import OwnFiles
 from uwfmil.migrations import sweep_folder as released
 from uwfmil.report.results.collected import SweepResults
 from uwfmil.report.tables.csv_files import TABLE_FILES, write_results
 
 REPORT = "report.html"
+EARLIER = "earlier"  # the folder of what has been set aside
 REPORT_FOLDERS = ("tables", "figures", "attention")
 
 
@@ -27,7 +29,7 @@ class PublishedFiles:
         if with_report:
             names.append(REPORT)
             names += [f"{folder}/{OUTPUT_MARK}" for folder in REPORT_FOLDERS]  # each folder must not be a file
-            names += [name for name in self._in_report_folders() if name in self.own.recorded]
+            names += [name for name in self._in_report_folders() if self.own.has_record(name)]
         self.own.require_replaceable(names)
 
     def write_tables(self, results: SweepResults) -> list[Path]:
@@ -45,23 +47,33 @@ class PublishedFiles:
                 if (self.out / folder).exists() and not (self.out / folder / OUTPUT_MARK).exists():
                     (drafts / folder / OUTPUT_MARK).unlink(missing_ok=True)
             for name in self._report_files():
-                if not (drafts / name).exists():  # a part of the last report that this one does not have
+                # A part of the last report that this one does not have.
+                if self.own.has_record(name) and not (drafts / name).exists():
                     (self.out / name).unlink(missing_ok=True)
         return self.out / REPORT
 
     def remove_report(self) -> None:
-        for name in self._report_files():
+        """A file with no record is taken for a release's by its name alone, so it is set aside and not deleted."""
+        names = self._report_files()
+        unrecorded = [name for name in names if not self.own.has_record(name)]
+        if unrecorded:
+            hashes = [hash_file(self.out / name) for name in unrecorded]
+            self._move(unrecorded, self.out / EARLIER / f"report-{key_of(hashes)[:8]}")
+        for name in names:
             (self.out / name).unlink(missing_ok=True)
         self._remove_empty_folders()
 
     def move_to(self, folder: Path) -> None:
         tables = [name for name in TABLE_FILES if self.own.owns(name)]
-        for name in [*self._report_files(), *tables]:
+        self._move([*self._report_files(), *tables], folder)
+        self._remove_empty_folders()
+
+    def _move(self, names: list[str], folder: Path) -> None:
+        for name in names:
             destination = folder / name
             destination.parent.mkdir(parents=True, exist_ok=True)
             (self.out / name).rename(destination)
         (folder / OUTPUT_MARK).touch()
-        self._remove_empty_folders()
 
     def _report_files(self) -> list[str]:
         return [name for name in (REPORT, *self._in_report_folders()) if self.own.owns(name)]
@@ -86,14 +98,14 @@ class PublishedFiles:
         if path.parent == self.out:
             return released.is_released_table(path) or released.is_released_report(path)
         mark = f"{path.parent.name}/{OUTPUT_MARK}"
-        is_released_folder = (self.out / mark).exists() and mark not in self.own.recorded
+        is_released_folder = (self.out / mark).exists() and not self.own.has_record(mark)
         if not is_released_folder and not self._has_released_report:
             return False
         return released.is_released_report_part(path, self._released_stems)
 
     @cached_property
     def _has_released_report(self) -> bool:
-        return REPORT not in self.own.recorded and released.is_released_report(self.out / REPORT)
+        return not self.own.has_record(REPORT) and released.is_released_report(self.out / REPORT)
 
     @cached_property
     def _released_stems(self) -> set[str]:

@@ -19,6 +19,7 @@ from uwfmil.core.machine import cores
 from uwfmil.core.messages import progress
 from uwfmil.features.prepare import read_facts
 from uwfmil.imaging.pixels import content_hash, unreadable_source
+from uwfmil.migrations.sweep_folder import is_released_stamp
 
 MAX_READERS = 8
 
@@ -112,6 +113,8 @@ class ImageStamps:
         record = self.earlier.get(path)
         if record is None:
             return bool(departed_sizes) and (Path(path).name, _size_in(stamp)) in departed_sizes
+        if is_released_stamp(record.stamp):  # the prepare tasks hash it anyway, and not on a login node
+            return False
         return record.stamp != stamp and record.size == _size_in(stamp) and bool(self._earlier_hash(path))
 
     def _seen_again(self, path: str, stamp: str, sha256: str) -> ImageRecord:

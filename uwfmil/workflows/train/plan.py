@@ -103,6 +103,6 @@ def _ending_in(model: Path, ledger: Ledger, sweep: Plan) -> Plan:
     _, head = sweep.steps(HeadStep)[0]
     _, merge = sweep.steps(MergeStep)[0]
     step = TrainStep(after=merge.after, head=head, merge=merge, model=model.name)
-    if model.exists() and not (ledger.result(step.key()) and step.is_still_valid(ledger)):
+    if model.exists() and not (ledger.is_intact(Task.of(step)) and step.is_still_valid(ledger)):
         say(f"Warning: {model} is of other data or settings, and this run will replace it; copy it now to keep it.")
     return Plan([*sweep.tasks[:-1], Task.of(step)])

@@ -55,7 +55,7 @@ class TrainStep(Step):
         require_current(self, context)
         model = work.parent / self.model
         own = own_models(model.parent)
-        if own.owns(self.model) and self.model not in own.recorded:
+        if own.owns(self.model) and not own.has_record(self.model):
             _keep_copy(model, work)
         with own.writing() as drafts:
             join_models(drafts / self.model, card, folds, stored_encoder(folds[0]))

@@ -42,6 +42,7 @@ class HeadStep(SweepStep):
     features: FeatureSet
     cached: bool  # false where fine-tuning recomputes the frozen blocks
     target: str = ""  # where the data set has several
+    labels_key: str = ""  # of the columns, map and drop that gave the labels, which the model's card records
     variant: str
     model_folder: str = ""  # under models/: its data set, target, encoder and variant, as file names
     arm_number: int = 0  # of its encoder and variant, in the study's order
@@ -89,7 +90,7 @@ class HeadStep(SweepStep):
 
     def key(self) -> str:
         inputs = key_of(REVISIONS["head"], self.data, self.features.key(), self._head_settings())
-        return key_of(self.name(), inputs, *self._calibration_revision())
+        return key_of(self.name(), inputs, self.labels_key, *self._calibration_revision())
 
     def _head_settings(self) -> tuple[object, ...]:
         """The settings that change a head and not its features."""
@@ -123,6 +124,7 @@ class HeadStep(SweepStep):
 
         from uwfmil.mil.problem import Checkpointing
         from uwfmil.mil.run import execute
+        from uwfmil.mil.saved.model_file import correct_label_source
 
         resolved = self.features.resolve(folder, self.device)
         run = self.run_of(folder, resolved)
@@ -146,6 +148,7 @@ class HeadStep(SweepStep):
                 if not self._repair_cache(folder, resolved, stop):
                     raise
                 execute(run, checkpointing, model, outputs, encoder)
+        correct_label_source(model, run.labels)
 
         paths = {"model": str(model.relative_to(folder.out)), "outputs": str(outputs.relative_to(folder.out))}
         return Outcome([model, outputs, *filter(None, [encoder])], result=paths)
