@@ -325,6 +325,9 @@ def test_a_compressed_stream_wins_over_its_tags(form, plugin, monkeypatch):
         {"AcquisitionDeviceTypeCodeSequence": [coded("Specular Microscope", "99")]},
         {"AnatomicRegionSequence": [coded("Hornhaut", "28726007")]},
         {"BodyPartExamined": "EYELID"},
+        {"ManufacturerModelName": "BQ 900 Slit Lamp"},
+        {"SOPClassUID": uid.VLEndoscopicImageStorage, "Modality": "OT"},
+        *({"SeriesDescription": text} for text in ("Cornea OD", "Iris", "Meibography")),
         *({"SeriesDescription": text} for text in ("Slit-lamp OD", "External", "External eye", "Anterior segment")),
     ],
 )
@@ -342,11 +345,23 @@ def test_photographs_of_the_front_of_the_eye_are_set_aside(tags):
         {"AcquisitionDeviceTypeCodeSequence": [coded("Scanning Laser Ophthalmoscope", "392001008")]},
         {"AnatomicRegionSequence": [coded("Retina", "5665001")], "BodyPartExamined": "EYE"},
         {"ProtocolName": "Fundus and anterior segment", "SeriesDescription": "External referral"},
+        {"ManufacturerModelName": "Slit lamp adapter", "SeriesDescription": "Fundus"},
+        {"SeriesDescription": "IRIS screening"},
     ],
 )
 def test_fundus_photographs_that_name_their_instrument_are_kept(tags):
     write_dicom("a.dcm", RGB, **tags)
     assert canvas("a.dcm").shape == (1, 224, 224)
+
+
+@pytest.mark.parametrize("tags", [{"PlanarConfiguration": None}, {"PhotometricInterpretation": "MONOCHROME1"}])
+def test_uncompressed_colour_wins_over_tags_that_cannot_be_true(tags):
+    write_dicom("a.dcm", RGB)
+    dataset = pydicom.dcmread("a.dcm")
+    dataset.update(tags)
+    dataset.save_as("a.dcm")
+    assert (canvas("a.dcm", size="native", colour="rgb") == RGB.transpose(2, 0, 1)).all()
+    assert not is_taken_from_the_old_cache("a.dcm")
 
 
 ALPHA = np.full(GREY.shape, 255, np.uint8)

@@ -53,10 +53,10 @@ def read_dicom(path: Path, settings: Decoding) -> tuple[Image.Image, bool]:
 
 
 def needs_corrections(path: Path) -> bool:
-    """Whether its tags mislead about its compressed pixels, or it is from another instrument."""
+    """Whether its tags mislead about its pixels, or it is from another instrument."""
     with suppress(Exception):  # a damaged one is rejected when it is decoded
         dataset = _open(path)
-        if other_instrument(dataset):
+        if other_instrument(dataset) or _colour_corrections(dataset):
             return True
         header = read_header(_compressed_frame(dataset))
         return header is not None and (header.adobe_ycbcr or bool(_tag_corrections(dataset, header)))
@@ -79,6 +79,8 @@ def _picture(dataset: pydicom.Dataset, settings: Decoding) -> Image.Image:
             setattr(dataset, keyword, value)
         if dataset.file_meta.TransferSyntaxUID not in SYNTAXES[header.codec]:
             dataset.file_meta.TransferSyntaxUID = SYNTAXES[header.codec][0]
+    for keyword, value in _colour_corrections(dataset).items():
+        setattr(dataset, keyword, value)
     check_size(dataset.Columns, dataset.Rows)
     if header and header.adobe_ycbcr:  # through pydicom, Pillow's RGB would be converted a second time
         return Image.open(io.BytesIO(frame), formats=["JPEG"]).convert("RGB")
@@ -99,6 +101,17 @@ def _compressed_frame(dataset: pydicom.Dataset) -> bytes:
     if dataset.file_meta.TransferSyntaxUID in uid.UncompressedTransferSyntaxes:
         return b""
     return get_frame(dataset.PixelData, 0, number_of_frames=1)
+
+
+def _colour_corrections(dataset: pydicom.Dataset) -> dict[str, Any]:
+    """For tags that cannot be true of three samples a pixel, compressed or not."""
+    corrections: dict[str, Any] = {}
+    if dataset.get("SamplesPerPixel") == 3:
+        if dataset.get("PlanarConfiguration") is None:
+            corrections["PlanarConfiguration"] = 0
+        if dataset.get("PhotometricInterpretation") == "MONOCHROME1":  # which would give the negative
+            corrections["PhotometricInterpretation"] = "RGB"
+    return corrections
 
 
 def _tag_corrections(dataset: pydicom.Dataset, header: StreamHeader) -> dict[str, Any]:

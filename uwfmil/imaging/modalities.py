@@ -30,15 +30,18 @@ LIGHT_SEQUENCES = (
 # Instruments of PS3.16's CID 4202 and 4210 that do not photograph the fundus: today's code, the retired one, and words.
 # An OCT scanner is not among them, since many have a fundus camera built in.
 OTHER_INSTRUMENTS = {
-    "slit lamp": (("397247004", "A-2B201"), r"SLIT ?LAMP|BIOMICROSCOP"),
+    "slit lamp": (("397247004", "A-2B201"), r"SLIT ?LAMP|BIOMICROSCOP|SPALTLAMPE"),
     "external camera": (("409903006", "R-1021B"), r"EXTERNAL CAMERA"),
     "specular microscope": (("409899004", "R-1021C"), r"SPECULAR"),
     "operating microscope": (("102321001", "A-2B210"), r"(OPERATING|SURGICAL) MICROSCOPE"),
     "endoscope": (("409902001", "R-1021F"), r"ENDOSCOP"),
     "keratoscope": (("397522002", "A-00FCA"), r"KERATOSCOP|KERATOGRAPH"),
     "pupillograph": (("420827006", "A-00FF4"), r"PUPILLOGRAPH"),
-    "corneal imager": (("111626", "111945", "111946", "111947"), r"SCHEIMPFLUG|CORNEAL TO[MP]OGRAPH"),
+    "corneal imager": (("111626", "111945", "111946", "111947"), r"SCHEIMPFLUG|CORNEAL TO[MP]OGRAPH|CORNEAL CONFOCAL"),
+    "gonioscope": ((), r"GONIOSCOP"),
+    "dermoscope": ((), r"DERM(AT)?OSCOP"),
 }
+INSTRUMENT_CLASSES = {"1.2.840.10008.5.1.4.1.1.77.1.1": "endoscope", "1.2.840.10008.5.1.4.1.1.77.1.7": "dermoscope"}
 # From CID 4209: anterior chamber, ciliary body, conjunctiva, cornea, eyelids, iris, lens, sclera and lacrimal organs.
 FRONT_OF_EYE_CODES = {
     *("31636006", "29534007", "29445007", "28726007", "80243003", "62736007", "38934000"),
@@ -48,7 +51,8 @@ FRONT_OF_EYE_CODES = {
 }
 FRONT_OF_EYE_PARTS = re.compile(r"ANTERIOR|CILIARY|CONJUNCTIVA|CORNEA|EYELID|\bIRIS\b|\bLENS\b|SCLERA|LACRIMAL")
 FRONT_OF_EYE_DESCRIPTIONS = re.compile(
-    r"\bANT(ERIOR)? ?(SEG|EYE|CHAMBER)|\bEXTERNAL (EYE|PHOTO|IMAGE)|\bGONIO|^(EXTERNAL|ANTERIOR)$"
+    r"\bANT(ERIOR)? ?(SEG|EYE|CHAMBER)|\bEXTERNAL (EYE|PHOTO|IMAGE)|\bGONIO|\bMEIBO"
+    r"|^(EXTERNAL|ANTERIOR|CORNEA|IRIS|EYELIDS?|CONJUNCTIVA)( +(OD|OS|L|R|LEFT|RIGHT|PHOTO\w*))*$"
 )
 FUNDUS_WORDS = re.compile(r"FUNDUS|RETINA|MACULA|FOVEA|POSTERIOR")
 
@@ -80,11 +84,16 @@ def other_modality(dataset: Any) -> str | None:
 
 def other_instrument(dataset: Any) -> str | None:
     """What took the image or what it shows, if it is a photograph of something other than the fundus."""
+    if dataset.get("SOPClassUID") in INSTRUMENT_CLASSES:
+        return INSTRUMENT_CLASSES[dataset.SOPClassUID]
     devices = dataset.get("AcquisitionDeviceTypeCodeSequence") or ()
     device_codes = {str(item.get("CodeValue")) for item in devices}
     device_words = _words(*(item.get("CodeMeaning") for item in devices))
     # A description that also names the fundus, as "Fundus and anterior segment" does, is of a whole visit.
     descriptions = [_words(dataset.get(keyword)).strip() for keyword in DESCRIPTIONS]
+    model = _words(dataset.get("ManufacturerModelName"))
+    if not devices and not FUNDUS_WORDS.search(" ".join([model, *descriptions])):
+        device_words = model
     descriptions = [text for text in descriptions if not FUNDUS_WORDS.search(text)]
 
     for name, (codes, pattern) in OTHER_INSTRUMENTS.items():
