@@ -25,6 +25,7 @@ def tally(cohort):
         *[("healthy", "normal tension glaucoma"), ("1_normal", "0_amd"), ("DME-", "DME+"), ("other", "referable")],
         *[("DR without DME", "DR with DME"), ("mild", "severe"), ("inactive", "active"), ("benign", "malignant")],
         *[("osteoma", "melanoma"), ("Choroidal Osteoma (CO)", "Uveal Melanoma (UM)"), ("naevus", "melanoma")],
+        *[("NL", "DR"), ("ctrl", "AMD"), ("否", "是"), ("benign", "melanoma")],
     ],
 )
 def test_the_negative_class_is_known_by_its_name(negative, positive):
@@ -36,6 +37,7 @@ def test_the_negative_class_is_known_by_its_name(negative, positive):
     [
         *[("AMD", "PCV"), ("F", "M"), ("1", "2"), ("gradable", "ungradable"), ("benign", "normal")],
         *[("normal tension glaucoma", "open angle glaucoma"), ("lymphoma", "melanoma"), ("a, it's", "b c")],
+        *[("benign", "no tumour"), ("benign", "healthy eye"), ("high vision", "low vision")],
     ],
 )
 def test_otherwise_the_user_is_asked(names):
@@ -59,6 +61,8 @@ def test_one_of_several_targets_is_asked_about_alone():
         *[(0, 1, -1), (0, 1, "−1.0"), (0, 1, -9), ("no", "yes", "not provided"), ("no", "yes", "Not_Graded")],
         *[("no", "yes", "maybe"), ("no", "yes", "None"), ("normal", "DR", "Ungradable"), ("normal", "DR", "TBD")],
         *[("normal", "DR", "no label"), ("normal", "DR", "poor quality"), ("normal", "DR", -1)],
+        *[("normal", "DR", other) for other in ("not yet graded", "awaiting grading", "don't know", "9 - unknown")],
+        *[("normal", "DR", other) for other in ("not tested", "inconclusive", "ungradable image", "None", 99)],
     ],
 )
 def test_a_value_that_is_no_class_is_dropped_or_kept_as_the_user_says(labels):
@@ -115,6 +119,8 @@ def test_fractions_are_no_unordered_classes():
     [
         *[("normal", "normal."), ("no DR", "No_DR"), ("non-referable", "nonreferable"), ("normal", "Normal (?)")],
         *[("normal", "nromal"), ("control", "controls"), ("normal", "healthy"), ("no", "N"), ("no oedema", "no edema")],
+        *[("normal", "normal fundus"), ("normal", "N"), ("no DR", "non-DR"), ("DR", "diabetic retinopathy")],
+        *[("wet AMD", "AMD (wet)"), ("hole", "holes"), ("grade 1", "grade 01")],
     ],
 )
 def test_one_class_spelt_twice(first, second):
@@ -130,7 +136,12 @@ def test_one_class_spelt_twice(first, second):
         *[("NPDR", "PDR", "none"), ("stage I", "stage II", "stage III"), ("type A", "type B", "typeC")],
         *[("typical", "atypical", "other"), ("microaneurysm", "macroaneurysm", "other"), ("A", "A+", "A-")],
         *[("1-2", "12+", "<12"), ("BRVO", "CRVO", "normal"), ("glaucoma", "glaucoma suspect", "no glaucoma")],
-        ("正常", "轻度病变", "重度病变"),
+        *[
+            ("DR without DME", "DME without DR", "both"),
+            ("good", "usable", "reject"),
+            ("class 0", "class 1", "class 2"),
+        ],
+        *[("正常", "轻度病变", "重度病变"), ("case", "control", "suspect"), ("N", "D", "G")],
     ],
 )
 def test_classes_that_merely_look_alike_are_read(names):
@@ -160,3 +171,24 @@ def test_with_both_eyes_grades_on_each_row_the_eye_column_chooses():
     write_table({"label": None, **sides, "side": lambda i: ("left_eye", "OD")[i % 2]})
     assert "row 4: DR_{eye} differs between the eyes" in refusal("--target DR_{eye}")
     assert read("--target DR_{eye} --eye-column side").labels() == [by_eye(i) for i in range(COUNT)]
+
+
+@pytest.mark.parametrize("filler", ["NA", "-", "nan"])
+def test_the_other_eyes_column_can_hold_a_mark_for_no_value(filler):
+    left = {"left grade": lambda i: filler if i % 2 else by_eye(i)}
+    right = {"right grade": lambda i: by_eye(i) if i % 2 else filler}
+    write_table({"label": None} | left | right)
+    assert read(*offers(refusal())).labels() == [by_eye(i) for i in range(COUNT)]
+
+
+@pytest.mark.parametrize(
+    "sign", [{"Laterality": lambda i: "LR"[i % 2]}, {"image": lambda i: f"{i // 2:02}_{('left', 'right')[i % 2]}.png"}]
+)
+def test_a_laterality_column_or_the_files_name_chooses_between_the_eyes_grades(sign):
+    write_table({"label": None, "DR_OS": lambda i: by_eye(i & ~1), "DR_OD": lambda i: by_eye(i | 1), **sign})
+    assert read("--target DR_{eye}").labels() == [by_eye(i) for i in range(COUNT)]
+
+
+def test_labels_that_an_encoding_has_garbled_are_refused():
+    write_labels("normal", "病变".encode("gbk").decode(errors="replace"))
+    assert "wrong encoding" in refusal()

@@ -221,3 +221,120 @@ def test_image_ids_are_found_without_their_zeros_but_not_without_their_digits():
     assert [Path(example.image.path).name for example in read().examples] == ["007.png", "012.png"]
     Path("t.csv").write_text("image,label\n7,0\n12,1\n3.10512E+11,1\n")
     assert "row 4: image has ids such as 3.10512E+11" in refusal("--allow missing")
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        "site_patient_id",
+        "VA patient no",
+        "hospital record no",
+        "source_id",
+        "source subject",
+        "subject_label",
+        "Clinic No",
+        "chart",
+        "HN",
+        "infant",
+        "姓名",
+        "pair",
+    ],
+)
+def test_an_id_under_a_less_usual_name_is_asked_about(column):
+    write_table({column: lambda i: 101 + i % 8})
+    assert groups(read(offers(refusal())[0])) == [[i, i + 8, i + 16] for i in range(8)]
+
+
+def test_ids_that_pandas_wrote_as_floats_are_asked_about():
+    write_table({"who": lambda i: f"{i // 2}.0"})
+    assert groups(read(offers(refusal())[0])) == PAIRS
+
+
+def test_two_patients_among_many_rows_with_no_id_are_asked_about():
+    write_table({"MRN": lambda i: i // 2 if i >= 20 else ""})
+    flags = offers(refusal())[0]
+    assert groups(read(f"{flags} {offers(refusal(flags))[0]}")) == SINGLES[:20] + PAIRS[10:]
+
+
+@pytest.mark.parametrize("placeholder", [0, -1, 9999, "None", "anonymous", "########"])
+def test_a_placeholder_on_most_rows_is_not_one_patient(placeholder):
+    write_table({"patient": lambda i: 100 + i // 2 if i >= 20 else placeholder})
+    assert groups(read(*offers(refusal()))) == SINGLES[:20] + PAIRS[10:]
+
+
+def test_patient_0_may_have_the_most_images():
+    write_table({"patient": lambda i: max(0, i // 2 - 2)})
+    assert groups(read()) == [[*range(6)], *PAIRS[3:]]
+
+
+def test_a_patient_column_with_no_ids_is_named():
+    write_table({"patient": lambda i: ""})
+    assert "holds no ids" in read().notes[0]
+
+
+@pytest.mark.parametrize("cell", [lambda i: "3.105E+11", lambda i: f"{3 + i // 12}e+11"])
+@pytest.mark.parametrize("column", ["MRN", "case_id"])
+def test_ids_rounded_to_one_or_two_values_are_refused(column, cell):
+    write_table({column: cell})
+    assert column in refusal()
+    assert "lost digits" in refusal(f"--patient-column {column}")
+
+
+@pytest.mark.parametrize("column", ["mate", "linked image", "contra_eye", "Partnerauge"])
+def test_a_column_of_any_name_can_hold_fellow_eyes(column):
+    write_table({column: lambda i: f"e{i ^ 1:02}"})
+    assert groups(read()) == PAIRS
+
+
+def test_masks_and_counters_are_no_fellow_eyes():
+    write_table({"image": lambda i: f"{i}.png", "mask": lambda i: f"masks/{i}.png", "rank": lambda i: COUNT - 1 - i})
+    assert groups(read()) == SINGLES
+
+
+def test_the_usual_columns_of_a_clinics_table_raise_no_question():
+    columns = {
+        "hospital_id": lambda i: i % 5,
+        "annotator_id": lambda i: i % 6,
+        "scanner": lambda i: f"CR{i % 6}",
+        "Visit": lambda i: f"V{i % 4}",
+        "icd_code": lambda i: f"H35.{i % 8}",
+        "disease name": lambda i: "ABCDE"[i % 5],
+        "number of lesions": lambda i: i % 9,
+        "steroid": lambda i: i % 5,
+        "acquired": lambda i: 20240101 + i // 2,
+        "exam": lambda i: f"{1 + i // 2}-Jan-2024",
+    }
+    write_table(columns)
+    assert (groups(read()), read().notes) == (SINGLES, [])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda i: f"{20051020 + i // 4}_{43808 + i}_0100_PP.png",
+        lambda i: f"IMG_{20240101 + i // 4}_{93000 + i}.jpg",
+        lambda i: f"2024-01-{10 + i // 4}/{i}.png",
+        lambda i: f"site{i % 4}/{i}.png",
+        lambda i: f"batch_{i // 6}_{i}.png",
+        lambda i: f"{('topcon', 'canon', 'optos', 'zeiss')[i % 4]}_{i}.png",
+    ],
+)
+def test_days_and_sites_in_the_paths_are_no_patients(name):
+    write_table({"image": name})
+    assert (groups(read()), read().notes) == (SINGLES, [])
+
+
+def test_classes_that_number_their_files_afresh_are_no_patients():
+    touch(f"d/{label}/{i}_{label}.png" for label in ("DR", "No_DR") for i in range(8))
+    assert read(source="d").patients(range(16)) == set()
+    touch(["d/DR/40_DR.png"])
+    assert "--patient-pattern" in refusal(source="d")
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [("{e}/{p}.png", ("left", "right")), ("p{p}v{e}.png", "12"), ("P{p}.{e}.png", "12"), ("site1-p{p}/{e}.png", "ab")],
+)
+def test_more_paths_that_may_give_the_patient(name, parts):
+    write_table({"image": lambda i: name.format(p=i // 2, e=parts[i % 2])})
+    assert groups(read(offers(refusal())[0])) == PAIRS

@@ -238,6 +238,7 @@ def test_every_image_file_is_listed_whatever_its_suffix():
         "d.export": b"\x89PNG\r\n\x1a\n",
         "d.old": b"GIF89a",
         "e.001": b"II*\0",
+        "f": b"P6\n64 64\n",
     }
     others = {"notes.docx": b"PK\3\4", "README": b"BMI is in the table", "a.json": b"{}"}
     touch("d", "normal/x.png", "dr/y.png")

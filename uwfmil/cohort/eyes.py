@@ -32,3 +32,10 @@ def side_of(cell: str) -> str:
         if word in words:
             return side
     return word
+
+
+def side_in_name(path: str) -> str:
+    """The one eye that a file's name mentions, as 17_left.jpg and P17OD.jpg do, or nothing."""
+    name = re.split(r"[/\\]", path)[-1]
+    sides = set(map(side_of, re.findall(r"[A-Za-z]+", name))).intersection(SIDES)
+    return sides.pop() if len(sides) == 1 else ""

@@ -21,9 +21,9 @@ IMAGE_SUFFIXES = (
 )
 # Files that often lie beside images, one for each. Opening them all to look would be slow.
 _SIDECAR_SUFFIXES = (".txt", ".csv", ".json", ".xml", ".npy", ".safetensors", ".pt")
-# How files start in formats that the decoder does not read: GIF, JPEG 2000, JPEG XL, HEIC and AVIF.
+# How files start in formats that the decoder does not read: GIF, JPEG 2000, JPEG XL, HEIC, AVIF and PPM.
 _OTHER_IMAGE_START = re.compile(
-    rb"GIF8[79]a|\x00{3}\x0c(jP  |JXL )|\xff\x4f\xff\x51|.{4}ftyp(hei[cx]|mif1|avif)", re.DOTALL
+    rb"GIF8[79]a|\x00{3}\x0c(jP  |JXL )|\xff\x4f\xff\x51|.{4}ftyp(hei[cx]|mif1|avif)|P[56]\n[\d#]", re.DOTALL
 )
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "dicomdir", "__macosx", "@eadir")
 OUTPUT_MARK = ".uwfmil-output"

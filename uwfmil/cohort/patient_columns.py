@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from uwfmil.cohort.eyes import EYE
@@ -21,26 +21,49 @@ from uwfmil.targets.wording import is_missing, words_of
 NO_PATIENTS = "--patient-column=''"  # how a user says that nothing in the data gives the patient
 TYPICAL_MAX_IMAGES = 12  # of a patient, on average. Values that more images share are more often a site's or a day's
 MAX_IMAGES = 200  # of a patient, on average, in a column that is named as an id
+MIN_UNNAMED_PATIENTS = 6  # in a column whose name says nothing. Fewer values are more often stages or cameras
+SAMPLE_ROWS = 50  # of a column, to see whether the whole is worth a search
 
 # These are matched against a column's name without its spaces and punctuation.
-_PERSON = r"patients?|paciente|patienten|pat|pt|subject|subj|participant|person|individual|患者|病人"
-_NUMBER = r"id|ids|uid|identifier|no|nr|num|number|code|key|编号|号"
+_PERSON = (
+    r"patients?|pa[cz]iente|patienten|pat|pt|subject|subj|participant|person|individual|volunteer|proband"
+    r"|患者|病人|환자"
+)
+_NUMBER = r"id|ids|uid|identifier|no|nr|num|number|nummer|code|key|编号|号|番号|번호"
 _PATIENT_ID = re.compile(
     rf"(anon(ymous|ymi[sz]ed)?|pseudo|hashed|study|unique)?({_PERSON}|mrn)({_NUMBER}|mrn)?|({_NUMBER})(de|of)?({_PERSON})"
     rf"|(hospital|hosp|nhs|chi|chart|unit|medicalrecord|medrec)(no|nr|num|number)|medicalrecord|pid|eid|usubjid|病历号|住院号"
 )
 # These are matched against its words.
-_ID_WORD = re.compile(rf"\b({_PERSON}|mrn|case|record|pseudonym|initials|surname|name|{_NUMBER})\b|id$")
+_ID_WORD = re.compile(
+    rf"\b({_PERSON}|{_NUMBER}|mrn|hn|nhs|emr|chart|case|record|accession|pseudonym|initials|surname|name|pair"
+    r"|donor|child|infant|baby|client|member|prontu[aá]rio)\b|姓名|(?<!o)(?<!flu)(?<!val)(?<!lip)id$"
+)
+# As in `site patient id` or `hospital record no`, but not `age of patient`.
+_PATIENT_ID_WORDS = re.compile(
+    rf"\b(({_PERSON}|mrn|record|chart) ?({_NUMBER}|name|label)|case ({_NUMBER}))$"
+    rf"|^(site|cent(er|re)|clinic|hospital|source|dataset|va) ({_PERSON}|mrn)$"
+)
+# The clinic's own number, or the one that it gave a patient.
+_CLINIC_NUMBER = re.compile(rf"(clinic|hospital|source|dataset) ?({_NUMBER})")
 _TRAIT_WORD = re.compile(
     r"\b(age|sex|gender|race|ethnicity|date|years?|time|dob|weight|height|grade|label|class|diagnosis|score|iop|va"
-    r"|site|cent(er|re)|clinic|camera|device|grader|reader|batch|fold|split|view|field|quality|comments?|notes?)\b"
+    r"|site|cent(er|re)|clinic|camera|device|grader|reader|batch|fold|split|view|field|quality|comments?|notes?"
+    r"|hospital|scanner|model|topcon|canon|zeiss|optos|nidek|kowa|source|dataset|zip|month|timepoint"
+    r"|annotator|rater|doctor|operator|photographer|disease|lesions?|icd|stage|severity|type|bcva|resolution|width"
+    r"|count|(no|num|number) of)\b"
 )
-_FELLOW_EYE = re.compile(r"\b(fellow|contralateral|(other|opposite|second|paired|partner) (eye|image)|pair)|^fellow")
-_DECIMAL_OR_DATE = re.compile(r"[+-]?\d*[.,]\d+|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?")
+_FELLOW_EYE = re.compile(r"\b(fellow|contra(lateral|\b)|(other|opposite|second) ?(eye|image)|pair|partner)|对侧")
+_DECIMAL = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*")  # but not 7.0, as pandas writes an id
+_DATE = re.compile(
+    r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|(19|20)\d\d_?(0[1-9]|1[0-2])_?(0[1-9]|[12]\d|3[01]))([ T].*)?"
+    r"|(\d{1,2}[- ])?(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[- ]\d{2,4}"
+)
+_PLACEHOLDER = re.compile(r"0+|-1|-?999+|x+|none|anon(ymous|ymi[sz]ed)?|no id", re.IGNORECASE)
 # But for that between digits, since 1-23 is not 12-3, and a minus sign.
 _PUNCTUATION = re.compile(r"(?<=[^\W\d_])[\W_]+|(?<=\d)[\W_]+(?=[^\W\d_]|$)|^['#]")
-# R writes 100000 as 1e+05, which has lost nothing. Excel's form has a capital, or a fraction.
-_SCIENTIFIC = re.compile(r"\d(?:[.,](\d+)[eE]\+?|E\+)(\d+)")
+# R writes 100000 as 1e+05, which has lost nothing. Excel's form has a capital, a fraction or over ten digits.
+_SCIENTIFIC = re.compile(r"'?\d(?:[.,](\d+)[eE]\+?|E\+|e\+(?=[1-9]\d))(\d+)")
 
 
 class RowPatients(NamedTuple):
@@ -71,16 +94,18 @@ def read_patients(table: Table, spec: Dataset, taken: Collection[str], *, labell
         if "" in ids:
             notes.append(f"{counted(ids.count(''), 'row')} with no patient id: each counts as a patient of its own.")
             ids = _with_own_ids(table, spec, ids)
+    elif table.has("patient") or table.has("patient id"):
+        notes.append("The column of patients holds no ids. If it has formulas, save the workbook again in Excel.")
 
     unexplained = []
-    for name in filter(_names_the_fellow_eye, others):
+    for name in _fellow_eye_columns(table, spec, others):
         pairs = _fellow_eye_pairs(table, spec, name, others)
         if pairs:
             joined = _joined(_with_own_ids(table, spec, ids), pairs)
             if joined != ids:
                 notes.append(f"The column {table.title(name)} pairs fellow eyes, and each pair counts as one patient.")
             ids = joined
-        elif not column and _has_many_values(table.column(name)) and _ID_WORD.search(_words(table, name)):
+        elif not column and _holds_ids_of_fellow_eyes(table, name):
             unexplained.append(table.title(name))
     if unexplained and labelled and not any(ids):
         raise InputError(
@@ -114,6 +139,16 @@ def is_named_as_id(title: str) -> bool:
     return _is_named_as_patient(title) or (bool(_ID_WORD.search(words)) and not is_of_an_image)
 
 
+def names_a_trait(text: str) -> bool:
+    """Whether a name is that of something which many patients share, such as a site or a camera."""
+    words = " ".join(words_of(text))
+    return bool(_TRAIT_WORD.search(words)) and not _PATIENT_ID_WORDS.search(words)
+
+
+def is_date(text: str) -> bool:
+    return bool(_DATE.fullmatch(text))
+
+
 def _column_called_patient(table: Table) -> str | None:
     for name in ("patient", "patient id"):
         if table.has(name) and _known(table.column(name)):
@@ -128,7 +163,7 @@ def _column_of_patient_ids(table: Table, columns: list[str]) -> str | None:
         if _is_named_as_patient(name):
             cells = _known(table.column(name))
             # With few values, `subject` or `hospital no` is more likely a topic or a site.
-            if len(set(cells)) >= max(3, len(cells) / TYPICAL_MAX_IMAGES):
+            if len(set(cells)) >= max(3, len(cells) / TYPICAL_MAX_IMAGES) or any(map(_has_lost_digits, set(cells))):
                 found.append(name)
     if not found:
         return None
@@ -148,8 +183,11 @@ def _checked_ids(table: Table, column: str, *, may_lack_ids: bool, labelled: boo
 
     # NA can be someone's initials. It means an unknown patient where it has more rows than any one patient.
     markers = set(filter(is_missing, counts))
-    max_rows = max([2, *(rows for cell, rows in counts.items() if cell and cell not in markers)])
+    placeholders = set(filter(_PLACEHOLDER.fullmatch, counts))
+    max_rows = max([2, *(counts[cell] for cell in counts.keys() - markers - placeholders if cell)])
     unknown = {"", *(marker for marker in markers if counts[marker] > max_rows)}
+    # 0 and 999 are real ids far more often, so they must have many times as many rows.
+    unknown.update(cell for cell in placeholders if counts[cell] > max(4 * max_rows, TYPICAL_MAX_IMAGES))
     ids = ["" if cell in unknown else cell for cell in cells]
     if "" in ids and not may_lack_ids:
         first = ids.index("")
@@ -199,8 +237,8 @@ def refuse_rounded_ids(table: Table, column: str, cells: Sequence[str]) -> None:
     rounded = list(filter(_has_lost_digits, distinct))
     # Once they are shown in full again, the lost digits are zeros. One id can end so by chance, but not all of them.
     for min_length, kept_digits, min_count in ((12, 6, 2), (EXCEL_DIGITS + 1, EXCEL_DIGITS, 6)):
-        long_ids = [cell for cell in distinct if len(cell) >= min_length and cell.isdecimal()]
-        if len(long_ids) >= min_count and not any(cell[kept_digits:].strip("0") for cell in long_ids):
+        long_ids = [cell for cell in distinct if re.fullmatch(rf"\d{{{min_length},}}(\.0)?", cell)]
+        if len(long_ids) >= min_count and not any(cell[kept_digits:].strip("0.") for cell in long_ids):
             rounded += long_ids
     if rounded:
         raise InputError(
@@ -214,8 +252,30 @@ def _has_lost_digits(cell: str) -> bool:
     return number is not None and len(number[1] or "") < int(number[2])
 
 
-def _names_the_fellow_eye(name: str) -> bool:
-    return bool(_FELLOW_EYE.search(name) or re.match(r"(other|paired|partner)(eye|image)", name))
+def _fellow_eye_columns(table: Table, spec: Dataset, others: list[str]) -> list[str]:
+    """The columns that are named for the fellow eye, and those of any name whose cells name other rows' images."""
+    images = table.column(spec.image_column or "image")
+    image_names = set(map(_file_stem, images))
+    found = []
+    for name in others:
+        filled = ((cell, image) for cell, image in zip(table.column(name), images, strict=True) if cell)
+        sample = [(_file_stem(cell), _file_stem(image)) for cell, image in islice(filled, SAMPLE_ROWS)]
+        # A number can be an image's name by chance.
+        links = sum(cell in image_names and cell != image and not cell.isdecimal() for cell, image in sample)
+        if _FELLOW_EYE.search(name) or links > len(sample) / 2:
+            found.append(name)
+    return found
+
+
+def _holds_ids_of_fellow_eyes(table: Table, name: str) -> bool:
+    words = _words(table, name)
+    is_named_so = bool(_FELLOW_EYE.search(name) and _ID_WORD.search(words))
+    return is_named_so and not _numbers_pairs(table, name) and _has_many_values(table.column(name))
+
+
+def _numbers_pairs(table: Table, name: str) -> bool:
+    """As `pair id` does: both eyes have the same value, which is then as good as the patient."""
+    return "pair" in words_of(table.title(name)) and look_like_patients(_known(table.column(name)))
 
 
 def _has_many_values(cells: Sequence[str]) -> bool:
@@ -244,8 +304,12 @@ def _fellow_eye_pairs(table: Table, spec: Dataset, fellow_column: str, others: l
 
 
 def _bare_name(cell: str) -> str:
+    return "" if is_missing(cell) else _file_stem(cell)
+
+
+def _file_stem(cell: str) -> str:
     name = without_suffix(cell.replace("\\", "/").rpartition("/")[2], IMAGE_SUFFIXES)
-    return "" if is_missing(cell) else name.casefold().removesuffix(".0")
+    return name.casefold().removesuffix(".0")
 
 
 def _joined(ids: list[str], pairs: list[tuple[int, int]]) -> list[str]:
@@ -261,23 +325,31 @@ def _joined(ids: list[str], pairs: list[tuple[int, int]]) -> list[str]:
 
 def _may_be_the_patient(table: Table, name: str) -> bool:
     """Whether a column's name, or else its values, are those of an id that several rows share."""
-    words = _words(table, name)
-    if _TRAIT_WORD.search(words) or _names_the_fellow_eye(name):
+    title = table.title(name)
+    if _FELLOW_EYE.search(name):
+        return _numbers_pairs(table, name)
+    is_clinic_number = bool(_CLINIC_NUMBER.fullmatch(_words(table, name)))
+    if names_a_trait(title) and not is_clinic_number and not _is_named_as_patient(title):
         return False
     cells = _known(table.column(name))
     counts = Counter(cells)
     if len(counts) == len(cells):
         return False
     if _is_named_as_patient(name):
-        return len(counts) > 2
-    if is_named_as_id(table.title(name)):
+        return len(counts) > 2 or len(cells) < TYPICAL_MAX_IMAGES * len(counts)
+    if is_clinic_number:
+        return len(counts) >= MIN_UNNAMED_PATIENTS and look_like_patients(cells)
+    if is_named_as_id(title):
+        if any(map(_has_lost_digits, counts)):  # however few are left
+            return True
         return len(counts) >= max(4, len(cells) / MAX_IMAGES) and not _is_a_small_code(counts, len(cells))
 
-    if not look_like_patients(cells) or len(counts) < len(table.rows) / 6:  # the name says nothing, so more is asked
+    # The name says nothing, so more is asked of the values.
+    if not look_like_patients(cells) or len(counts) < max(MIN_UNNAMED_PATIENTS, len(table.rows) / 6):
         return False
-    if any(_DECIMAL_OR_DATE.fullmatch(cell) or not re.search(r"\d", cell) for cell in counts):
+    if all(map(is_date, counts)) or any(_DECIMAL.fullmatch(cell) or not re.search(r"\d", cell) for cell in counts):
         return False
-    if all(len(cell) >= 5 or re.match(r"[^\W\d]|0\d", cell) for cell in counts):
+    if all(len(cell.removesuffix(".0")) >= 5 or re.match(r"[^\W\d]|0\d", cell) for cell in counts):
         return True
     # Short numbers can be measurements, whose repeats fall by chance. A patient's rows mostly follow one another.
     adjacent = sum(one == other for one, other in pairwise(cells))

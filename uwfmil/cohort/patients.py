@@ -14,8 +14,10 @@ from uwfmil.cohort.patient_columns import (
     MAX_IMAGES,
     NO_PATIENTS,
     TYPICAL_MAX_IMAGES,
+    is_date,
     is_named_as_id,
     look_like_patients,
+    names_a_trait,
 )
 from uwfmil.core.errors import InputError
 from uwfmil.targets.labels import plain_flag
@@ -37,7 +39,10 @@ _OTHER_PARTS = (
     r"^(?:(?:.*/)?([^/]*\d[^/]*)[ _-][^/]*$|(.+))",  # the name without its last part
     r"^(?:(?:.*/)?([^/\d]+?)[ _-]+\(?\d[^/]*$|(.+))",  # the words before its first number
     r"^(?:(?:.*/)?([^/]*\d)[A-Za-z]\.[^/.]+$|(.+))",  # the name without a last letter, as in 17a.jpg
+    r"^(?:(?:.*/)?([A-Za-z]*\d+)(?:\.|[A-Za-z]+)\d+\.[^/.]+$|(.+))",  # its first number, as in p17v2.jpg
+    r"(?i)^(?:(?:.*/)?(?:left|right|od|os|l|r)(?:[ _]?eyes?)?/(?:.*/)?([^/]+)$|(.+))",  # the name in an eye's folder
 )
+_NUMBERED_SITE = re.compile(r"(?i)(site|cent(er|re)|clinic|hospital|camera|cam|device|batch|part|fold)[ _-]?\d\d?")
 MAX_DOUBTS = 4  # in one message
 
 
@@ -171,10 +176,15 @@ def _doubts_about_columns(entries: list[Entry], known: list[str], *, named_only:
 
 
 def _doubts_about_paths(entries: list[Entry], known: list[str]) -> list[Doubt]:
+    if _are_numbered_by_class(entries):
+        return []
     for pattern in _OTHER_PARTS:
         parts = _by_pattern(entries, pattern)
-        if _could_be_patients(parts) and _joins_more(parts, known) and not _are_the_classes(entries, parts):
-            return [Doubt("A part of the images' paths repeats", plain_flag("patient-pattern", pattern))]
+        if not _could_be_patients(parts) or not _joins_more(parts, known):
+            continue
+        if _are_days_or_sites(parts) or _are_the_classes(entries, parts):
+            continue
+        return [Doubt("A part of the images' paths repeats", plain_flag("patient-pattern", pattern))]
     return []
 
 
@@ -182,6 +192,25 @@ def _could_be_patients(parts: list[str]) -> bool:
     """Many small groups, or else very many groups of a middling size, as in a study with many visits."""
     sizes = [count for count in Counter(parts).values() if count > 1]
     return look_like_patients(parts) or (len(sizes) >= 20 and TYPICAL_MAX_IMAGES < sum(sizes) / len(sizes) <= 50)
+
+
+def _are_days_or_sites(parts: list[str]) -> bool:
+    """As in IMG_20240105_093012.jpg or site3/17.png. With a second number, as in site3-p17, a part can be a patient."""
+    repeated = [part for part, count in Counter(parts).items() if count > 1]
+    if all(is_date(re.sub(r"^[A-Za-z]+[ _-]", "", part)) for part in repeated):
+        return True
+    return all(_NUMBERED_SITE.fullmatch(part) or (part.isalpha() and names_a_trait(part)) for part in repeated)
+
+
+def _are_numbered_by_class(entries: list[Entry]) -> bool:
+    """Whether each class numbers its files from the start, as with 1_dr.png and 1_normal.png."""
+    numbers: dict[str, set[int]] = {}
+    for entry in entries:
+        name = re.search(r"(?:^|/)(\d+)[ _-]([^/]+)\.\w+$", _path(entry))
+        if name is None or entry.label.isdecimal() or name[2].casefold() != entry.label.casefold():
+            return False
+        numbers.setdefault(entry.label, set()).add(int(name[1]))
+    return all(max(found) <= len(found) for found in numbers.values())
 
 
 def _are_the_classes(entries: list[Entry], parts: list[str]) -> bool:

@@ -5,15 +5,17 @@ from pathlib import Path
 
 from uwfmil.cohort import given_splits
 from uwfmil.cohort.entries import Entry, Listing
-from uwfmil.cohort.eyes import EYE, SIDES, names_for_side, side_of
+from uwfmil.cohort.eyes import EYE, SIDES, names_for_side, side_in_name, side_of
 from uwfmil.cohort.folders import Finder
 from uwfmil.cohort.patient_columns import read_patients, refuse_rounded_ids
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import Table, column_key, read_table
 from uwfmil.core.errors import InputError
 from uwfmil.targets.labels import identity
+from uwfmil.targets.wording import is_missing
 
 NOT_FINDINGS = ("eye", "sex", "gender", "male", "female", "split")  # though they are often columns of 0 and 1
+SIDE_COLUMNS = ("laterality", "eye side", "position")  # `side` alone can be that of the disease
 
 
 def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str] = ()) -> Listing:
@@ -98,15 +100,23 @@ def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], 
 
 
 def _eyes(table: Table, spec: Dataset, label_columns: list[str]) -> list[str]:
-    """Each row's eye: from the eye column, or else from which of a left and a right column of labels is filled."""
+    """Each row's eye, from the eye column. To choose between a left and a right label, other signs will do too."""
     if spec.eye_column or table.has("eye"):
         return table.column(spec.eye_column or "eye")
     paired = [name for name in label_columns if EYE in name]
+    if not paired:
+        return [""] * len(table.rows)
+    for name in filter(table.has, SIDE_COLUMNS):
+        if set(map(side_of, table.column(name))) <= set(SIDES):
+            return table.column(name)
+    named_sides = [side_in_name(name) for name in table.column(spec.image_column or "image")]
+    if set(named_sides) == set(SIDES):  # an R in only some of the names can mean anything
+        return named_sides
     filled_sides: list[set[str]] = [set() for _ in table.rows]
     for name in paired:
         for side in SIDES:
             for sides, cell in zip(filled_sides, table.column(name, side), strict=True):
-                if cell:
+                if cell and not is_missing(cell):
                     sides.add(side)
     return [sides.pop() if len(sides) == 1 else "" for sides in filled_sides]
 

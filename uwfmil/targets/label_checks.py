@@ -11,14 +11,15 @@ from itertools import combinations
 
 from uwfmil.core.errors import InputError, listed
 from uwfmil.targets.labels import MAX_CLASSES, Cells, are_numbers, distinct_labels, identity, is_whole_number
-from uwfmil.targets.wording import JOINERS, is_missing, is_ungradable
+from uwfmil.targets.wording import JOINERS, NEGATIONS, is_missing, is_ungradable, telling_words
 
 MAX_CLASSES_TO_OFFER = 12  # a message does not offer a longer list to paste
 MIN_LETTERS_FOR_A_TYPO = 5  # shorter names, such as NPDR and PDR, differ by one letter on purpose
 
 _NO = {"no", "n", "false", "neg", "negative"}
 _YES = {"yes", "y", "true", "pos", "positive"}
-_SYNONYMS = (_NO | {"0"}, _YES | {"1"}, {"normal", "healthy", "wnl"})
+_HEALTHY = {"normal", "norm", "nl", "healthy", "wnl", "control"}
+_SYNONYMS = (_NO | {"0"}, _YES | {"1"}, _HEALTHY | {"n"})
 _MISSING_CODE = re.compile(r"-1|-9+|999+")
 
 
@@ -29,6 +30,13 @@ def refuse_missing_markers(cells: Cells) -> None:
     markers = [label for label in labels if is_missing(label) and identity(label) not in declared]
     if markers and set(labels) != {"+", "-"}:
         raise _looks_missing(cells, markers, unordered=True)
+
+
+def refuse_garbled_labels(cells: Cells) -> None:
+    """Text that was opened in the wrong encoding and saved has lost its letters, so two classes can read as one."""
+    declared = set(map(identity, cells.declared))
+    if any(re.search("[\ufffd\x1b]", text) and identity(text) not in declared for text in set(cells.texts)):
+        raise InputError(f"{cells.source}: some labels were garbled by a wrong encoding; export them again as UTF-8.")
 
 
 def refuse_negative_codes(cells: Cells) -> None:
@@ -51,7 +59,9 @@ def refuse_undecided_answers(cells: Cells) -> None:
     if keys & _NO and keys & _YES:
         undecided = [label for label in labels if identity(label) not in _NO | _YES]
     else:
-        undecided = list(filter(is_ungradable, labels))
+        undecided = [label for label in labels if is_ungradable(label) or re.fullmatch("9+", label)]
+        if keys & _HEALTHY:  # `none` is then no word for health, but Python's for a missing value
+            undecided += [label for label in labels if identity(label) in ("none", "nil")]
     if undecided:
         raise _looks_missing(cells, undecided, unordered=True)
 
@@ -127,7 +137,8 @@ def _significant_parts(label: str) -> list[str]:
     text = re.sub(r"[\u0300-\u036f]", "", text)
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold()
     text = re.sub(r"[ao]e(?=[dmv])", "e", text)  # oedema, haemorrhage and naevus, as Americans spell them
-    return re.findall(r"\d+(?:[.,]\d+)?|[^\W\d_]+|^-|-(?=\)?$)|[+<>=≤≥±]", text)
+    text = re.sub(r"(?<![\d.,])0+(?=\d)", "", text)  # grade 01
+    return telling_words(re.findall(r"\d+(?:[.,]\d+)?|[^\W\d_]+|^-|-(?=\)?$)|[+<>=≤≥±]", text))
 
 
 def _are_alike(first: list[str], second: list[str]) -> bool:
@@ -136,10 +147,20 @@ def _are_alike(first: list[str], second: list[str]) -> bool:
         return bool(first)
     if any(joined <= synonyms for synonyms in _SYNONYMS):
         return True
+    if _is_initials(first, second) or _is_initials(second, first):
+        return True
     if len(first) != len(second):
         return False
+    # Of more words the order can matter, as in `DR without DME`.
+    if len(first) == 2 and first == second[::-1] and "".join(first).isalpha():
+        return True
     differing = [(one, other) for one, other in zip(first, second, strict=True) if one != other]
-    return len(differing) == 1 and _is_typo(*differing[0])
+    return len(differing) == 1 and (set(differing[0]) <= NEGATIONS or _is_typo(*differing[0]))
+
+
+def _is_initials(short: list[str], long: list[str]) -> bool:
+    """As DR is of diabetic retinopathy."""
+    return len(long) > 1 and "".join(long).isalpha() and short == ["".join(word[0] for word in long)]
 
 
 def _joined(parts: list[str]) -> str:
@@ -150,6 +171,8 @@ def _joined(parts: list[str]) -> str:
 def _is_typo(one: str, other: str) -> bool:
     """Whether two words differ by one letter that was added, changed, or swapped with its neighbour."""
     short, long = sorted((one, other), key=len)
+    if len(short) > 3 and long == f"{short}s":
+        return True
     if len(short) < MIN_LETTERS_FOR_A_TYPO or not (short + long).isascii() or not (short + long).isalpha():
         return False
     at = next((i for i, letter in enumerate(short) if letter != long[i]), len(short))

@@ -23,6 +23,7 @@ def target_of(cells: Cells, task: str | None, *, may_regress: bool = False) -> T
 
     With `may_regress`, numbers that are too many to be grades are a measurement, with no need to ask for that.
     """
+    label_checks.refuse_garbled_labels(cells)
     label_checks.refuse_missing_markers(cells)
     if task:
         kind = TARGETS[task]

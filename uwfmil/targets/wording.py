@@ -15,14 +15,14 @@ DESCRIBED_AS_NEGATIVE = 1  # normal fundus
 
 _NEGATIVE = re.compile(
     r"normals?|healthy|controls?|none|no|n|non|neg|negatives?|false|f|absent|benign|unaffected|wnl|nil|clear|\(?-\)?"
-    r"|no (findings?|disease|abnormality|pathology)|nein|gesund|sain|sano|正常|阴性"
+    r"|no (findings?|disease|abnormality|pathology)|nl|ctrl|nein|não|gesund|sain|sano|正常|阴性|否"
 )
 _POSITIVE = re.compile(
     r"yes|true|pos|positives?|present|abnormal|malignant|referable|refer|cases?|diseased?|affected|pathological"
     r"|\(?\+\)?|异常|阳性"
 )
 _HEALTHY_WORDS = {"normal", "healthy", "control", "controls", "negative", "benign", "free", "absent"}
-_NEGATIONS = {"no", "non", "not", "without"}
+NEGATIONS = {"no", "non", "not", "without"}
 _EMPTY_WORDS = re.compile(r"fundus|fundi|(eye|retina|image|photo|subject|patient|case|group|class|finding)s?")
 # Each runs from the milder to the worse. The worse of two is the one that a test is meant to find.
 _SEVERITY_SCALES = (
@@ -32,21 +32,26 @@ _SEVERITY_SCALES = (
     ("inactive", "active"),
     ("stable", "progress(ing|ed|ion|ive)"),
     (
-        "na?ev(us|i)|osteomas?|ha?emangiomas?|melanocytomas?|hamartomas?|chrpe",  # the eye's benign tumours
-        "melanomas?|retinoblastomas?|lymphomas?|carcinomas?|metastas[ei]s|cancer",  # and its malignant ones
+        "benign|na?ev(us|i)|osteomas?|ha?emangiomas?|melanocytomas?|hamartomas?|chrpe",  # the eye's tumours
+        "malignant|melanomas?|retinoblastomas?|lymphomas?|carcinomas?|metastas[ei]s|cancer",
     ),
 )
 _MISSING = re.compile(
-    r"n[/.]?a\.?|<na>|nan|null|n[/.]?d\.?|\?+|\.+|/|[-–—_]+|#[a-z/0]+[!?]?"
-    r"|missing|unknown|unk|blank|empty|tbd|tbc|todo|pending|excluded?|未知|缺失"
-    r"|(not ?|non ?|un)(available|provided|given|recorded|reported|stated|specified|known|applicable|done|set|defined"
-    r"|graded|labell?ed|rated|read|assessed|examined|evaluated|determined|assigned|classified|annotated)"
-    r"|(no|missing) (label|grade|data|value|answer|result|record|info|information|image)"
+    r"n[/.]?a\.?|<na>|nan|null|n[/.]?d\.?|\?+|\.+|/|[-–—_]+|#[a-z/0]+[!?]?|#+|\*+|\\n|n/k|k\.a\."
+    r"|missing|unknown|unk|blank|empty|tbd|tbc|todo|pending|excluded?|declined|refused|invalid|error|skip(ped)?"
+    r"|unbekannt|desconocido|inconnu|未知|缺失|不详|不明"
+    r"|(not yet |not ?|non ?|un|none |to be )(available|provided|given|recorded|reported|stated|specified|known"
+    r"|applicable|done|set|defined|graded|labell?ed|rated|read|assessed|examined|evaluated|determined|assigned"
+    r"|classified|annotated|tested|measured|collected|documented|entered|reviewed|supplied|found)"
+    r"|(no|missing|unknown) (label|grade|data|value|answer|result|record|info|information|image)"
+    r"|(no )?(label|grade|diagnosis) (given|provided|recorded|available|missing|unknown|pending)"
+    r"|(missing|unknown) diagnosis|(awaiting|pending) (grading|review|results?)|do ?n[o ]?t know"
 )
 _UNGRADABLE = re.compile(
     r"(not ?|non ?|un)(grade?able|readable|assessable|evaluable|usable|interpretable)"
     r"|(can ?not|can t|could not|unable to) (be )?(grade|assess|determine|read)(e?d)?"
     r"|(poor|bad|low|insufficient|inadequate) (image )?quality|inadequate|indeterminate|uncertain|unsure|unclear"
+    r"|inconclusive|not sure|blurr(y|ed)|technical failure|无法判读"
 )
 
 
@@ -65,7 +70,14 @@ def is_missing(text: str) -> bool:
 
 
 def is_ungradable(text: str) -> bool:
-    return bool(_UNGRADABLE.fullmatch(" ".join(words_of(text))))
+    """Numbers are passed over, so this also finds a coded answer such as `9 - unknown`."""
+    words = " ".join(telling_words(words_of(text)))
+    return bool(_UNGRADABLE.fullmatch(words) or _MISSING.fullmatch(words))
+
+
+def telling_words(words: list[str]) -> list[str]:
+    """Without those that say nothing of the class, as `fundus` in `normal fundus`."""
+    return [word for word in words if not _EMPTY_WORDS.fullmatch(word)] or words
 
 
 def negativity(name: str, other: str) -> int:
@@ -83,13 +95,13 @@ def negativity(name: str, other: str) -> int:
         return NEGATION_OF_THE_OTHER
 
     is_healthy = bool(_HEALTHY_WORDS.intersection(words))
-    is_negated = bool(_NEGATIONS.intersection(words))
+    is_negated = bool(NEGATIONS.intersection(words))
     if is_healthy == is_negated:
         return 0
     if words[0] in ("no", "without") or words[-1] == "free":
         return DESCRIBED_AS_NEGATIVE
     # "Normal tension glaucoma" and "non-exudative AMD" are diseases: they have a word that the other name lacks.
-    own_words = set(words) - _HEALTHY_WORDS - _NEGATIONS - set(other_words)
+    own_words = set(words) - _HEALTHY_WORDS - NEGATIONS - set(other_words)
     if all(_EMPTY_WORDS.fullmatch(word) for word in own_words):
         return DESCRIBED_AS_NEGATIVE
     return 0
@@ -113,6 +125,8 @@ def negative_then_positive(classes: list[str], cells: Cells) -> list[str]:
 
 
 def _by_name(negative: str, positive: str) -> bool:
+    if "benign" in words_of(negative) + words_of(positive):  # negative beside a cancer, but not beside no tumour
+        return False
     ours = negativity(negative, positive)
     theirs = negativity(positive, negative)
     if ours or theirs:
@@ -142,6 +156,6 @@ def _by_severity(negative: str, positive: str) -> bool:
 
 def _steps_named(name: str, scale: tuple[str, ...]) -> list[int]:
     words = words_of(name)
-    if _NEGATIONS.intersection(words) or "quality" in words:
+    if NEGATIONS.intersection(words) or {"quality", "vision", "acuity"}.intersection(words):  # of these, high is good
         return []
     return [step for step, pattern in enumerate(scale) if any(re.fullmatch(pattern, word) for word in words)]
