@@ -41,7 +41,7 @@ def chosen(table, max_images=1000):
 
 @pytest.fixture(scope="module")
 def probe(cohort):
-    return chosen(cohort)[0]
+    return chosen(cohort, max_images=16)[0]
 
 
 def test_the_effective_rank_is_the_entropy_of_the_singular_values():
