@@ -139,7 +139,8 @@ def test_its_checkpoint_resumes_to_its_encoder(monkeypatch, capsys):
 def test_its_profile_and_its_json():
     shown = uwfmil("sweep", "--out", "new", "--slurm", "--dry-run", "--profile", "cluster.toml").out
     assert "--time=120" in shown
-    theirs, ours = json.loads(Path("check.json").read_text()), json.loads(uwfmil("check", "uwfmil.toml", "--json").out)
+    theirs = json.loads(Path("check.json").read_text())
+    ours = json.loads(uwfmil("check", "uwfmil.toml", "--json", "--no-group-repeats").out)
     assert {name: ours[name] for name in theirs} == theirs
 
 

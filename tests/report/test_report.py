@@ -149,7 +149,7 @@ def audited(table, encoder, *more):
     return Path("out/report.html").read_text()
 
 
-def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flagged(hub, without_umap):
+def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flagged(hub, without_rendering):
     rng = np.random.default_rng(0)
     places = rng.permutation(np.repeat([(0.2, 0.5), (0.8, 0.5), (0.5, 0.25), (0.5, 0.75)], 24, axis=0))
 
@@ -173,7 +173,7 @@ def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flag
     assert np.mean(hits) >= 0.9
 
 
-def test_planted_shortcuts_are_flagged(hub, without_umap):
+def test_planted_shortcuts_are_flagged(hub, without_rendering):
     def marked(number, ill):
         """The classes come from two devices, which differ in image size and in the stamp in one corner."""
         image = Image.new("RGB", (616, 616))

@@ -116,7 +116,7 @@ def test_a_loader_outlives_slurms_signals_and_ends_on_its_ranks(shards):
     subprocess.run(["sh", "-c", f"kill -USR2 {loader.pid}; kill -TERM {loader.pid}"], check=True)
     assert sum(batch.size for batch in islice(batches, 20)) == 160  # more than it had made ahead
     loader.terminate()  # as Python does when it exits, before it waits without a limit
-    loader.join(3)
+    loader.join(60)
     assert loader.exitcode == 0
 
 

@@ -89,7 +89,7 @@ def with_given_split(table, test_labels):
     rows = read_csv(table)
     for number, row in enumerate(rows):
         row |= (
-            {"label": "ab"[number // 2 % 2], "split": "train"}
+            {"label": "01"[number // 2 % 2], "split": "train"}
             if number < 24
             else {"label": test_labels[number - 24], "split": "test"}
         )
@@ -104,7 +104,7 @@ def test_test_labels_change_no_prediction_and_one_class_is_undefined(own_cohort,
         "--set=variants.s.head.standardise=true",
     )
     found = []
-    for out, labels in (("one", "aabbaabb"), ("other", "bbbbbbbb")):
+    for out, labels in (("one", "00110011"), ("other", "11111111")):
         with_given_split(own_cohort, labels)
         uwfmil(
             "sweep", "--data", own_cohort, "--encoder", encoder, *QUICK[2:], *variants, "--out", out, "--cache", "cache"

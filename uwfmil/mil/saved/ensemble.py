@@ -56,7 +56,7 @@ class _HeadResult(NamedTuple):
     ood_distance: float | None
 
 
-class _Member:
+class _LoadedHead:
     """One trained head, with the encoder's blocks that were tuned with it."""
 
     def __init__(self, arrays: Mapping[str, Array], card: ModelCard, encoder: Encoder) -> None:
@@ -83,7 +83,7 @@ class _LoadedModel:
         self.card = card
         self.seen: set[int] = set(arrays[SEEN].tolist())
         self.decision = card.target.stored_rule(card.decision)
-        self.heads = [_Member(member_arrays(arrays, member), card, encoder) for member in card.members]
+        self.heads = [_LoadedHead(member_arrays(arrays, member), card, encoder) for member in card.members]
 
     def combine(self, results: Sequence[_HeadResult]) -> Array:
         is_softmax = has_softmax(self.card.method.head.solver.loss(self.card.target))
