@@ -109,6 +109,11 @@ def test_any_error_in_a_loader_reaches_the_rank_with_its_cause(shards, monkeypat
 
 
 def test_a_loader_outlives_slurms_signals_and_ends_on_its_ranks(shards):
+    # Once a rank has used several threads, torch starts one more in each of its loaders.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    torch.nn.Conv2d(3, 8, 3)(torch.randn(4, 3, 99, 99))
+    torch.set_num_threads(threads)
     others = multiprocessing.active_children()
     batches = Feed(read_index(shards), "train", tiny_pretext()).batches(1, cut_into_spans(0, 192, 8), 1, CPU)
     next(batches)

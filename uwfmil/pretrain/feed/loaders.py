@@ -38,7 +38,14 @@ def run_in_loaders(streams: list[Pieces], pin_memory: bool, fork: bool) -> Piece
             prefetch_factor=PIECES_AHEAD,
             multiprocessing_context="fork",
         )
-    for piece in loader:
+    # A loader inherits the block, as does each thread that torch starts in it. Any thread without it would take the
+    # rank's SIGTERM and ignore it, where it must wait to be read with its sender.
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        pieces = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+    for piece in pieces:
         if isinstance(piece, str):
             raise WorkError(piece)
         yield piece
@@ -82,7 +89,6 @@ def _obey_only_the_rank(_: int) -> None:
     for number in SLURM_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # so that it waits to be read, with its sender
         threading.Thread(target=_end_with_the_rank, args=[os.getppid()], daemon=True).start()
 
 
