@@ -4,6 +4,8 @@ import shutil
 # Tests run side by side, and a thread that spins while it waits takes the other's core. Read when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Hundreds of workers and ranks are started, and each would compile the package afresh.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 import support

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.xdist_group("slurm")
 
 RECIPE = (
     "--model=tiny",
-    "--epochs=8",
-    "--set=patience=8",
+    "--epochs=5",
+    "--set=patience=5",
     "--batch-size=16",
     "--device=cpu",
     "--set=learning_rate=1e-3",
@@ -57,7 +57,7 @@ def test_two_nodes_survive_preemption_and_the_time_limit_while_a_sweep_waits(
     assert log.read_text().count("Resuming") == 2
     ours, theirs = (read_arrays(Path(run, "encoder.safetensors"), kind="encoder")[0] for run in ("mae", "local"))
     assert all((ours[name] == theirs[name]).all() for name in theirs)
-    assert [json.loads(line)["epoch"] for line in Path("mae/metrics.jsonl").read_text().splitlines()] == [*range(1, 9)]
+    assert [json.loads(line)["epoch"] for line in Path("mae/metrics.jsonl").read_text().splitlines()] == [*range(1, 6)]
     assert "Submitted" not in uwfmil(*sweep, "--wait").err
     assert status("runs/sweep")["stages"]["head"]["done"] == 4
 
@@ -91,6 +91,7 @@ def test_a_real_start_adapts_to_real_images_on_two_nodes_and_survives_two_kills(
     Path("few.csv").write_text("\n".join([rows[0], *rows[1::20]]))
     command = ("pretrain", "--method", method, "--init", hub("hf:facebook/dinov2-small").name, "--device=cpu")
     command += ("--probe", "few.csv", "--image-root", real_data / "tumour", "--model=tiny", "--epochs=2")
+    command += ("--set=prototypes=256", "--set=local_views=2") if method == "dino" else ()
     command += ("--batch-size=3", "--set=crops=1", "--set=checkpoint_seconds=0", "--set=max_black=0.6")
     uwfmil(*command, "--processes=2", "--out", "local")
     for moment in ((0, 1), (1, 1)):

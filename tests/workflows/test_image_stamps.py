@@ -116,14 +116,15 @@ def test_a_project_can_move_twice_and_come_back(before):
         assert look(new) == before
 
 
-def test_the_releases_stamps_are_checked_against_what_they_prepared():
+def test_the_releases_stamps_are_not_trusted_and_the_planner_leaves_the_hashing_to_the_tasks(monkeypatch):
     write_images([f"{number}.jpg" for number in range(4)])
     prepare(stamp=size_and_time)
     before = [(path, size_and_time(path)) for path in files_in("data")]
     images = {path: [stamp, stamp] for path, stamp in before}
     (STATE / "stamps.json").write_text(json.dumps({"format": "state", "version": 1, "images": images}))
     swap("data/1.jpg", "data/2.jpg")
-    assert changed(before, look()) == [1, 2]
+    monkeypatch.setattr("uwfmil.workflows.sweep.stamps.content_hash", None)
+    assert changed(before, look()) == [0, 1, 2, 3]
 
 
 def test_a_checkpoint_replaced_by_one_of_its_size_and_time_is_pinned_anew():

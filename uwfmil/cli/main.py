@@ -1,6 +1,5 @@
 """The entry point: runs one command, and turns its errors into a sentence and an exit status."""
 
-import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from uwfmil.cli import caches, data, models, pretraining, project, runs, sweeps
 from uwfmil.cli.command import add_command
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.files import DISK_FULL, disk_full_message
+from uwfmil.core.machine import collect_garbage_less_often
 from uwfmil.core.messages import say
 from uwfmil.core.version import __version__
 
@@ -68,8 +68,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> int:
-    # A plan is very many small objects that all stay alive. Searching them for cycles took a sixth of its time.
-    gc.set_threshold(20_000)
+    collect_garbage_less_often()
     # These signals stop a command in order, as Ctrl-C does: workers save, and the folder's claim is released.
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.default_int_handler)

@@ -13,7 +13,7 @@ from uwfmil.cluster.graph import Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Context
 from uwfmil.core.errors import Interrupted
-from uwfmil.core.machine import reuse_freed_memory
+from uwfmil.core.machine import collect_garbage_less_often, reuse_freed_memory
 from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
 
@@ -25,6 +25,7 @@ def run_element(folder: str, plan_key: str, keys: list[str], job: str, max_reque
     # This replaces submitit's handlers. They ignore SIGTERM, which is all the warning that preemption gives.
     stop = Stop().listen()
     reuse_freed_memory()
+    collect_garbage_less_often()
     ledger = Ledger(Path(folder))
     slurm = submitit.JobEnvironment()
     context = Context(ledger, ledger.plan(plan_key), stop, job, slurm.global_rank)

@@ -12,7 +12,7 @@ from uwfmil.cluster.attempt import attempt
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Context
 from uwfmil.core.errors import Interrupted
-from uwfmil.core.machine import reuse_freed_memory
+from uwfmil.core.machine import collect_garbage_less_often, reuse_freed_memory
 from uwfmil.core.stop import Stop
 
 INTERRUPTED = 75  # the exit status of a process that was stopped, and has not failed
@@ -25,6 +25,7 @@ STDIN, STDOUT, STDERR = 0, 1, 2
 def main(mode: str, folder: str, plan_key: str, job: str, *arguments: str) -> int:
     """In the mode `rank`, the argument is its task's key. In the mode `serve`, they are modules to import first."""
     reuse_freed_memory()
+    collect_garbage_less_often()
     stop = Stop().listen()
     keys = _keys_from_parent()
     ledger = Ledger(Path(folder))

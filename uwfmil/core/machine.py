@@ -1,6 +1,7 @@
 """What this process may use: cores, GPUs and number formats. Imports torch only when it must."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -41,6 +42,14 @@ def reuse_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(m_mmap_threshold, 256 << 20)
     libc.mallopt(m_trim_threshold, 512 << 20)
+
+
+def collect_garbage_less_often() -> None:
+    """A plan and torch's modules are very many small objects that all stay alive.
+
+    Searching them for cycles takes a sixth of the time to plan, and a fifth of a worker's time to start.
+    """
+    gc.set_threshold(20_000)
 
 
 def gpu_names() -> list[str]:
