@@ -84,7 +84,7 @@ def main(folder: Path, splits: pd.DataFrame, epochs: int, device: str) -> None:
         parts = {
             str(part): (
                 torch.stack([cache[name] for name in chosen.image]) + positions,
-                torch.tensor(chosen.image.str.startswith("b/").tolist(), device=device).long(),
+                torch.tensor(chosen.image.str.startswith("1/").tolist(), device=device).long(),
             )
             for part, chosen in images.groupby("split")
         }
