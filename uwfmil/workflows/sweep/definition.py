@@ -12,14 +12,13 @@ from uwfmil.core.config import merged, nested, read_toml, validated
 from uwfmil.core.errors import InputError, choices, listed
 from uwfmil.core.files import Json
 from uwfmil.core.messages import say
-from uwfmil.encoders.settings import Finetune
 from uwfmil.encoders.sources.registry import parse_encoder
-from uwfmil.encoders.weights import TILE, Weights
-from uwfmil.heads.pooling.registry import POOLINGS
+from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.settings import Images
-from uwfmil.method import RECIPES, Method
+from uwfmil.method import Method
 from uwfmil.report.settings import Clinical, Report
 from uwfmil.workflows.sweep.grid import grid_size, grid_variants
+from uwfmil.workflows.sweep.layers import method_of
 from uwfmil.workflows.sweep.settings import Study, Variant
 
 STUDY_FILE = Path("uwfmil.toml")
@@ -83,7 +82,7 @@ def resolve_study(path: Path | None, data_flags: Mapping[str, Any], overrides: M
     methods = {}
     for name, variant in variants.items():
         where = "Settings" if name == base_variant else f"variants.{name}"
-        methods[name] = _method(study, variant, where)
+        methods[name] = method_of(study, variant, where)
     arms = [
         Arm(dataset, encoder, name, methods[name], seeds)
         for name, variant in variants.items()
@@ -155,30 +154,6 @@ def _require_known_datasets(study: Study) -> None:
             if other and other not in with_source:
                 remedy = choices(other, with_source)
                 raise InputError(f"datasets.{name}: {other} is not a data set with a source; {remedy}.")
-
-
-def _method(study: Study, variant: Variant, where: str) -> Method:
-    """Later layers win: the study's recipe, its own settings, the variant's recipe, the variant's settings."""
-    for name in ("all_modalities", "bit_depth"):
-        if name in variant.images:
-            raise InputError(f"{where}: {name} decides which images are usable; set it under [images].")
-    sections = set(Method.model_fields)
-    content: Json = {}
-    if variant.recipe is None:
-        content = RECIPES[study.sweep.recipe]
-    content = merged(content, study.model_dump(include=sections, exclude_unset=True))
-    if variant.recipe is not None:
-        content = merged(content, RECIPES[variant.recipe])
-    content = merged(content, variant.model_dump(include=sections))
-
-    pooling = POOLINGS.get(str(content["head"].get("pooling")))
-    if pooling and pooling.whole_image:
-        content = merged(content, {"images": {"size": TILE}, "tiles": {"size": TILE}, "head": {"position": 0}})
-    method = validated(Method, content, where)
-    if method.finetune.blocks:
-        return method
-    # The other fine-tuning settings do nothing here, so they must not make this method look like another.
-    return method.model_copy(update={"finetune": Finetune()})
 
 
 def _encoders_in_use(study: Study, arms: list[Arm], base: Path, typed: _Typed) -> dict[str, Weights]:
