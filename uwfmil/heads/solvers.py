@@ -97,10 +97,7 @@ class RidgeRegression(Solver):
         return True
 
     def _fitting_sentence(self, settings: Any, target: Target, leaving_out: str) -> str:
-        return (
-            "Ridge regression on the standardised result was fitted to the training and validation images, "
-            f"with its penalty chosen by {leaving_out}."
-        )
+        return target.linear_fit_sentence(leaving_out)
 
 
 # By the value of head.objective.

@@ -1,4 +1,4 @@
-"""Fits a head's linear layer by ridge regression, in closed form."""
+"""Fits a head's linear layer to fixed features: by ridge regression, or as its target has it."""
 
 import numpy as np
 import torch
@@ -7,7 +7,6 @@ from uwfmil.core.arrays import Array
 from uwfmil.mil.examples import BagSource
 from uwfmil.mil.model import MilModel
 from uwfmil.mil.problem import Checkpointing, Fitted, HeldOut, Problem
-from uwfmil.stats.ridge import fit_ridge
 
 # Regression on one-hot labels gives outputs near 0 and 1, far too flat to be logits.
 LOGIT_SCALE = 4
@@ -27,7 +26,7 @@ def fit_by_ridge(model: MilModel, bags: BagSource, problem: Problem, checkpointi
     def read_vectors(indices: Array) -> Array:
         return model.vectors(bags.read(rows[indices]))
 
-    ridge = fit_ridge(read_vectors, loss.wanted(labels), problem.groups[rows])
+    ridge = problem.target.fit_linear(read_vectors, labels, problem.groups[rows])
     scale = LOGIT_SCALE if loss.gives_logits else 1
     model.head.classifier.weight.data.copy_(torch.from_numpy(scale * ridge.weight))
     model.head.classifier.bias.data.copy_(torch.from_numpy(scale * ridge.bias))

@@ -79,7 +79,7 @@ def _blocks(count: int) -> list[slice]:
     return [slice(start, start + BLOCK) for start in range(0, count, BLOCK)]
 
 
-def _floored(spread: Array) -> Array:
+def floored(spread: Array) -> Array:
     """A feature that barely varies in training would otherwise be magnified without bound on new images."""
     return np.maximum(spread, max(0.05 * float(spread.mean()), 1e-12))
 
@@ -87,7 +87,7 @@ def _floored(spread: Array) -> Array:
 def _spectrum_of_few_rows(features: Array, targets: Array) -> _Spectrum:
     """Through XXᵀ, which is then the smaller matrix."""
     mean = features.mean(axis=0, dtype=np.float64)
-    scale = _floored(features.std(axis=0, dtype=np.float64))
+    scale = floored(features.std(axis=0, dtype=np.float64))
     x = (features - mean) / scale
     eigenvalues, row_vectors = np.linalg.eigh(x @ x.T)
     kept = eigenvalues > 1e-10 * max(eigenvalues[-1], 1)
@@ -110,7 +110,7 @@ def _spectrum_of_many_rows(
         gram += x.T @ x
         moment += x.T @ targets
     gram -= np.outer(total, total) / count
-    scale = _floored(np.sqrt(np.maximum(gram.diagonal(), 0) / count))
+    scale = floored(np.sqrt(np.maximum(gram.diagonal(), 0) / count))
     eigenvalues, eigenvectors = np.linalg.eigh(gram / np.outer(scale, scale))
     projected = eigenvectors.T @ (moment / scale[:, None])
     return _Spectrum(origin + total / count, scale, np.maximum(eigenvalues, 0), eigenvectors, projected)

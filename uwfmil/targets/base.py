@@ -16,6 +16,7 @@ from uwfmil.core.files import Json
 from uwfmil.core.messages import metric_title
 from uwfmil.stats.decision import DecisionRule
 from uwfmil.stats.metrics import Scored
+from uwfmil.stats.ridge import Ridge, fit_ridge
 from uwfmil.stats.screening import Answers
 from uwfmil.targets.labels import Cells, FlagWriter
 from uwfmil.targets.losses import Loss
@@ -38,6 +39,7 @@ class Target(ABC):
     has_one_class_each: ClassVar[bool] = False  # so that a confusion matrix can be drawn
     label_is_number: ClassVar[bool] = False  # in a table of predictions
     joins_columns: ClassVar[bool] = False  # several columns of 0 and 1 make one such target
+    needs_time: ClassVar[bool] = False  # a label is [time, event], from two columns, and may be censored
 
     metrics: ClassVar[tuple[str, ...]]  # the first is the primary one
     error_metrics: ClassVar[tuple[str, ...]] = ()  # those of which less is better
@@ -58,6 +60,14 @@ class Target(ABC):
     @abstractmethod
     def cell(self, label: Label) -> str | float:
         """A label, or a prediction, as a table shows it."""
+
+    def label_cells(self, label: Label) -> Json:
+        """What a table shows of a label beside `cell`, by column."""
+        return {}
+
+    def prediction_cells(self, predicted: Label, probabilities: Sequence[float]) -> Json:
+        """What a table shows of a prediction beside `cell` and each class's probability, by column."""
+        return {}
 
     def expected(self) -> str:
         """What a cell should hold, for the message about one that does not."""
@@ -111,6 +121,10 @@ class Target(ABC):
     def loss(self, *, ordinal: bool = False) -> Loss:
         """What gradient descent minimises. `ordinal` asks to use the order of the classes, if they have one."""
 
+    def full_batch_loss(self) -> Loss:
+        """What a fit minimises that sees all its examples at once. Such a loss may compare them with each other."""
+        return self.loss(ordinal=True)
+
     def least_squares_loss(self) -> Loss:
         """What ridge regression fits: it regresses on the loss's `wanted`, and never calls the loss itself.
 
@@ -118,11 +132,26 @@ class Target(ABC):
         """
         return self.loss(ordinal=True)
 
+    def fit_linear(self, read: Callable[[Array], Array], labels: Array, groups: Array) -> Ridge:
+        """A penalised linear model on fixed features, which `read` gives for some of the labels' rows."""
+        return fit_ridge(read, self.least_squares_loss().wanted(labels), groups)
+
+    def linear_fit_sentence(self, leaving_out: str) -> str:
+        """What `fit_linear` does, for Methods."""
+        return (
+            "Ridge regression on the standardised result was fitted to the training and validation images, "
+            f"with its penalty chosen by {leaving_out}."
+        )
+
     def loss_weights(self, training_labels: Array) -> Callable[[Array], Array] | None:
         """A function from labels to weights that balance the classes: [examples, 1] or [examples, outputs]."""
         return None
 
     # From a model's outputs to a prediction
+
+    def with_horizon(self, horizon: float | None) -> Self:
+        """The target that gives the probability of its event by this time, if it has such an event."""
+        return self
 
     @abstractmethod
     def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> DecisionRule:
