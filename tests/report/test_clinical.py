@@ -94,6 +94,11 @@ def test_each_figure_is_scikit_learns_at_the_thresholds_from_validation(study, l
                 "ppv": reference.precision_score(own.positive, own.said),
                 "npv": reference.precision_score(own.positive, own.said, pos_label=False, zero_division=np.nan),
                 "brier": reference.brier_score_loss(own.positive, own.score.clip(upper=1)),
+                "auroc": reference.roc_auc_score(own.positive, own.score.clip(upper=1)),
+                "tp": (own.positive & own.said).sum(),
+                "fp": (~own.positive & own.said).sum(),
+                "fn": (own.positive & ~own.said).sum(),
+                "tn": (~own.positive & ~own.said).sum(),
             }
             for _, own in cases("predictions", query).groupby("seed")
         ]
@@ -154,6 +159,17 @@ def test_the_report_is_one_to_submit_from(study):
     )
     assert "too small to hold a sensitivity of 0.9" in page and "too small to hold" in ran.err
     assert "TRIPOD+AI" in page and "synthetic-0" not in page and "Report on d, 1 of" in ran.err
+
+
+def test_whoever_screens_is_shown_the_questions_own_auroc(study):
+    folder, _, ran = study
+    figures = table(folder, "clinical", level="image", group="all", metric="auroc").set_index("variant")
+    cells = {name: f"{row.value:.3f} ({row.low:.3f} to {row.high:.3f})" for name, row in figures.iterrows()}
+    assert cells["strong"] in ran.out
+    assert read_csv(folder / "out/tables/d-clinical.csv")[0]["AUROC"] == cells["strong"]
+    page = (folder / "out/report.html").read_text()
+    assert any(f"has an AUROC of {cell}" in page for cell in cells.values())
+    assert (folder / "out/figures/d-roc.pdf").exists()
 
 
 def test_another_target_trains_nothing_again(study):

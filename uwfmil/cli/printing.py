@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from uwfmil.core.iterables import grouped
-from uwfmil.core.messages import interval_text, mean_text, metric_title, score_text, share_text
+from uwfmil.core.messages import count_text, estimate_text, mean_text, metric_title, share_text
 from uwfmil.core.spreadsheet import read_csv
 
 MAX_METRICS = 3  # more would not fit a terminal; summary.csv has them all
+COUNTS = ("tp", "fp", "fn", "tn")
+CLINICAL_METRICS = ("auroc", "sensitivity", "specificity", *COUNTS)
 
 CsvRow = dict[str, str]
 
@@ -20,8 +22,8 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[object]], labels: 
     from rich.text import Text
 
     def cell(value: object) -> Text:
-        """Not a str, which rich would read as markup. Control characters could steer the terminal."""
-        return Text("".join(character if character.isprintable() else "?" for character in str(value)))
+        """Not a str, which rich would read as markup."""
+        return Text(_printable(str(value)))
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
@@ -59,18 +61,34 @@ def _summary_table(summary: list[CsvRow], show_counts: bool) -> str:
 
 
 def clinical_table(rows: Sequence[CsvRow]) -> str:
-    """Sensitivity and specificity by image, from the rows of clinical.csv."""
-    cells_by_names: dict[tuple[str, ...], list[str]] = {}
-    for row in rows:
-        if row["level"] != "image" or row["metric"] not in ("sensitivity", "specificity"):
-            continue
-        names = (_data_text(row), row["encoder"], variant_text(row), row["question"])
-        cells = cells_by_names.setdefault(names, [])
-        cells.append(score_text(_number(row["value"])))
-        cells.append(interval_text(_number(row["low"]), _number(row["high"])))
-    header = ["Data", "Encoder", "Variant", "Positive", "Sensitivity", "95% interval", "Specificity", "95% interval"]
-    lines = [[*names, *cells] for names, cells in cells_by_names.items()]
-    return text_table(header, lines, labels=4) + "\n"
+    """Each question's AUROC, sensitivity, specificity and counts, from the rows of clinical.csv.
+
+    There is a table for each data set and question, at the first of its levels.
+    """
+    tables = []
+    for (data, question), own in grouped(((_data_text(row), row["question"]), row) for row in rows).items():
+        level = own[0]["level"]
+        lines = []
+        by_arm = grouped(((row["encoder"], variant_text(row)), row) for row in own if row["level"] == level)
+        for arm, figures in by_arm.items():
+            by_metric = {row["metric"]: row for row in figures}
+            lines.append([*arm, *(_figure_text(by_metric.get(metric)) for metric in CLINICAL_METRICS)])
+        table = text_table(["Encoder", "Variant", *map(metric_title, CLINICAL_METRICS)], lines, labels=2)
+        tables.append(f"{_printable(f'{data}: {question}')}, by {level}, with 95% intervals\n{table}\n")
+    return "\n".join(tables)
+
+
+def _figure_text(row: CsvRow | None) -> str:
+    if row is None:
+        return ""
+    if row["metric"] in COUNTS:
+        return count_text(_number(row["value"]))
+    return estimate_text(_number(row["value"]), _number(row["low"]), _number(row["high"]))
+
+
+def _printable(text: str) -> str:
+    """Control characters could steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def variant_text(row: CsvRow) -> str:

@@ -15,6 +15,12 @@ METRIC_TITLES = {
     "qwk": "QWK",
     "auroc": "AUROC",
     "aupr": "AUPR",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "tp": "TP",
+    "fp": "FP",
+    "fn": "FN",
+    "tn": "TN",
     "f1": "F1",
     "mae": "MAE",
     "rmse": "RMSE",
@@ -107,6 +113,19 @@ def interval_text(low: float, high: float) -> str:
     if math.isnan(low):
         return ""
     return f"{score_text(low)} to {score_text(high)}"
+
+
+def estimate_text(value: float, low: float, high: float) -> str:
+    """Such as "0.912 (0.874 to 0.943)"."""
+    interval = interval_text(low, high)
+    if not interval:
+        return score_text(value)
+    return f"{score_text(value)} ({interval})"
+
+
+def count_text(count: float) -> str:
+    """A mean over seeds need not be whole."""
+    return f"{count:,.1f}".removesuffix(".0")
 
 
 def hours_text(hours: float) -> str:

@@ -6,18 +6,18 @@ from typing import NamedTuple
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.messages import interval_text, score_text
 from uwfmil.method import dotted
-from uwfmil.report.results.clinical import Cases, pooled_figures
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.results.operating import aim_of, levels
+from uwfmil.report.sections.clinical import ACCURACY, CELLS, figure_text
 from uwfmil.report.sections.methods import method_text
 from uwfmil.report.sections.participants import participant_tables
 from uwfmil.report.tables.text_table import TextTable, markdown_text
 from uwfmil.stats.bootstrap import Tested
-from uwfmil.stats.screening import Answers, OperatingPoint, worst_of_each
+from uwfmil.stats.clinical import cases_of, clinical_figures
+from uwfmil.stats.screening import Answers, OperatingPoint
 
 SCORES_HEADING = "## Expected scores"
 LIMITS_HEADING = "## Limits"
-CLINICAL_TITLES = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
 GENERAL_LIMITS = [
     "It is research software's output, and not a medical device.",
     "Its scores are from cross-validation within one cohort. Expect lower ones at another site or on another device, "
@@ -103,32 +103,25 @@ def _scores_table(data: TargetResults, tested: Tested) -> TextTable:
 
 
 def _clinical_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]:
-    """The table of sensitivity and specificity, and its caption. None for a target that asks no question."""
-    tested_rows = evidence.tested.rows
+    """The table of each question's figures and counts, and its caption. None for a target that asks no question."""
     rows = []
+    titles = ACCURACY | CELLS
     for question, answers in evidence.answers.items():
         for level, units in levels(data).items():
-            one_of_each, cases = worst_of_each(answers, units[tested_rows])
-            figures = pooled_figures(data, [Cases(tested_rows[one_of_each], cases)])
-            cells = {row["metric"]: _cell(row["value"], row["low"], row["high"]) for row in figures}
-            positives = f"{cases.positive.sum():,} of {len(cases.positive):,}"
-            rows.append([question, level, positives, *(cells[metric] for metric in CLINICAL_TITLES)])
+            cases = cases_of(evidence.tested.rows, answers, units)
+            figures = {row["metric"]: row for row in clinical_figures(data.resampler, [cases])}
+            positives = f"{cases.answers.positive.sum():,} of {len(cases.rows):,}"
+            rows.append([question, level, positives, *(figure_text(figures[metric]) for metric in titles)])
     if not rows:
         return []
-    table = TextTable("", "", ["Positive", "By", "Positives", *CLINICAL_TITLES.values()], rows, labels=2)
+    table = TextTable("", "", ["Positive", "By", "Positives", *titles.values()], rows, labels=2)
     caption = (
         "Every row is for the model's own thresholds, as `predict` applies them to each image. "
+        "Each AUROC is its question's own. "
         "An eye or a patient counts as its worst image. "
         "The interval of a figure of 0 or 1 is Clopper and Pearson's, which is wider."
     )
     return [table.markdown(), caption]
-
-
-def _cell(value: float, low: float, high: float) -> str:
-    interval = interval_text(low, high)
-    if not interval:
-        return score_text(value)
-    return f"{score_text(value)} ({interval})"
 
 
 def _limits(data: TargetResults, points: Mapping[str, OperatingPoint]) -> list[str]:

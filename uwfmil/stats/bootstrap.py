@@ -69,6 +69,10 @@ class Resampler:
         for start in range(0, len(self.draws), batch):
             yield self.draws[start : start + batch, columns].astype(np.float64)
 
+    def weights(self, rows: Array) -> Iterator[Array]:
+        """How often each of `rows` is drawn, as batches of [resamples, rows]. The first is the sample itself."""
+        return self._weights(self.group_of[rows])
+
     def sums(self, rows: Array, values: Array) -> Array:
         """The column totals of `values`, which is [rows, columns], as [1 + resamples, columns]."""
         patients, patient_of = np.unique(self.group_of[rows], return_inverse=True)
@@ -83,7 +87,7 @@ class Resampler:
 
     def scores(self, scorer: Callable[[Scored, Array], dict[str, Array]], run: Tested) -> dict[str, Array]:
         """Each metric that `scorer` computes from predictions and weights."""
-        batches = [scorer(run.scored, weights) for weights in self._weights(self.group_of[run.rows])]
+        batches = [scorer(run.scored, weights) for weights in self.weights(run.rows)]
         return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
     def interval(self, values: Array) -> Estimate:

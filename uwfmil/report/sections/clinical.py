@@ -1,13 +1,16 @@
-"""The section of clinical figures: sensitivity and specificity, calibration, subgroups and the decision curve."""
+"""The section of clinical figures: each question's accuracy, counts and curves, calibration, and subgroups."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from matplotlib.figure import Figure
+
 from uwfmil.core.files import Json
-from uwfmil.core.messages import interval_text, metric_title, score_text
+from uwfmil.core.messages import count_text, estimate_text, interval_text, metric_title, score_text
 from uwfmil.report.drawing import plots
-from uwfmil.report.results.clinical import ALL, clinical_rows
+from uwfmil.report.drawing.roc import roc_figure
+from uwfmil.report.results.clinical import ALL, answers_by_seed, clinical_rows, finest_level
 from uwfmil.report.results.collected import ArmResults, TargetResults
 from uwfmil.report.results.operating import aim_of
 from uwfmil.report.results.subgroups import pooled_scores, tested_subgroups
@@ -15,8 +18,11 @@ from uwfmil.report.sections.items import Illustration, Item, featured
 from uwfmil.report.settings import Report
 from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import MIN_GROUPS
+from uwfmil.stats.clinical import COUNTS
+from uwfmil.stats.screening import Answers
 
-ACCURACY = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
+ACCURACY = {metric: metric_title(metric) for metric in ("sensitivity", "specificity", "ppv", "npv", "auroc")}
+CELLS = {"tp": "True positives", "fp": "False positives", "fn": "False negatives", "tn": "True negatives"}
 CALIBRATION = {"brier": "Brier score", "calibration_slope": "Slope", "calibration_intercept": "Intercept"}
 MAX_NOTES = 3
 
@@ -37,18 +43,50 @@ class ClinicalLine(NamedTuple):
 
 
 def clinical_section(data: TargetResults, _: Report) -> Iterator[Item]:
+    arms, more = featured(data.contenders)
+    has_questions = bool(arms and clinical_rows(data))
+    if has_questions:
+        caption = (
+            f"By {finest_level(data)}, on each seed's test folds together, as a mean over seeds. The dot is the "
+            f"operating point of the tables below. Each run has its own threshold, so it can lie off the curve.{more}"
+        )
+        yield Illustration("roc", "ROC curve of each question", caption, partial(_roc_figure, data, arms))
     yield from clinical_tables(data, data.contenders)
     yield subgroup_table(data)
-    arms, more = featured(data.contenders)
-    if arms and clinical_rows(data):
+    if has_questions:
         caption = f"True positives an image, less false positives weighted by the threshold's odds.{more}"
         yield Illustration("decision-curve", "Decision curve", caption, partial(plots.decision_curve, data, arms))
+
+
+def _roc_figure(data: TargetResults, arms: Sequence[ArmResults]) -> Figure:
+    models: dict[str, dict[str, list[Answers]]] = {}
+    for arm in arms:
+        for question, seeds in answers_by_seed(data, arm).items():
+            models.setdefault(question, {})[arm.label] = seeds
+    return roc_figure(models)
+
+
+def screening_headline(data: TargetResults, arm: ArmResults) -> list[str]:
+    """A sentence on each question that the user screens for. The target's own AUROC need not be the question's."""
+    if not aim_of(data) and not data.cohort.target.is_referable(data.clinical.referable or ""):
+        return []
+    lines = [line for line in _lines(data, [arm]) if line.group == ALL and line.level == finest_level(data)]
+    sentences = []
+    for line in lines[:MAX_NOTES]:
+        cells = {metric: figure_text(row) for metric, row in line.by_metric.items()}
+        sentences.append(
+            f"For {line.question}, by {line.level}, {arm.label} has an AUROC of {cells['auroc']}, "
+            f"a sensitivity of {cells['sensitivity']} and a specificity of {cells['specificity']}."
+        )
+    return sentences
 
 
 def clinical_tables(data: TargetResults, arms: Sequence[ArmResults]) -> Iterator[TextTable]:
     lines = _lines(data, arms)
     whole = [line for line in lines if line.group == ALL]
     yield _table("clinical", "Sensitivity and specificity", whole, ACCURACY, _accuracy_caption(data, whole))
+    caption = "At the same thresholds. A count is a mean over seeds, so it need not be whole."
+    yield _table("two-by-two", "The 2 × 2 counts", whole, CELLS, caption)
 
     by_subgroup = [line for line in lines if line.level == "image" and line.group != ALL]
     caption = "By image. clinical.csv has the other levels."
@@ -80,6 +118,7 @@ def _accuracy_caption(data: TargetResults, lines: list[ClinicalLine]) -> str:
     else:
         sentences = ["At the default threshold, which each run fixed without its test images."]
     sentences += [
+        "The AUROC is the question's own, on each seed's test folds together, and depends on no threshold.",
         "An eye or a patient counts as its worst image.",
         f"The 95% intervals are over {data.unit}.",
         "Those of a figure of 0 or 1 are Clopper and Pearson's, which are wider.",
@@ -96,16 +135,17 @@ def _table(name: str, title: str, lines: list[ClinicalLine], metrics: dict[str, 
     for line in lines:
         by = line.level if line.group == ALL else line.group
         positives = f"{line.shared['positives']:,} of {line.shared['cases']:,}"
-        rows.append([line.arm, line.question, by, positives, *(_cell(line.by_metric[metric]) for metric in metrics)])
+        cells = [figure_text(line.by_metric[metric]) for metric in metrics]
+        rows.append([line.arm, line.question, by, positives, *cells])
     header = ["Encoder", "Positive", "By", "Positives", *metrics.values()]
     return TextTable(name, title, header, rows, caption, labels=3)
 
 
-def _cell(row: Json) -> str:
-    interval = interval_text(row["low"], row["high"])
-    if not interval:
-        return score_text(row["value"])
-    return f"{score_text(row['value'])} ({interval})"
+def figure_text(row: Json) -> str:
+    """One of `clinical_figures`, as the cell of a table."""
+    if row["metric"] in COUNTS:
+        return count_text(row["value"])
+    return estimate_text(row["value"], row["low"], row["high"])
 
 
 def subgroup_table(data: TargetResults) -> TextTable:

@@ -14,6 +14,7 @@ from uwfmil.report.results.comparisons import compare
 from uwfmil.report.results.selection import SELECTED
 from uwfmil.report.results.subgroups import pooled_scores
 from uwfmil.report.results.summary import summarise, summarise_baseline
+from uwfmil.report.sections.clinical import screening_headline
 from uwfmil.report.sections.items import Illustration, Item
 from uwfmil.report.sections.paper import reported
 from uwfmil.report.settings import Report
@@ -45,7 +46,7 @@ def headline(data: TargetResults) -> list[str]:
         lines.append(f"Predicting the training mean gives {summarise_baseline(data, data.primary)['mean']:.3f}.")
     top_two = [arm.label for _, arm in ranked if arm.is_base][:2]
     lines += [_in_words(row) for row in compare(data) if {row["a"], row["b"]} == set(top_two)]
-    return lines
+    return lines + screening_headline(data, best)
 
 
 def _in_words(comparison: Json) -> str:
