@@ -212,7 +212,7 @@ def apply_rule(settings: RuleSettings, rule: Rule, outputs: Array, labels: Array
 
 def cross_fit(settings: RuleSettings, outputs: Array, labels: Array, patients: Array) -> CrossFitted:
     """How `fit_rule`'s rule does on new patients. Scoring it on the outputs that chose it would flatter it."""
-    parts = _deal_patients(patients, settings.target.groups(labels.tolist())[1])
+    parts = deal_patients(patients, settings.target.groups(labels.tolist())[1], CROSS_FIT_PARTS)
     each_scored = []
     each_answers = []
     for part in np.unique(parts):
@@ -233,10 +233,10 @@ def cross_fit(settings: RuleSettings, outputs: Array, labels: Array, patients: A
     return CrossFitted(Scored(*joined(each_scored)), by_question)
 
 
-def _deal_patients(patients: Array, strata: Array) -> Array:
+def deal_patients(patients: Array, strata: Array, parts: int) -> Array:
     """Each example's part. Patients are dealt out in order of their worst stratum, so that the parts are alike."""
     names, patient_of = np.unique(patients, return_inverse=True)
     worst = np.zeros(len(names), dtype=int)
     np.maximum.at(worst, patient_of, strata)
     rank = np.argsort(np.argsort(worst, kind="stable"))
-    return (rank % CROSS_FIT_PARTS)[patient_of]
+    return (rank % parts)[patient_of]

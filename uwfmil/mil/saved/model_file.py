@@ -28,9 +28,12 @@ from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
 from uwfmil.migrations.model import upgrade_card
+from uwfmil.mil.covariates.coding import Coding
+from uwfmil.mil.covariates.model import CovariateModel, covariate_loss
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.mil.saved.locations import ENCODERS, encoder_file_name, sweeps_holding
 from uwfmil.targets.base import Target
+from uwfmil.targets.losses import Loss
 from uwfmil.targets.registry import TARGETS
 
 ENCODER_BYTES = "encoder_file"
@@ -43,6 +46,7 @@ class Member(Settings):
     prefix: str = ""  # of its arrays' names
     scale: list[float] = []  # for each output. Empty where the head is the model's only one
     shift: list[float] = []
+    covariates: CovariateModel | None = added(None)  # it takes the head's outputs, and gives those that are mapped
 
 
 class ModelCard(Settings):
@@ -64,6 +68,18 @@ class ModelCard(Settings):
     @property
     def target(self) -> Target:
         return TARGETS[self.task](self.classes)
+
+    @property
+    def codings(self) -> list[Coding]:
+        """How each member reads each covariate. Empty for a model of the images alone."""
+        return [coding for member in self.members if member.covariates for coding in member.covariates.codings]
+
+    @property
+    def loss(self) -> Loss:
+        """That which the members' outputs were fitted by."""
+        if self.codings:
+            return covariate_loss(self.target)
+        return self.method.head.solver.loss(self.target)
 
 
 def read_card(path: Path) -> ModelCard:
@@ -96,6 +112,13 @@ def save_model(
     """Saves one head. With `encoder_at`, a copy of the model finds its encoder wherever that path can be read."""
     marks = np.unique([mark for facts in seen for mark in image_marks(facts)])
     _write(path, card, {**arrays, SEEN: marks}, encoder_at)
+
+
+def save_with_covariates(path: Path, head: Path, covariates: CovariateModel, decision: Json) -> None:
+    """Saves a copy of a one-head model, whose outputs now go through `covariates` to a new decision rule."""
+    arrays, about = read_arrays(head, kind="model")
+    card = read_card(head).model_copy(update={"members": [Member(covariates=covariates)], "decision": decision})
+    _write(path, card, arrays, about.get("encoder_at"))
 
 
 def correct_label_source(path: Path, labels: LabelSource) -> None:
