@@ -5,16 +5,17 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from uwfmil.workflows.sweep.steps.covariates import CovariateStep
 from uwfmil.workflows.sweep.steps.encode import EncodeStep
 from uwfmil.workflows.sweep.steps.head import HeadStep
 
 
 @contextmanager
 def without_workers():
-    """Encode and head tasks run here, in the plan's order. It is not for tests of workers, signals or failures."""
+    """Tasks for workers run here, in the plan's order. It is not for tests of workers, signals or failures."""
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
-        for step in (EncodeStep, HeadStep):
+        for step in (EncodeStep, HeadStep, CovariateStep):
             patch.setattr(step, "default_needs", step.default_needs._replace(runs_in="main"))
         try:
             yield

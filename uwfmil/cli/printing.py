@@ -3,8 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from uwfmil.cohort.covariates.variants import ALONE, is_joint
 from uwfmil.core.iterables import grouped
-from uwfmil.core.messages import count_text, estimate_text, mean_text, metric_title, share_text
+from uwfmil.core.messages import (
+    count_text,
+    estimate_text,
+    interval_text,
+    mean_text,
+    metric_title,
+    score_text,
+    share_text,
+)
 from uwfmil.core.spreadsheet import read_csv
 
 MAX_METRICS = 3  # more would not fit a terminal; summary.csv has them all
@@ -89,6 +98,22 @@ def _figure_text(row: CsvRow | None) -> str:
 def _printable(text: str) -> str:
     """Control characters could steer the terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def gain_table(path: Path) -> str:
+    """What the images add to the covariates, from comparisons.csv. It is empty for a study with no covariates."""
+    lines = []
+    for row in read_csv(path):
+        for joint, alone, sign in (("a", "b", 1), ("b", "a", -1)):  # the better of a pair is a
+            if row[f"variant_{alone}"] != ALONE or not is_joint(row[f"variant_{joint}"]):
+                continue
+            names = [_data_text(row), row[f"encoder_{joint}"], row[f"variant_{joint}"], metric_title(row["metric"])]
+            low, high = sorted(sign * _number(row[end]) for end in ("low", "high"))
+            lines.append([*names, score_text(sign * _number(row["difference"])), interval_text(low, high)])
+    if not lines:
+        return ""
+    table = text_table(["Data", "Encoder", "Variant", "Score", "Gain", "95% interval"], lines, labels=4)
+    return f"\nWhat the images add to the covariates alone, on the same test patients\n{table}\n"
 
 
 def variant_text(row: CsvRow) -> str:

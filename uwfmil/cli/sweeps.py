@@ -17,7 +17,7 @@ from uwfmil.cli.options import (
     Workers,
     count_option,
 )
-from uwfmil.cli.printing import clinical_table, summary_tables, variant_text
+from uwfmil.cli.printing import clinical_table, gain_table, summary_tables, variant_text
 from uwfmil.core.errors import WorkError, listed
 from uwfmil.core.messages import say
 from uwfmil.core.spreadsheet import read_csv
@@ -78,7 +78,7 @@ def _show_results(out: Path) -> None:
     if missing is None:
         return
 
-    print(summary_tables(out / "summary.csv"))
+    print(gain_table(out / "comparisons.csv") + summary_tables(out / "summary.csv"))
     clinical = planned.merge_step.clinical
     if clinical.aim or clinical.referable:
         _show_operating_points(out / "clinical.csv")

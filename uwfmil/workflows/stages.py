@@ -3,6 +3,7 @@
 from uwfmil.cluster.step import Step
 from uwfmil.workflows.pretrain.step import PretrainStep
 from uwfmil.workflows.shard.steps import IndexStep, PackStep, ScanStep, SelectStep
+from uwfmil.workflows.sweep.steps.covariates import CovariateStep
 from uwfmil.workflows.sweep.steps.encode import EncodeStep
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import MergeStep
@@ -27,6 +28,7 @@ STEPS: list[type[Step]] = [
     AwaitStep,
     EncodeStep,
     HeadStep,
+    CovariateStep,
     MergeStep,
     TrainStep,
     # doctor

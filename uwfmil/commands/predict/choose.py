@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from uwfmil.cohort.covariates.variants import ALONE, image_variant
 from uwfmil.core.choice import Choice, select_rows
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import DamagedFile
@@ -36,7 +37,7 @@ class ChosenModels:
 def choose_models(path: Path, choice: Choice) -> ChosenModels:
     files = _model_files(path, choice)
     cards = [read_card(file) for file in files]
-    require_alike(cards, from_grid=choice.get("variant") == SELECTED)
+    require_alike(cards, from_grid=image_variant(choice.get("variant") or "") == SELECTED)
     labels = next((card.labels for card in cards if card.labels), None)
     return ChosenModels(files, cards[0], labels or _labels_in_sweep(files[0]))
 
@@ -61,10 +62,15 @@ def _model_files(path: Path, choice: Choice) -> list[Path]:
 
 def _current_models(sweep: Path, folder: Path, choice: Choice) -> list[Path]:
     """Those under `folder` that results.csv names. Others there are of earlier labels or splits."""
-    rows = [row for row in read_csv(sweep / "results.csv") if (sweep / row["model"]).is_relative_to(folder)]
+    results = read_csv(sweep / "results.csv")
+    rows = [row for row in results if row["model"] and (sweep / row["model"]).is_relative_to(folder)]
+    baselines = {row["variant"] for row in results if not row["model"]}
+    if choice.get("variant") in baselines:
+        raise InputError(f"The {ALONE} alone are a baseline, and keep no model; pass --variant NAME+{ALONE}")
 
     # The summary lists unfinished encoders and variants too, so a finished one is never taken for the one meant.
     summary = read_csv(sweep / "summary.csv") if folder == sweep else []
+    summary = [row for row in summary if row["variant"] not in baselines]
     if summary:
         wanted = select_rows(summary, choice)[0]
         rows = [row for row in rows if all(row.get(column) == wanted.get(column) for column in choice)]

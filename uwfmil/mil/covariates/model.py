@@ -14,7 +14,7 @@ from uwfmil.targets.losses import Loss, SoftmaxCrossEntropy
 
 def covariate_loss(target: Target) -> Loss:
     """The same under every recipe, so that the covariates alone are one baseline for all of them."""
-    return target.loss(ordinal=True)
+    return target.full_batch_loss()
 
 
 def image_scores(image_outputs: Array, loss: Loss) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from uwfmil.cohort.audit import Audit
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.covariates.variants import ALONE, NO_ENCODER, is_joint
 from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.files import Json
@@ -27,7 +28,7 @@ class RunResult:
 
     seed: int
     fold: int
-    model: str  # its file, from the sweep's folder
+    model: str  # its file, from the sweep's folder. The covariates alone have none
     outputs: Path  # the file that these predictions were read from, which also has its tiles' values
     tested: Tested
     held_out: Tested | None  # the examples that its decisions were taken on, if their predictions were kept
@@ -56,15 +57,26 @@ class ArmResults:
     repeats: list[RunResult] = field(default_factory=list)  # the runs of seeds that gave the same as another
 
     @property
+    def uses_images(self) -> bool:
+        """False for the covariates alone, whose `method` and `weights` mean nothing."""
+        return (self.encoder, self.variant) != (NO_ENCODER, ALONE)
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether it adds the covariates to the heads of another arm."""
+        return is_joint(self.variant)
+
+    @property
     def label(self) -> str:
+        name = self.encoder if self.uses_images else "covariates alone"
         details = []
-        if self.variant != "default":
+        if self.variant != "default" and self.uses_images:
             details.append(self.variant)
         if self.fraction < 1:
             details.append(f"{share_text(self.fraction)} of labels")
         if not details:
-            return self.encoder
-        return f"{self.encoder} ({', '.join(details)})"
+            return name
+        return f"{name} ({', '.join(details)})"
 
     @property
     def keys(self) -> Json:

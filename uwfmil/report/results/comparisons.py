@@ -1,9 +1,13 @@
-"""Paired differences: between encoders under one variant, and between each variant and the study's own settings."""
+"""Paired differences: between encoders under one variant, and between each variant and the study's own settings.
+
+With covariates, the images and the covariates together are also compared with each of them alone.
+"""
 
 from itertools import combinations
 
 import numpy as np
 
+from uwfmil.cohort.covariates.variants import image_variant
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
@@ -29,6 +33,10 @@ def compare(data: TargetResults) -> list[Json]:
 def _are_comparable(one: ArmResults, other: ArmResults) -> bool:
     if one.variant == other.variant:
         return True
+    if not (one.uses_images and other.uses_images):
+        return any(arm.is_joint or arm.is_base for arm in (one, other))
+    if one.is_joint or other.is_joint:  # with the arm whose heads it takes
+        return (one.encoder, image_variant(one.variant)) == (other.encoder, image_variant(other.variant))
     return one.encoder == other.encoder and (one.is_base or other.is_base)
 
 

@@ -5,6 +5,7 @@ from functools import reduce
 
 import numpy as np
 
+from uwfmil.cohort.covariates.variants import joint_name
 from uwfmil.core.iterables import grouped
 from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
 
@@ -12,8 +13,8 @@ SELECTED = "selected"  # the name of the variant that is made of a grid's best r
 
 
 def selected_arms(data: TargetResults) -> list[ArmResults]:
-    """One for each encoder and share of the labels."""
-    grids = grouped(((arm.encoder, arm.fraction), arm) for arm in data.every_arm if arm.is_candidate)
+    """One for each encoder and share of the labels, and with covariates one more."""
+    grids = grouped(((arm.encoder, arm.fraction, arm.is_joint), arm) for arm in data.every_arm if arm.is_candidate)
     return [_selected(data, candidates) for candidates in grids.values()]
 
 
@@ -25,7 +26,8 @@ def _selected(data: TargetResults, candidates: list[ArmResults]) -> ArmResults:
     # A seed and fold has no choice until all its candidates have finished.
     complete = [runs for _, runs in sorted(rivals.items()) if len(runs) == len(candidates)]
     best = [_best(data, runs) for runs in complete]
-    return replace(candidates[0], variant=SELECTED, runs=best, is_candidate=False, is_selected=True)
+    name = joint_name(SELECTED) if candidates[0].is_joint else SELECTED
+    return replace(candidates[0], variant=name, runs=best, is_candidate=False, is_selected=True)
 
 
 def _best(data: TargetResults, runs: list[RunResult]) -> RunResult:

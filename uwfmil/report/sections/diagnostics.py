@@ -33,6 +33,7 @@ def errors_section(data: TargetResults, _: Report) -> Iterator[Illustration]:
         caption = f"The lines are the mean difference, and 1.96 standard deviations either side of it.{more}"
         yield Illustration("bland-altman", "Bland-Altman plots", caption, partial(plots.bland_altman, arms))
 
+    arms, more = featured([arm for arm in data.finished if arm.uses_images and not arm.is_joint])
     caption = f"The test images of one run each, since heads do not share a space. A large set is thinned evenly.{more}"
     yield Illustration("umap", "Bag vectors (UMAP)", caption, partial(plots.bag_space, data, arms))
 

@@ -53,7 +53,7 @@ SPEED_SETTINGS = ("encode.precision", "images.fast_decode", "finetune.cache")
 def reported(data: TargetResults, arm: ArmResults) -> str:
     """The paper's figure where it ran these very labels and settings, and otherwise nothing."""
     spec = data.cohort.spec
-    if arm.fraction < 1 or arm.is_selected or not has_papers_labels(spec):
+    if arm.fraction < 1 or arm.is_selected or arm.is_joint or not arm.uses_images or not has_papers_labels(spec):
         return ""
     encoder = OWN_MAE if is_mae_from_scratch(arm.weights) else arm.encoder
     changes = {name: value for name, value in departures(arm.method).items() if name not in SPEED_SETTINGS}

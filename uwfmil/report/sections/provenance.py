@@ -41,7 +41,7 @@ TRIPOD_ITEMS = [
 
 
 def provenance(collected: SweepResults) -> list[TextTable]:
-    arms = [arm for data in collected.datasets for arm in data.every_arm if not arm.is_selected]
+    arms = [arm for data in collected.datasets for arm in data.every_arm if arm.uses_images and not arm.is_selected]
     tables = [_weights_table(arms), _settings_table(arms), _versions_table(arms, collected.code)]
     if collected.gpu_hours:
         tables.append(_compute_table(collected.gpu_hours))

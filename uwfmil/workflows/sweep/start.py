@@ -25,8 +25,7 @@ from uwfmil.workflows.sweep.preflight import check_clinical, check_cohort, count
 from uwfmil.workflows.sweep.published import PublishedFiles
 from uwfmil.workflows.sweep.stamps import ImageStamps
 from uwfmil.workflows.sweep.steps.encode import EncodeStep
-from uwfmil.workflows.sweep.steps.head import HeadStep
-from uwfmil.workflows.sweep.steps.merge import MERGE_RECORD, MergeStep
+from uwfmil.workflows.sweep.steps.merge import MERGE_RECORD, RUN_STAGES, MergeStep
 
 MAX_CPU_WORKERS = 8  # each holds a copy of torch and of its run's features
 
@@ -71,7 +70,7 @@ def start_planned(
         needed = sum(planner.cache_bytes[task.group] / len(plan.groups[task.group]) for task in to_do)
         require_space(cache_folder, needed, "free some, or put the cache elsewhere with --cache")
         keep_earlier_tables(folder, cohorts, stamps)
-        if any(task.stage == HeadStep.stage for task in to_do):
+        if any(task.stage in RUN_STAGES for task in to_do):
             (ledger.folder / MERGE_RECORD).unlink(missing_ok=True)  # the tables no longer describe this plan
         _restore_precisions(folder, plan)
         register(cache_folder, folder.out, plan)
@@ -79,7 +78,7 @@ def start_planned(
         for dataset in planner.datasets.values():
             folder.write_cohort(dataset.cohort_key, dataset.cohort)
         if to_do:
-            runs = sum(task.stage == HeadStep.stage for task in plan.tasks)
+            runs = sum(task.stage in RUN_STAGES for task in plan.tasks)
             say(f"{counted(runs, 'run')}; {len(to_do):,} of {counted(len(plan.tasks), 'task')} to do.")
 
     return start(folder.out, ledger, plan, launch, _pool(launch, device), before_start)

@@ -7,6 +7,7 @@ from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.meter import gpu_hours
 from uwfmil.cluster.step import Context, Needs, Outcome, Step
+from uwfmil.cohort.covariates.variants import NO_ENCODER, image_variant
 from uwfmil.core.arrays import is_whole
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import read_json_if_there, write_json
@@ -15,16 +16,21 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.messages import counted
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.core.version import code_version
+from uwfmil.encoders.weights import Weights
+from uwfmil.method import Method
 from uwfmil.report.results.collected import ArmResults, SweepResults, TargetResults
 from uwfmil.report.results.selection import counted_once, selected_arms
 from uwfmil.report.settings import Clinical, Report
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.published import PublishedFiles
+from uwfmil.workflows.sweep.steps.covariates import CovariateStep
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.split import SplitStep
 
 MERGE_RECORD = "merged.json"  # which plan the tables describe, and which of its runs they lack
+RUN_STAGES = (HeadStep.stage, CovariateStep.stage)  # each of their tasks is a row of results.csv
+MERGED_STAGES = (SplitStep.stage, *RUN_STAGES)
 
 
 class MergeStep(Step):
@@ -75,7 +81,7 @@ class PlannedSweep:
         self.folder = SweepFolder(ledger)
         self._published = PublishedFiles(self.folder.out)
         self._record = ledger.folder / MERGE_RECORD
-        merged = [task.key for task in plan.tasks if task.stage in (SplitStep.stage, HeadStep.stage)]
+        merged = [task.key for task in plan.tasks if task.stage in MERGED_STAGES]
         self._tables_key = key_of(merged, *merge_step.table_settings())
 
     @classmethod
@@ -127,7 +133,7 @@ class PlannedSweep:
         targets = self._targets()
         arms: dict[tuple[object, ...], ArmResults] = {}
         missing = []
-        for task, head in self._heads():
+        for task, head in [*self._heads(), *self.plan.steps(CovariateStep)]:
             arm_key = (head.dataset, head.target, head.encoder, head.variant, head.fraction)
             if arm_key not in arms:
                 arms[arm_key] = self._empty_arm(head)
@@ -179,17 +185,18 @@ class PlannedSweep:
             ordered += family
         return ordered
 
-    def _empty_arm(self, head: HeadStep) -> ArmResults:
+    def _empty_arm(self, head: HeadStep | CovariateStep) -> ArmResults:
+        features = head.features
         return ArmResults(
             encoder=head.encoder,
             variant=head.variant,
-            method=head.features.method,
-            weights=head.features.weights,
+            method=features.method if features else Method(),
+            weights=features.weights if features else Weights(name=NO_ENCODER, library=""),
             is_base=head.variant == self.merge_step.base_variant,
             planned=0,
             runs=[],
             fraction=head.fraction,
-            is_candidate=head.variant in self.merge_step.candidates,
+            is_candidate=image_variant(head.variant) in self.merge_step.candidates,
         )
 
     def _require_no_loss(self, results: SweepResults, missing_before: list[str] | None) -> None:
@@ -197,7 +204,7 @@ class PlannedSweep:
         if not results.datasets:
             raise WorkError("No data set has passed its checks, so there is nothing to merge.")
         table = self.folder.out / "results.csv"
-        has_runs = len(results.missing) < sum(task.stage == HeadStep.stage for task in self.plan.tasks)
+        has_runs = len(results.missing) < sum(task.stage in RUN_STAGES for task in self.plan.tasks)
         if not has_runs and table.exists() and read_csv(table):
             raise WorkError(
                 "No run of this study has its outputs, so the tables are left as they are; see `uwfmil status`."
@@ -216,7 +223,7 @@ def _require_one_set_of_weights(arms: Iterable[ArmResults]) -> None:
     used: dict[str, set[str]] = {}
     for arm in arms:
         hashes = used.setdefault(arm.encoder, set())
-        hashes.update(run.about["weights"] for run in arm.runs)
+        hashes.update(run.about["weights"] for run in arm.runs if arm.uses_images)
         if len(hashes) > 1:
             raise WorkError(
                 f"{arm.encoder} was trained again during this sweep, so its runs are mixed; run the sweep again."
