@@ -216,6 +216,30 @@ class Target(ABC):
         """The training labels' mean as every example's prediction, for a target that has one."""
         return None
 
+    # Mistakes
+
+    def doubts(self, scored: Scored) -> Array:
+        """How far each example's prediction is from its label, which ranks the labels that may be wrong.
+
+        With classes it is the squared error of the probabilities, summed over the questions. For grades that is
+        the ranked probability score, which grows with the number of grades between the two.
+        """
+        if not self.has_classes:
+            return np.abs(scored.predicted - scored.truth).reshape(len(scored.truth), -1).sum(axis=1)
+        errors = [answers.score - answers.positive for answers in self.questions(scored).values()]
+        return np.square(errors).sum(axis=0)
+
+    def kinds_of_mistake(self, scored: Scored) -> dict[str, Array]:
+        """For each way to be wrong, which examples are wrong in that way."""
+        if self.label_is_number:
+            return {"too low": scored.predicted < scored.truth, "too high": scored.predicted > scored.truth}
+        kinds = {}
+        for question, answers in self.questions(scored).items():
+            cells = answers.cells()
+            kinds[f"{question} missed"] = cells["fn"]
+            kinds[f"{question} called falsely"] = cells["fp"]
+        return kinds
+
     # Clinical figures
 
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:

@@ -44,6 +44,9 @@ class Graded(OneClass):
             return ""
         return f"Cut points gave each grade its share of {held_out}."
 
+    def kinds_of_mistake(self, scored: Scored) -> dict[str, Array]:
+        return {"graded too low": scored.predicted < scored.truth, "graded too high": scored.predicted > scored.truth}
+
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
         """Whether an example reaches the referable grade or, with none, each grade in turn."""
         truth, predicted, probabilities = scored

@@ -2,6 +2,8 @@
 
 from typing import Self
 
+from uwfmil.core.arrays import Array
+from uwfmil.stats.metrics import Scored
 from uwfmil.targets.labels import Cells, class_names
 from uwfmil.targets.one_class import OneClass, wrong_count
 
@@ -18,3 +20,7 @@ class Multiclass(OneClass):
         if len(classes) == 2:
             raise wrong_count(cls.task, classes)
         return cls(classes)
+
+    def kinds_of_mistake(self, scored: Scored) -> dict[str, Array]:
+        """By the true class alone, since to miss one class is to call another falsely."""
+        return {f"{name} missed": answers.cells()["fn"] for name, answers in self.questions(scored).items()}

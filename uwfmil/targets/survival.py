@@ -178,6 +178,18 @@ class Survival(Target):
             "and gave the baseline hazard."
         )
 
+    def doubts(self, scored: Scored) -> Array:
+        """The size of the deviance residual, which treats an early event and a long survival alike."""
+        events = scored.truth[:, 1]
+        _, gradient = RiskSets(scored.truth).loss_and_gradient(scored.predicted)
+        expected = events + gradient  # how many events its risk and its follow-up would give
+        deviance = 2 * (gradient - events * np.log(np.maximum(expected, np.finfo(float).tiny)))
+        return np.sqrt(np.maximum(deviance, 0))
+
+    def kinds_of_mistake(self, scored: Scored) -> dict[str, Array]:
+        _, gradient = RiskSets(scored.truth).loss_and_gradient(scored.predicted)
+        return {"risk too low": gradient < 0, "risk too high": gradient > 0}
+
     def title(self, metric: str) -> str:
         if metric in HORIZON_TITLES:
             return f"{HORIZON_TITLES[metric]} by {self.horizon:g}"

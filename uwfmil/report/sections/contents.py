@@ -8,6 +8,7 @@ from uwfmil.report.sections.clinical import clinical_section
 from uwfmil.report.sections.diagnostics import attention_section, errors_section, evidence_section
 from uwfmil.report.sections.items import Item
 from uwfmil.report.sections.label_efficiency import fewer_labels_section
+from uwfmil.report.sections.mistakes import SECOND_READING, mistakes_section
 from uwfmil.report.sections.participants import participant_tables
 from uwfmil.report.sections.scores import scores_section
 from uwfmil.report.sections.shortcuts import shortcuts_section
@@ -29,6 +30,7 @@ SECTIONS = [
     Section("Clinical figures", clinical_section),
     Section("Fewer labels", fewer_labels_section),
     Section("Errors and training", errors_section),
+    Section("Mistakes", mistakes_section, SECOND_READING),
     Section("Attention", attention_section, f"{NOT_LESIONS} The raw weights are in attention/."),
     Section("Heatmaps", evidence_section, f"{NOT_LESIONS} The raw values are in attention/."),
     Section("Shortcut audit", shortcuts_section),

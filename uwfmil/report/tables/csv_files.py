@@ -13,6 +13,7 @@ from uwfmil.core.spreadsheet import write_csv
 from uwfmil.report.results.clinical import clinical_rows, decision_rows
 from uwfmil.report.results.collected import ArmResults, RunResult, SweepResults, TargetResults
 from uwfmil.report.results.comparisons import compare
+from uwfmil.report.results.mistakes import ranking
 from uwfmil.report.results.operating import threshold_rows
 from uwfmil.report.results.summary import summary_rows
 from uwfmil.stats.bootstrap import Tested
@@ -29,6 +30,7 @@ TABLE_FILES = [
     "thresholds.csv",
     "decision-curve.csv",
     "subsets.csv",
+    "errors.csv",
 ]
 
 # The columns that each file always has. Those that only some studies need go after them.
@@ -45,6 +47,7 @@ THRESHOLDS = (*RUN_KEYS, "question", "level", "threshold", "cases", "note")
 DECISIONS = (*ARM_KEYS, "question", "probability", "net_benefit", "net_benefit_all")
 REJECTED = ("dataset", "image", "reason")
 SUBSETS = ("dataset", "seed", "fold", "image", "split", "label_fraction")
+ERRORS = (*ARM_KEYS, "image", "label", "predicted", "doubt", "seeds", "seeds_wrong")
 SPLITS = ("dataset", "fold", "image", "patient", "split")
 
 
@@ -80,6 +83,7 @@ def write_results(collected: SweepResults, out: Path) -> list[Path]:
     write_csv(out / "thresholds.csv", [*THRESHOLDS, *more_keys], of_each_arm(threshold_rows))
     write_csv(out / "decision-curve.csv", [*DECISIONS, *more_keys], of_each_arm(decision_rows))
     write_csv(out / "subsets.csv", [*SUBSETS, *target_key], of_each_target(_subset_rows))
+    write_csv(out / "errors.csv", [*ERRORS, *predictions[len(PREDICTIONS) :]], of_each_arm(_error_rows))
     write_csv(out / "splits.csv", SPLITS, _split_rows(datasets))
     return [out / name for name in TABLE_FILES]
 
@@ -132,6 +136,19 @@ def _validation_rows(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
     for run in arm.every_run:
         if run.held_out:
             yield from _prediction_rows(data, _run_keys(data, arm, run), run.held_out)
+
+
+def _error_rows(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
+    if not arm.runs:
+        return
+    ranked = ranking(data, arm)
+    rows = _prediction_rows(data, data.keys | arm.keys, Tested(ranked.rows, ranked.scored))
+    for row, doubt, seeds, seeds_wrong in zip(rows, ranked.doubt, ranked.seeds, ranked.seeds_wrong, strict=True):
+        row["doubt"] = float(doubt)
+        row["seeds"] = int(seeds)
+        if data.cohort.target.has_classes:
+            row["seeds_wrong"] = int(seeds_wrong)
+        yield row
 
 
 def _prediction_rows(data: TargetResults, keys: Json, tested: Tested) -> Iterator[Json]:
