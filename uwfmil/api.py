@@ -128,6 +128,7 @@ class Model:
 
     def predict(self, images: StrPath | Sequence[StrPath]) -> pd.DataFrame:
         """The table of `uwfmil predict`, for a folder, a table, an image or a list of images."""
+        from uwfmil.commands.predict.examples import list_examples
         from uwfmil.commands.predict.inputs import find_truth, list_inputs
         from uwfmil.commands.predict.table import predict_table
 
@@ -141,9 +142,10 @@ class Model:
         spec = Dataset(source="")
         listing = list_inputs(sources, spec, self._labels)
         truth = find_truth(listing, spec, card.target, self._labels)
+        examples = list_examples(listing, truth, card)
         for note in filter(None, [*listing.notes, truth.note]):
             say(note)
-        table = predict_table(self._ensemble, listing, truth, card.method.images)
+        table = predict_table(self._ensemble, examples, card.method.images)
 
         # A missing number is NaN, and missing text is empty.
         numbers = {"referable_probability", *(f"p_{name}" for name in card.classes)}

@@ -111,6 +111,7 @@ def predict(
     """
     from uwfmil.cohort.settings import Dataset
     from uwfmil.commands.predict.choose import choose_models
+    from uwfmil.commands.predict.examples import list_examples
     from uwfmil.commands.predict.inputs import find_truth, list_inputs
     from uwfmil.commands.predict.outputs import HeatmapFiles, TableFiles
     from uwfmil.commands.predict.table import predict_table, with_decoding_changes
@@ -123,13 +124,14 @@ def predict(
     image_settings = with_decoding_changes(chosen.card.method.images, parse_assignments(changes or ()))
     listing = list_inputs(images, spec, chosen.labels)
     truth = find_truth(listing, spec, target, chosen.labels)
+    examples = list_examples(listing, truth, chosen.card)
     table_files = TableFiles(out, listing, spec, truth, target)
     heatmap_files = HeatmapFiles(heatmaps, listing) if heatmaps else None
 
     ensemble = chosen.load(device, weights)
     drawing = heatmap_files.drawing(ensemble, image_settings) if heatmap_files else nullcontext()
     with drawing as draw:
-        table = predict_table(ensemble, listing, truth, image_settings, draw)
+        table = predict_table(ensemble, examples, image_settings, draw)
         table_files.write(table)
 
     graded = counted(table.count("predicted"), "image")

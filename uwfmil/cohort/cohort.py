@@ -6,9 +6,9 @@ from functools import cached_property
 
 from uwfmil.cohort import presets
 from uwfmil.cohort.entries import Entry, Listing
-from uwfmil.cohort.example import Example, ImageFile
+from uwfmil.cohort.example import Example
 from uwfmil.cohort.eyes import EYE
-from uwfmil.cohort.folders import list_images, without_suffix
+from uwfmil.cohort.folders import list_images
 from uwfmil.cohort.listing import read_listing
 from uwfmil.cohort.outcomes import TargetLabels, flag_writer, read_labels, targets_of
 from uwfmil.cohort.settings import Dataset
@@ -207,16 +207,7 @@ def _examples(listing: Listing, labelled: list[LabelledEntry]) -> tuple[list[Exa
             repeated.append((entry.name, str(Reason(Why.REPEATED, "an earlier row says the same"))))
             continue
         seen.add(content)
-        example = Example(
-            images=(ImageFile(entry.name, listing.path(entry)),),
-            label=label,
-            patient=entry.patient,
-            covariates=entry.covariates,
-            split=entry.split,
-            row=entry.row,
-            order=without_suffix(entry.file),
-        )
-        examples.append(example)
+        examples.append(listing.example(entry, label))
     return examples, repeated
 
 

@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from uwfmil.cohort.example import Example, ImageFile
+from uwfmil.cohort.folders import without_suffix
+from uwfmil.targets.base import Label
+
 
 class Entry(NamedTuple):
     """One image, with the text that its row or its folders give for it."""
@@ -18,6 +22,10 @@ class Entry(NamedTuple):
     cells: dict[str, str] = {}  # the columns that were named as targets
     namesake: str = ""  # if its file is missing, one that differs only in its extension
     possible_patients: dict[str, str] = {}  # the columns that may be the patient, where none surely is
+    eye: str = ""  # as in an Example
+    visit: str | None = ""  # likewise
+    times: dict[str, str] = {}  # the visit column, or else the columns that may tell visits apart
+    view: str = ""
 
 
 @dataclass
@@ -33,6 +41,20 @@ class Listing:
         if entry.file.startswith("/"):
             return entry.file
         return f"{self.root}/{entry.file}"
+
+    def example(self, entry: Entry, label: Label | None) -> Example:
+        """The example of this one image. Its path is empty if there is no such file."""
+        return Example(
+            images=(ImageFile(entry.name, self.path(entry) if entry.file else ""),),
+            label=label,
+            patient=entry.patient,
+            covariates=entry.covariates,
+            split=entry.split,
+            row=entry.row,
+            order=without_suffix(entry.file),
+            eye=entry.eye,
+            visit=entry.visit,
+        )
 
     def where(self, entry: Entry) -> str:
         """The entry's place, for a message."""

@@ -1,7 +1,7 @@
 """The split or the folds that a data set comes with: in a column of any name, or in its folders' names."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import Table, column_key
@@ -63,7 +63,7 @@ def from_table(table: Table, spec: Dataset, taken: Collection[str]) -> tuple[lis
         notes = [f"The column {name} is not used, since there is a split; see --fold-column." for name in fold_columns]
         if not spec.split_column and column != "split":
             notes.append(f"The column {column} is taken as the split; to ignore it, pass --split-column=''")
-        return _read_split(table, column), notes
+        return _read_split(table, column, spec.split_map), notes
 
     if len(fold_columns) > 1:
         example = plain_flag("fold-column", fold_columns[0])
@@ -113,12 +113,15 @@ def _parts_in_column(table: Table, column: str) -> list[str]:
     return [part_of[cell] for cell in cells]
 
 
-def _read_split(table: Table, column: str) -> list[str]:
-    parts = _parts_in_column(table, column)
+def _read_split(table: Table, column: str, split_map: Mapping[str, str]) -> list[str]:
+    renames = {identity(cell): part for cell, part in split_map.items()}
+    named = zip(table.column(column), _parts_in_column(table, column), strict=True)
+    parts = [renames.get(identity(cell), part) for cell, part in named]
     if "" in parts:
         index = parts.index("")
         cell = table.column(column)[index]
-        raise InputError(f"{table.where(index)}: the split is {cell!r}; write train, val or test.")
+        remedy = "write train, val or test, or say which it is in the data set's split_map"
+        raise InputError(f"{table.where(index)}: the split is {cell!r}; {remedy}.")
     return resolve_evaluation(parts)
 
 

@@ -1,15 +1,17 @@
-"""Reads a table or a folder as a listing, with each entry's patient and given split."""
+"""Reads a table or a folder as a listing, with each entry's patient, eye, visit and given split."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from uwfmil.cohort import patients
 from uwfmil.cohort.entries import Entry, Listing
+from uwfmil.cohort.eyes import eyes_in_paths
 from uwfmil.cohort.folders import list_images
 from uwfmil.cohort.given_splits import part_in, resolve_evaluation, split_depth
 from uwfmil.cohort.rows import read_rows
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import TABLE_SUFFIXES
+from uwfmil.cohort.visits import settle_visits
 from uwfmil.core.errors import InputError, listed
 
 IMAGE_FOLDERS = ("images", "image", "img", "imgs")  # no class is called this
@@ -34,7 +36,17 @@ def read_listing(
         patients.apply_pattern(listing, spec.patient_pattern)
     elif spec.patient_column is None:
         patients.find_unnamed_patients(listing, use_names=patients_from_names, must_know=labelled)
+    settle_eyes_and_visits(listing, spec)
     return listing
+
+
+def settle_eyes_and_visits(listing: Listing, spec: Dataset) -> None:
+    """Where no column gives the eyes, the paths may."""
+    entries = listing.entries
+    if not any(entry.eye or entry.covariates.get("eye") for entry in entries):
+        eyes = eyes_in_paths([entry.file or entry.name for entry in entries])
+        listing.entries = [entry._replace(eye=eye) for entry, eye in zip(entries, eyes, strict=True)]
+    settle_visits(listing, spec)
 
 
 def _from_folder(root: Path, spec: Dataset, labelled: bool) -> Listing:

@@ -79,7 +79,8 @@ def read_patients(table: Table, spec: Dataset, taken: Collection[str], *, labell
     ids = [""] * len(table.rows)
     if spec.patient_column == "" or (spec.patient_pattern and not spec.patient_column):
         return RowPatients(ids, {}, [])
-    roles = {column_key(name) for name in (spec.fold_column, spec.split_column, spec.eye_column) if name}
+    named = (spec.fold_column, spec.split_column, spec.eye_column, spec.visit_column)
+    roles = {column_key(name) for name in named if name}
     others = [name for name in table.columns_except({*taken, *roles}) if not FOLD_COLUMN.fullmatch(name)]
     notes = []
     column = spec.patient_column or _column_called_patient(table)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from uwfmil.cohort import given_splits
+from uwfmil.cohort import given_splits, visits
 from uwfmil.cohort.entries import Entry, Listing
-from uwfmil.cohort.eyes import EYE, SIDES, names_for_side, side_in_name, side_of
+from uwfmil.cohort.eyes import EYE, SIDES, eyes_in_cells, names_for_side, side_in_name, side_of
 from uwfmil.cohort.folders import Finder
 from uwfmil.cohort.patient_columns import read_patients, refuse_rounded_ids
 from uwfmil.cohort.settings import Dataset
@@ -41,6 +41,8 @@ def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str]
         splits, split_notes = given_splits.from_table(table, spec, taken)
         notes += split_notes
     patients = read_patients(table, spec, taken, labelled=labelled)
+    times = visits.time_columns(table, spec, taken)
+    views = visits.views(table)
 
     finder = Finder(root, any_extension=spec.any_extension)
     sides = list(SIDES) if EYE in image_column else [""]
@@ -48,10 +50,11 @@ def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str]
     entries = []
     for index, row_entries in enumerate(zip(*entries_by_side, strict=True)):
         possible = {title: cells[index] for title, cells in patients.possible.items()}
+        row_times = {title: cells[index] for title, cells in times.items()}
+        of_row = {"split": splits[index], "possible_patients": possible, "times": row_times, "view": views[index]}
         for entry in row_entries:
             if entry.name:  # a patient can have one eye's image alone
-                patient = patients.ids[index] or entry.patient
-                entries.append(entry._replace(patient=patient, split=splits[index], possible_patients=possible))
+                entries.append(entry._replace(patient=patients.ids[index] or entry.patient, **of_row))
     return Listing(path, root, entries, notes + patients.notes)
 
 
@@ -78,6 +81,7 @@ def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], 
     covariates = {name: _cells(table, name, eyes) for name in spec.by}
     if any(eyes) or table.has(spec.eye_column or "eye"):
         covariates["eye"] = eyes
+    sides = eyes_in_cells(eyes if any(eyes) else _side_column(table))
 
     entries = []
     for index, name in enumerate(names):
@@ -93,6 +97,7 @@ def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], 
             covariates={column: cells[index] for column, cells in covariates.items()},
             cells={column: cells[index] for column, cells in targets.items()},
             namesake=namesakes[0] if namesakes else "",
+            eye=sides[index],
         )
         entries.append(entry)
     refuse_rounded_ids(table, image_column, ["" if entry.file else entry.name for entry in entries])
@@ -106,9 +111,9 @@ def _eyes(table: Table, spec: Dataset, label_columns: list[str]) -> list[str]:
     paired = [name for name in label_columns if EYE in name]
     if not paired:
         return [""] * len(table.rows)
-    for name in filter(table.has, SIDE_COLUMNS):
-        if set(map(side_of, table.column(name))) <= set(SIDES):
-            return table.column(name)
+    sides_in_column = _side_column(table)
+    if any(sides_in_column):
+        return sides_in_column
     named_sides = [side_in_name(name) for name in table.column(spec.image_column or "image")]
     if set(named_sides) == set(SIDES):  # an R in only some of the names can mean anything
         return named_sides
@@ -119,6 +124,14 @@ def _eyes(table: Table, spec: Dataset, label_columns: list[str]) -> list[str]:
                 if cell and not is_missing(cell):
                     sides.add(side)
     return [sides.pop() if len(sides) == 1 else "" for sides in filled_sides]
+
+
+def _side_column(table: Table) -> list[str]:
+    """The cells of a column that gives each row's eye under another name. All are empty if there is none."""
+    for name in filter(table.has, SIDE_COLUMNS):
+        if set(map(side_of, table.column(name))) <= set(SIDES):
+            return table.column(name)
+    return [""] * len(table.rows)
 
 
 def _cells(table: Table, name: str, eyes: list[str]) -> list[str]:

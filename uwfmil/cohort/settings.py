@@ -65,10 +65,12 @@ class Dataset(Labelling):
     image_column: str | None = None
     label_column: str | None = None
     targets: Annotated[dict[str, TargetSettings], BeforeValidator(as_tables), Field(max_length=100)] = added({})
-    # For these three, None means that the column is looked for, and "" that there is none.
+    # For these four, None means that the column is looked for, and "" that there is none.
     patient_column: str | None = None
     split_column: str | None = None
     fold_column: str | None = added(None)
+    visit_column: str | None = added(None)
+    split_map: dict[str, Literal["train", "val", "test"]] = added({})  # for a split column with other words
     eye_column: str | None = None
     patient_pattern: str | None = None
     any_extension: bool = added(False)
@@ -110,4 +112,6 @@ class Dataset(Labelling):
                 raise ValueError(f"{name} describes a source; move it to the data set that has one")
         if self.split_column and self.fold_column:
             raise ValueError("give split_column or fold_column, and not both")
+        if self.split_map and not self.split_column:
+            raise ValueError("split_map renames the cells of a column; name it with split_column")
         return self

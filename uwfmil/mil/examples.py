@@ -31,6 +31,14 @@ class Bag(NamedTuple):
     positions: Array  # [tiles, 2]: each tile's column and row in its image's grid
 
 
+def bag_of(images: Iterable[tuple[Tensor, Array]]) -> Bag:
+    """One bag of an example's images, each given as its tiles and their positions."""
+    tiles, positions = zip(*images, strict=True)
+    if len(tiles) == 1:  # joining would copy megabytes of tokens
+        return Bag(tiles[0], positions[0])
+    return Bag(torch.cat(tiles), np.concatenate(positions))
+
+
 class BagSource(ABC):
     """Where a run's bags come from. A row is an example's number in its cohort."""
 
@@ -48,11 +56,7 @@ class BagSource(ABC):
         """A bag for each example, which has the tiles of all its images."""
         images = self._read_images([sha256 for row in rows for sha256 in self.hashes[row]])
         for row in rows:
-            tiles, positions = zip(*islice(images, len(self.hashes[row])), strict=True)
-            if len(tiles) == 1:  # joining would copy megabytes of tokens
-                yield Bag(tiles[0], positions[0])
-            else:
-                yield Bag(torch.cat(tiles), np.concatenate(positions))
+            yield bag_of(islice(images, len(self.hashes[row])))
 
     def layouts(self, rows: Sequence[int] | Array) -> list[Layout]:
         """Where the tiles lie on each image of these examples."""

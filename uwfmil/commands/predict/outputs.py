@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from uwfmil.cohort.entries import Entry, Listing
+from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.folders import make_picture_folder, without_suffix
 from uwfmil.cohort.settings import Dataset
 from uwfmil.commands.predict.inputs import Truth
@@ -19,7 +19,7 @@ from uwfmil.core.ownership import OwnFiles
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.imaging.settings import Images
 from uwfmil.migrations.predictions import is_heatmap, is_predictions_table, is_scores_table
-from uwfmil.mil.saved.ensemble import Ensemble, Prediction
+from uwfmil.mil.saved.ensemble import Ensemble, LoadedExample, Prediction
 from uwfmil.targets.base import Target
 
 SCORE_COLUMNS = ("metric", "value", "low", "high", "images", "seen_in_training")
@@ -83,13 +83,12 @@ class HeatmapFiles:
 
     def __init__(self, folder: Path, listing: Listing) -> None:
         self.folder = folder
-        self.listing = listing
         self.own = OwnFiles(folder, is_heatmap, "--heatmaps")
-        self.own.require_replaceable(map(_heatmap_name, listing.entries))
+        self.own.require_replaceable(_heatmap_name(entry.name) for entry in listing.entries)
 
     @contextmanager
-    def drawing(self, ensemble: Ensemble, images: Images) -> Iterator[Callable[[Entry, Prediction], None]]:
-        """Yields a function that draws one heatmap. They all reach the folder when the block ends."""
+    def drawing(self, ensemble: Ensemble, images: Images) -> Iterator[Callable[[LoadedExample, Prediction], None]]:
+        """Yields a function that draws an example's heatmaps. They all reach the folder when the block ends."""
         if not ensemble.has_heatmaps:
             cause = "has no tiles"
             if ensemble.card.method.head.pool.shows:
@@ -99,18 +98,19 @@ class HeatmapFiles:
         with self.own.writing() as drafts:
             yield partial(self._draw, drafts, ensemble, images)
 
-    def _draw(self, folder: Path, ensemble: Ensemble, images: Images, entry: Entry, prediction: Prediction) -> None:
-        """Its views side by side, each over its legend."""
+    def _draw(
+        self, folder: Path, ensemble: Ensemble, images: Images, loaded: LoadedExample, prediction: Prediction
+    ) -> None:
+        """A picture for each image, with its views side by side, each over its legend."""
         from uwfmil.report.drawing.heatmaps import TileValues, heatmap_picture
 
-        assert prediction.tiles is not None
         method = ensemble.card.method
-        layout = prediction.layout
-        tiles = TileValues(prediction.tiles, layout.coords, method.tiles.size, layout.canvas)
-        picture = heatmap_picture(self.listing.path(entry), images, tiles, method.head.pool.shows, HEATMAP_SIZE)
-        Image.fromarray(picture).save(folder / _heatmap_name(entry), "PNG")
+        for image, layout, values in zip(loaded.images, prediction.layouts, prediction.tiles_by_image(), strict=True):
+            tiles = TileValues(values, layout.coords, method.tiles.size, layout.canvas)
+            picture = heatmap_picture(image.path, images, tiles, method.head.pool.shows, HEATMAP_SIZE)
+            Image.fromarray(picture).save(folder / _heatmap_name(image.name), "PNG")
 
 
-def _heatmap_name(entry: Entry) -> str:
+def _heatmap_name(image: str) -> str:
     """The hash keeps apart images whose names differ only in what a file's name cannot hold."""
-    return f"{file_name(without_suffix(entry.name))}-{key_of(entry.name)[:6]}.png"
+    return f"{file_name(without_suffix(image))}-{key_of(image)[:6]}.png"

@@ -1,33 +1,26 @@
-"""Predicts the listed images, and scores the predictions."""
+"""Predicts the listed examples, and scores the predictions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
-from uwfmil.cohort.entries import Entry, Listing
-from uwfmil.commands.predict.inputs import Truth
-from uwfmil.core.arrays import Array
+from uwfmil.cohort.example import Example, ImageFile
+from uwfmil.commands.predict.examples import load_examples
 from uwfmil.core.config import nested, validated
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
-from uwfmil.core.iterables import map_ahead
-from uwfmil.core.keys import hash_file
-from uwfmil.core.machine import cores
 from uwfmil.core.messages import progress
-from uwfmil.imaging.canvas import Canvas, load_canvas
-from uwfmil.imaging.reasons import NO_FILE, Reason, Rejected
+from uwfmil.imaging.reasons import Reason
 from uwfmil.imaging.repeats import components, equal_pairs
 from uwfmil.imaging.settings import Decoding, Images
-from uwfmil.mil.saved.ensemble import Ensemble, Prediction
+from uwfmil.mil.saved.ensemble import Ensemble, LoadedExample, Prediction
 from uwfmil.mil.saved.model_file import ModelCard
 from uwfmil.stats.bootstrap import Estimate, Resampler, Tested
 from uwfmil.stats.metrics import Scored
 from uwfmil.targets.base import Target
 
 RESAMPLES = 1000
-MAX_DECODERS = 8  # threads
 YES_NO = {True: "yes", False: "no", None: ""}
 
 
@@ -36,10 +29,10 @@ class PredictionTable:
     """The table that `predict` writes, and the scores of its labelled rows."""
 
     columns: list[str]
-    rows: list[Json]  # one for each image that was asked for, in order
-    rejected: list[Reason] = field(default_factory=list)
+    rows: list[Json]  # one for each example that was asked for, in order
+    rejected: list[Reason] = field(default_factory=list)  # one for each image that could not be used
     scores: dict[str, Estimate] = field(default_factory=dict)
-    scored: int = 0  # images
+    scored: int = 0  # examples
     scored_on_training_images: bool = False  # as they are only where no other image has a label
 
     def count(self, column: str, value: str | None = None) -> int:
@@ -61,27 +54,32 @@ def with_decoding_changes(trained: Images, changes: Json) -> Images:
 
 def predict_table(
     ensemble: Ensemble,
-    listing: Listing,
-    truth: Truth,
+    examples: Sequence[Example],
     images: Images,
-    on_prediction: Callable[[Entry, Prediction], None] | None = None,
+    on_prediction: Callable[[LoadedExample, Prediction], None] | None = None,
 ) -> PredictionTable:
     card = ensemble.card
-    rows: list[Json] = [{"image": entry.name} for entry in listing.entries]
-    table = PredictionTable(_columns(card, has_labels=bool(truth.labels)), rows)
-    for index, label in truth.labels.items():
-        rows[index]["label"] = card.target.cell(label)
+    rows: list[Json] = [{"image": example.name} for example in examples]
+    for cells, example in zip(rows, examples, strict=True):
+        if example.label is not None:
+            cells["label"] = card.target.cell(example.label)
+    table = PredictionTable(_columns(card, has_labels=any("label" in cells for cells in rows)), rows)
 
     labelled: dict[int, Prediction] = {}
+    rejected: dict[int, list[tuple[ImageFile, Reason]]] = {}
     with progress("Predicting", len(rows)) as show:
-        for (index, facts), prediction in ensemble.predict(_canvases(listing, images, table)):
-            rows[index] |= _cells(card, prediction)
-            rows[index]["seen_in_training"] = "yes" if ensemble.trained_on(facts) else ""
-            if index in truth.labels:
-                labelled[index] = prediction
+        for loaded, prediction in ensemble.predict(load_examples(examples, images, rejected)):
+            is_seen = any(ensemble.trained_on(canvas.facts) for canvas in loaded.canvases)
+            rows[loaded.row] |= _cells(card, prediction)
+            rows[loaded.row]["seen_in_training"] = "yes" if is_seen else ""
+            if loaded.example.label is not None:
+                labelled[loaded.row] = prediction
             if on_prediction:
-                on_prediction(listing.entries[index], prediction)
-            show(index + 1, "")
+                on_prediction(loaded, prediction)
+            show(loaded.row + 1, "")
+    for row, faults in rejected.items():
+        rows[row]["rejected"] = _rejection_text(examples[row], faults)
+        table.rejected += [reason for _, reason in faults]
 
     # Scores on images that the model trained on flatter it, so they are never mixed with those on new images.
     unseen = {index: prediction for index, prediction in labelled.items() if not rows[index]["seen_in_training"]}
@@ -89,7 +87,7 @@ def predict_table(
         labelled = unseen
     if labelled:
         table.scored_on_training_images = not unseen
-        table.scores = _scores(card.target, listing, truth, labelled)
+        table.scores = _scores(card.target, examples, labelled)
         table.scored = len(labelled)
     return table
 
@@ -123,35 +121,20 @@ def _referral(card: ModelCard, prediction: Prediction) -> Json:
     return {"referable": YES_NO[bool(answers.predicted[0])], "referable_probability": float(answers.score[0])}
 
 
-def _canvases(listing: Listing, images: Images, table: PredictionTable) -> Iterator[tuple[tuple[int, Json], Array]]:
-    """Each usable image's index and facts, and its pixels. The other images' rows get a reason."""
-
-    def load(entry: Entry) -> Canvas | Reason:
-        if not entry.file:
-            return NO_FILE
-        path = Path(listing.path(entry))
-        try:
-            canvas = load_canvas(path, images)
-        except Rejected as rejection:
-            return rejection.reason
-        return canvas._replace(facts={**canvas.facts, "sha256": hash_file(path)})
-
-    for index, loaded in enumerate(map_ahead(load, listing.entries, min(cores(), MAX_DECODERS))):
-        if isinstance(loaded, Reason):
-            table.rows[index]["rejected"] = str(loaded)
-            table.rejected.append(loaded)
-        else:
-            yield (index, loaded.facts), loaded.pixels
+def _rejection_text(example: Example, faults: list[tuple[ImageFile, Reason]]) -> str:
+    if len(example.images) == 1:
+        return str(faults[0][1])
+    return " + ".join(f"{image.name}: {reason}" for image, reason in faults)
 
 
-def _scores(target: Target, listing: Listing, truth: Truth, predictions: dict[int, Prediction]) -> dict[str, Estimate]:
+def _scores(target: Target, examples: Sequence[Example], predictions: dict[int, Prediction]) -> dict[str, Estimate]:
     """With intervals from resampling patients."""
     scored = Scored(
-        np.array([truth.labels[index] for index in predictions]),
+        np.array([examples[index].label for index in predictions]),
         np.array([prediction.predicted for prediction in predictions.values()]),
         np.array([prediction.probabilities for prediction in predictions.values()]),
     )
-    patients = [listing.entries[index].patient.casefold() for index in predictions]
+    patients = [examples[index].patient.casefold() for index in predictions]
     groups = components(len(patients), equal_pairs(patients))
     rows = np.arange(len(predictions))
     resampler = Resampler(np.array(groups), rows, RESAMPLES)

@@ -4,11 +4,12 @@ import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
@@ -18,8 +19,9 @@ from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.registry import identity_of, source_of
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import Features, encode_bags
+from uwfmil.imaging.canvas import Canvas
 from uwfmil.imaging.tiles import Layout, cut
-from uwfmil.mil.examples import Bag
+from uwfmil.mil.examples import bag_of
 from uwfmil.mil.model import MilModel
 from uwfmil.mil.saved.fold_ensemble import combine_outputs, has_softmax
 from uwfmil.mil.saved.model_file import (
@@ -35,21 +37,35 @@ from uwfmil.mil.saved.model_file import (
 from uwfmil.mil.saved.out_of_distribution import OodDetector, mean_features
 from uwfmil.targets.base import Label
 
-Tag = TypeVar("Tag")
+EncodedImage = tuple[Features, Layout]
+
+
+class LoadedExample(NamedTuple):
+    """An example with the canvases of its usable images, of which it has at least one."""
+
+    row: int  # its number among all the examples that were asked for
+    example: Example
+    images: list[ImageFile]
+    canvases: list[Canvas]  # one for each of `images`
 
 
 class Prediction(NamedTuple):
-    """What an ensemble says of one image."""
+    """What an ensemble says of one example."""
 
     probabilities: Array  # [classes]
     predicted: Label
-    tiles: Array | None  # [tiles]: attention or evidence. None where the model has no heatmaps
+    tiles: Array | None  # [tiles of all its images]: attention or evidence. None where the model has no heatmaps
     is_unfamiliar: bool | None  # None where the model has no out-of-distribution detector
-    layout: Layout
+    layouts: list[Layout]  # one for each usable image
+
+    def tiles_by_image(self) -> list[Array]:
+        assert self.tiles is not None
+        ends = np.cumsum([len(layout.coords) for layout in self.layouts])
+        return np.split(self.tiles, ends[:-1])
 
 
 class _HeadResult(NamedTuple):
-    """What one head gives for one image."""
+    """What one head gives for one example."""
 
     outputs: Array  # [1, outputs]
     tiles: Array | None
@@ -65,8 +81,8 @@ class _LoadedHead:
         self.has_heatmaps = self.model.has_tile_scores
         self.feature_kind = "tokens" if card.method.tunes_encoder else card.method.encode.kind(encoder.pooling)
 
-    def predict(self, features: Features, layout: Layout) -> _HeadResult:
-        bag = Bag(features[self.feature_kind], layout.positions)
+    def predict(self, images: Sequence[EncodedImage]) -> _HeadResult:
+        bag = bag_of((features[self.feature_kind], layout.positions) for features, layout in images)
         result = self.model.predict([bag])
         return _HeadResult(
             outputs=result.outputs,
@@ -104,19 +120,25 @@ class Ensemble:
     def trained_on(self, facts: Json) -> bool:
         return not self._seen.isdisjoint(image_marks(facts))
 
-    def predict(self, canvases: Iterable[tuple[Tag, Array]]) -> Iterator[tuple[Tag, Prediction]]:
-        """Each canvas's tag comes back with its prediction."""
-        tags, pixels = itertools.tee(canvases)
-        tiled = (cut(canvas, self.card.method.tiles) for _, canvas in pixels)
-        for (tag, _), (features, layout) in zip(tags, encode_bags(self.encoder, tiled), strict=True):
-            yield tag, self._predict_bag(features, layout)
+    def predict(self, examples: Iterable[LoadedExample]) -> Iterator[tuple[LoadedExample, Prediction]]:
+        """Each example comes back, in order, with its prediction."""
+        for loaded, images in self._encoded(examples):
+            yield loaded, self._predict_example(images)
 
-    def _predict_bag(self, features: Features, layout: Layout) -> Prediction:
+    def _encoded(self, examples: Iterable[LoadedExample]) -> Iterator[tuple[LoadedExample, list[EncodedImage]]]:
+        """The encoder's batches run across examples, so it reads a little ahead."""
+        ours, encoders = itertools.tee(examples)
+        tiled = (cut(canvas.pixels, self.card.method.tiles) for loaded in encoders for canvas in loaded.canvases)
+        images = encode_bags(self.encoder, tiled)
+        for loaded in ours:
+            yield loaded, list(itertools.islice(images, len(loaded.canvases)))
+
+    def _predict_example(self, images: Sequence[EncodedImage]) -> Prediction:
         every_result = []
         outputs = []
         probabilities = []
         for model in self.models:
-            results = [head.predict(features, layout) for head in model.heads]
+            results = [head.predict(images) for head in model.heads]
             combined = model.combine(results)
             every_result += results
             outputs.append(combined)
@@ -129,7 +151,7 @@ class Ensemble:
             predicted=self.card.target.ensemble_label([model.decision for model in self.models], outputs),
             tiles=np.mean(tiles, axis=0) if self.has_heatmaps else None,
             is_unfamiliar=bool(np.mean(distances) > 1) if distances else None,
-            layout=layout,
+            layouts=[layout for _, layout in images],
         )
 
 
