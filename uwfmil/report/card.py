@@ -24,7 +24,7 @@ GENERAL_LIMITS = [
     "and lower ones still if its encoder or settings were chosen by their scores on this cohort.",
     "Its probabilities, PPV and NPV hold at this cohort's prevalence.",
     "It gives every image one of its own labels, whatever disease the image shows.",
-    "The `unfamiliar` column marks images that are far from those it trained on. An unmarked one can still differ.",
+    "The `unfamiliar` column marks images that are far from those it trained on. It does not mark its mistakes.",
 ]
 
 
@@ -50,8 +50,8 @@ def describe_model(data: TargetResults, evidence: CardEvidence, code: str) -> st
         markdown_text(_joining_text(data, evidence.points)),
         SCORES_HEADING,
         _evaluation_text(data),
-        _scores_table(data, evidence.tested).markdown(),
-        *_clinical_parts(data, evidence),
+        scores_table(data, evidence.tested).markdown(),
+        *clinical_parts(data, evidence),
         LIMITS_HEADING,
         "\n".join(f"- {line}" for line in _limits(data, evidence.points)),
         "## Settings",
@@ -92,7 +92,7 @@ def _evaluation_text(data: TargetResults) -> str:
     )
 
 
-def _scores_table(data: TargetResults, tested: Tested) -> TextTable:
+def scores_table(data: TargetResults, tested: Tested) -> TextTable:
     resampled = data.resampled(tested)
     rows = []
     for metric in data.metrics:
@@ -102,7 +102,7 @@ def _scores_table(data: TargetResults, tested: Tested) -> TextTable:
     return TextTable("", "", ["Score", "Value", "95% interval"], rows)
 
 
-def _clinical_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]:
+def clinical_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]:
     """The table of each question's figures and counts, and its caption. None for a target that asks no question."""
     rows = []
     titles = ACCURACY | CELLS

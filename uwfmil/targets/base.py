@@ -40,6 +40,7 @@ class Target(ABC):
     label_is_number: ClassVar[bool] = False  # in a table of predictions
     joins_columns: ClassVar[bool] = False  # several columns of 0 and 1 make one such target
     needs_time: ClassVar[bool] = False  # a label is [time, event], from two columns, and may be censored
+    can_be_refitted: ClassVar[bool] = False  # it has `refitted`, so `uwfmil recalibrate` takes it
 
     metrics: ClassVar[tuple[str, ...]]  # the first is the primary one
     error_metrics: ClassVar[tuple[str, ...]] = ()  # those of which less is better
@@ -168,6 +169,10 @@ class Target(ABC):
     def recalibrated(self, decision: Any, outputs: Array, labels: Array) -> DecisionRule:
         """The rule, fully calibrated. That takes as many held-out examples as cross-validation gives."""
         return decision
+
+    def refitted(self, decision: Any, outputs: Array, labels: Array) -> DecisionRule:
+        """A trained model's rule, moved to fit a few examples from another site. They may lack some of the classes."""
+        raise NotImplementedError
 
     def with_thresholds(self, decision: Any, thresholds: Mapping[str, float]) -> DecisionRule | None:
         """The rule with a threshold for each of its questions, or None where thresholds do not settle a label."""

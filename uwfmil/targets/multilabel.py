@@ -22,6 +22,7 @@ from uwfmil.stats.decision import (
     recalibrated,
 )
 from uwfmil.stats.metrics import Scored, label_scores
+from uwfmil.stats.recalibration import refitted_classes
 from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Label, Target
 from uwfmil.targets.labels import Cells, commonest_spellings, identity, spelling
@@ -84,6 +85,7 @@ class Multilabel(Target):
     class_metrics = ("auroc", "aupr", "f1")
     average = "Mean"
     joins_columns = True
+    can_be_refitted = True
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
@@ -211,9 +213,10 @@ class Multilabel(Target):
         return RuleForEachFinding([replace(one, threshold=thresholds.get(name, one.threshold)) for name, one in pairs])
 
     def recalibrated(self, decision: RuleForEachFinding, outputs: Array, labels: Array) -> RuleForEachFinding:
-        return RuleForEachFinding(
-            [_recalibrated(one, outputs[:, [n]], labels[:, n]) for n, one in enumerate(decision.each)]
-        )
+        return _each_fitted(recalibrated, decision, outputs, labels)
+
+    def refitted(self, decision: RuleForEachFinding, outputs: Array, labels: Array) -> RuleForEachFinding:
+        return _each_fitted(refitted_classes, decision, outputs, labels)
 
 
 def _as_floats(labels: Array) -> Array:
@@ -230,8 +233,16 @@ def _decision(outputs: Array, truth: Array, ordinal: bool, calibrate: bool) -> C
     return replace(decision, threshold=best_f1_threshold(decision.probabilities(outputs)[:, 1], truth))
 
 
-def _recalibrated(decision: ClassRule, outputs: Array, truth: Array) -> ClassRule:
-    if truth.min() == truth.max():
-        return decision
-    decision = recalibrated(decision, outputs, truth)
-    return replace(decision, threshold=best_f1_threshold(decision.probabilities(outputs)[:, 1], truth))
+def _each_fitted(
+    fit: Callable[[ClassRule, Array, Array], ClassRule], decision: RuleForEachFinding, outputs: Array, labels: Array
+) -> RuleForEachFinding:
+    """Each finding's rule after `fit`, with a new threshold. One that all have, or all lack, keeps its rule."""
+    rules = []
+    for n, rule in enumerate(decision.each):
+        own_outputs = outputs[:, [n]]
+        truth = labels[:, n]
+        if truth.min() < truth.max():
+            rule = fit(rule, own_outputs, truth)
+            rule = replace(rule, threshold=best_f1_threshold(rule.probabilities(own_outputs)[:, 1], truth))
+        rules.append(rule)
+    return RuleForEachFinding(rules)

@@ -11,6 +11,7 @@ from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
 from uwfmil.stats.decision import ClassRule, best_threshold, ensemble_class, fit_decision, recalibrated
 from uwfmil.stats.metrics import Scored, agreement_scores, auroc_against_rest
+from uwfmil.stats.recalibration import refitted_classes
 from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Target
 from uwfmil.targets.labels import identity
@@ -22,6 +23,7 @@ class OneClass(Target):
 
     has_classes = True
     has_one_class_each = True
+    can_be_refitted = True
     separator = ", "  # between the classes, where they are listed
 
     def parse(self, text: str) -> int | None:
@@ -76,6 +78,12 @@ class OneClass(Target):
             return decision
         positive = decision.probabilities(outputs)[:, 1]
         return replace(decision, threshold=best_threshold(positive, labels))
+
+    def refitted(self, decision: ClassRule, outputs: Array, labels: Array) -> ClassRule:
+        decision = refitted_classes(decision, outputs, labels)
+        if decision.threshold is None:
+            return decision
+        return replace(decision, threshold=0.5)  # the most accurate, and steadier than a search among few examples
 
     def thresholds(self, stored: Json) -> Json:
         return {"threshold": stored["threshold"]}

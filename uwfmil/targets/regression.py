@@ -13,6 +13,7 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.stats.decision import DecisionRule
 from uwfmil.stats.metrics import Scored, value_scores
+from uwfmil.stats.recalibration import refitted_line
 from uwfmil.targets.base import Target
 from uwfmil.targets.labels import Cells
 from uwfmil.targets.losses import Loss, SquaredError
@@ -53,6 +54,7 @@ class Regression(Target):
 
     task = "regression"
     label_is_number = True
+    can_be_refitted = True
     metrics = ("mae", "rmse", "r2", "pearson")
     error_metrics = ("mae", "rmse")
 
@@ -96,6 +98,10 @@ class Regression(Target):
 
     def stored_rule(self, stored: Json) -> Unscaling:
         return Unscaling(**stored)
+
+    def refitted(self, decision: Unscaling, outputs: Array, labels: Array) -> Unscaling:
+        slope, intercept = refitted_line(decision.predicted(outputs), labels)
+        return Unscaling(intercept + slope * decision.centre, slope * decision.scale)
 
     def ensemble_label(self, decisions: Sequence[Unscaling], outputs: Sequence[Array]) -> float:
         values = [decision.predicted(output) for decision, output in zip(decisions, outputs, strict=True)]

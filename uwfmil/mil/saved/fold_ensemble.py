@@ -7,13 +7,14 @@
    move every threshold's place among the scores, so the members' maps also widen it to one head's spread.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from uwfmil.core.arrays import Array
+from uwfmil.core.files import Json
 from uwfmil.mil.saved.model_file import Member
 from uwfmil.stats.decision import DecisionRule
 from uwfmil.stats.metrics import Scored
@@ -181,6 +182,17 @@ class Rule(NamedTuple):
     points: dict[str, OperatingPoint]  # by question
 
 
+def card_fields(settings: RuleSettings, rule: Rule) -> Json:
+    """The rule, as a model's card stores it."""
+    decision: Any = rule.decision  # every kind is a dataclass
+    fields = {"decision": asdict(decision), "referable": None, "referral_threshold": None}
+    # Where a threshold does not settle the label, as with grades, the referral is a second answer beside it.
+    if settings.target.is_referable(settings.referable or "") and not settings.target.screens(None):
+        fields["referable"] = settings.referable
+        fields["referral_threshold"] = next((point.threshold for point in rule.points.values()), None)
+    return fields
+
+
 class CrossFitted(NamedTuple):
     """Each example's prediction, from a head and a rule that had not been fitted to its patient."""
 
@@ -210,14 +222,20 @@ def apply_rule(settings: RuleSettings, rule: Rule, outputs: Array, labels: Array
     return scored, answers
 
 
-def cross_fit(settings: RuleSettings, outputs: Array, labels: Array, patients: Array) -> CrossFitted:
-    """How `fit_rule`'s rule does on new patients. Scoring it on the outputs that chose it would flatter it."""
+def cross_fit(
+    settings: RuleSettings,
+    outputs: Array,
+    labels: Array,
+    patients: Array,
+    fit: Callable[[RuleSettings, Array, Array, Array], Rule] = fit_rule,
+) -> CrossFitted:
+    """How `fit`'s rule does on new patients. Scoring it on the outputs that chose it would flatter it."""
     parts = deal_patients(patients, settings.target.groups(labels.tolist())[1], CROSS_FIT_PARTS)
     each_scored = []
     each_answers = []
     for part in np.unique(parts):
         rest = parts != part
-        rule = fit_rule(settings, outputs[rest], labels[rest], patients[rest])
+        rule = fit(settings, outputs[rest], labels[rest], patients[rest])
         scored, answers = apply_rule(settings, rule, outputs[~rest], labels[~rest])
         each_scored.append(scored)
         each_answers.append(answers)

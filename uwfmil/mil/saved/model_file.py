@@ -7,7 +7,7 @@ It is one safetensors file, with a `ModelCard` as its description. It holds no f
 | PREFIX blocks.*    | The encoder's blocks that were tuned with that head                            |
 | PREFIX usual       | The mean bag vector of its training images, against which evidence is drawn    |
 | PREFIX familiar.*  | Its out-of-distribution detector                                               |
-| seen               | Short hashes of the images that any of the heads trained or validated on       |
+| seen               | Short hashes of the images that any of the heads or thresholds were fitted to  |
 | encoder_file       | The bytes of an encoder that cannot be fetched again                           |
 """
 
@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.config import Settings, added
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import Json
+from uwfmil.core.files import DamagedFile, Json
 from uwfmil.core.version import __version__
 from uwfmil.encoders.checkpoints.sniff import tensor_names
 from uwfmil.encoders.sources.registry import source_of
@@ -32,6 +33,9 @@ from uwfmil.mil.covariates.coding import Coding
 from uwfmil.mil.covariates.model import CovariateModel, covariate_loss
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.mil.saved.locations import ENCODERS, encoder_file_name, sweeps_holding
+from uwfmil.mil.saved.promise import Promise
+from uwfmil.stats.metrics import Scored
+from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Target
 from uwfmil.targets.losses import Loss
 from uwfmil.targets.registry import TARGETS
@@ -64,6 +68,8 @@ class ModelCard(Settings):
     referable: str | None = added(None)  # the grade from which an image is referred
     referral_threshold: float | None = added(None)  # on the probability of that grade or above
     description: str = added("")  # in Markdown, from `uwfmil train`
+    promise: Promise | None = added(None)  # the description's figures, as numbers
+    recalibrated_from: str = added("")  # the SHA-256 of the file that `uwfmil recalibrate` made this one from
 
     @property
     def target(self) -> Target:
@@ -81,12 +87,24 @@ class ModelCard(Settings):
             return covariate_loss(self.target)
         return self.method.head.solver.loss(self.target)
 
+    def answers(self, scored: Scored) -> dict[str, Answers]:
+        """By question, at the model's own thresholds."""
+        questions = self.target.questions(scored, self.referable)
+        if self.referral_threshold is None:
+            return questions
+        return {question: answers.at(self.referral_threshold) for question, answers in questions.items()}
+
 
 def read_card(path: Path) -> ModelCard:
     _, about = read_arrays(path, (), "model")
     if "card" not in about:
         raise InputError(f"{path} is an encoder that a sweep's models share, and not a model; see results.csv.")
-    return ModelCard(**upgrade_card(about["card"], about["version"]))
+    try:
+        return ModelCard(**upgrade_card(about["card"], about["version"]))
+    except ValidationError:
+        raise DamagedFile(
+            f"{path} has a damaged card, or one from a later uwfmil; copy it again, or upgrade."
+        ) from None
 
 
 def read_model_arrays(path: Path) -> dict[str, Array]:
@@ -119,6 +137,14 @@ def save_with_covariates(path: Path, head: Path, covariates: CovariateModel, dec
     arrays, about = read_arrays(head, kind="model")
     card = read_card(head).model_copy(update={"members": [Member(covariates=covariates)], "decision": decision})
     _write(path, card, arrays, about.get("encoder_at"))
+
+
+def save_recalibrated(path: Path, card: ModelCard, model: Path, seen: Iterable[Json]) -> None:
+    """Saves a copy of `model` and its encoder under a new card. The images in `seen` join those that it knows."""
+    arrays = read_model_arrays(model)
+    marks = np.array([mark for facts in seen for mark in image_marks(facts)], dtype=np.int64)
+    arrays[SEEN] = np.union1d(arrays[SEEN], marks)
+    _write(path, card, arrays | stored_encoder(model))
 
 
 def correct_label_source(path: Path, labels: LabelSource) -> None:

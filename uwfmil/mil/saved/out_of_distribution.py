@@ -38,6 +38,14 @@ class OodDetector(NamedTuple):
         squared = (along / self.variances[:-1]).sum(dim=-1) + residual / self.variances[-1]
         return squared / self.limit
 
+    def offset(self, features: Tensor) -> Tensor:
+        """[width] mean features less the training images', whitened so that a typical one of those has length 1."""
+        standardised = (features - self.mean) / self.spread
+        along = standardised @ self.directions.T  # [components]
+        residual = standardised - along @ self.directions
+        whitened = (along / self.variances[:-1].sqrt()) @ self.directions + residual / self.variances[-1].sqrt()
+        return whitened / len(features) ** 0.5
+
     def arrays(self) -> dict[str, Array]:
         return {ARRAY_PREFIX + name: value.numpy() for name, value in self._asdict().items()}
 

@@ -1,6 +1,6 @@
 """A sweep's results in memory: runs make an arm, arms make a target's results, and those make the sweep's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from uwfmil.migrations.run_outputs import has_arrays, logged_validation_score, u
 from uwfmil.report.settings import Clinical, Report
 from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs, pooled
 from uwfmil.stats.metrics import Scored
+from uwfmil.stats.screening import Answers
 
 
 @dataclass
@@ -34,6 +35,7 @@ class RunResult:
     held_out: Tested | None  # the examples that its decisions were taken on, if their predictions were kept
     about: Json  # its history, decision rule, weights and versions
     chosen: str = ""  # in an arm of selected runs: the variant that it came from
+    answers: Mapping[str, Answers] | None = None  # by question, from a model that has thresholds of its own
 
     def array(self, name: str) -> Array:
         arrays, _ = read_arrays(self.outputs, (name,))

@@ -58,7 +58,7 @@ def aim_of(data: TargetResults) -> tuple[str, float] | None:
 def screened(data: TargetResults, run: RunResult, level: str) -> dict[str, Screened]:
     """By question."""
     target = data.cohort.target
-    tested = target.questions(run.tested.scored, data.clinical.referable)
+    tested = run.answers or target.questions(run.tested.scored, data.clinical.referable)
     aim = aim_of(data)
     if aim is None:
         return {question: Screened(run, answers, None) for question, answers in tested.items()}

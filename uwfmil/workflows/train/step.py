@@ -1,9 +1,7 @@
 """Joins the folds' heads into one model's file, once every one of them has been tested."""
 
 import shutil
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,11 +12,20 @@ from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.ownership import OwnFiles
 from uwfmil.core.version import FORMATS
-from uwfmil.mil.saved.fold_ensemble import FoldOutputs, RuleSettings, align_heads, cross_fit, fit_rule, has_softmax
+from uwfmil.mil.saved.fold_ensemble import (
+    FoldOutputs,
+    RuleSettings,
+    align_heads,
+    card_fields,
+    cross_fit,
+    fit_rule,
+    has_softmax,
+)
 from uwfmil.mil.saved.label_source import label_source_of
 from uwfmil.mil.saved.model_file import ModelCard, join_models, read_card, stored_encoder
 from uwfmil.report.results.collected import RunResult, TargetResults
 from uwfmil.report.results.operating import aim_of
+from uwfmil.report.results.promises import promise_of
 from uwfmil.stats.bootstrap import Tested
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import MergeStep, PlannedSweep, require_current
@@ -89,24 +96,18 @@ def _joined_card(data: TargetResults, fold_card: ModelCard, code: str) -> ModelC
     labels = data.labels(alignment.rows)
     patients = np.array(data.audit.groups)[alignment.rows]
 
-    referable = data.clinical.referable
-    settings = RuleSettings(target, loss, referable, aim_of(data))
+    settings = RuleSettings(target, loss, data.clinical.referable, aim_of(data))
     rule = fit_rule(settings, alignment.outputs, labels, patients)
     held_out = cross_fit(settings, alignment.outputs, labels, patients)
     evidence = CardEvidence(Tested(alignment.rows, held_out.scored), held_out.answers, rule.points)
 
-    decision: Any = rule.decision  # every kind is a dataclass
     changes = {
         "members": alignment.members,
-        "decision": asdict(decision),
+        "promise": promise_of(data, evidence.tested, held_out.answers, settings.aim),
         "labels": label_source_of(data.cohort, data.target_name),
         "description": describe_model(data, evidence, code),
     }
-    # Where a threshold does not settle the label, as with grades, the referral is a second answer beside it.
-    if referable and target.is_referable(referable) and not target.screens(None):
-        changes["referable"] = referable
-        changes["referral_threshold"] = next((point.threshold for point in rule.points.values()), None)
-    return fold_card.model_copy(update=changes)
+    return fold_card.model_copy(update=changes | card_fields(settings, rule))
 
 
 def _fold_outputs(run: RunResult) -> FoldOutputs:
