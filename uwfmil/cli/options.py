@@ -174,3 +174,11 @@ class CohortFlags(LabelFlags):
         Option(metavar="FAULT", help="Go on despite missing, overlap, conflicts or unidentified. Repeatable."),
     ] = None
     by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Also score by this column. Repeatable.")] = None
+    covariates: Annotated[
+        list[str] | None,
+        Option("--covariate", metavar="COLUMN", help="Test what the images add to this, like age. Repeatable."),
+    ] = None
+    categories: Annotated[
+        list[str] | None,
+        Option("--category", metavar="COLUMN", help="A covariate whose numbers are codes. Repeatable."),
+    ] = None

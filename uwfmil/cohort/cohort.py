@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from uwfmil.cohort import presets
+from uwfmil.cohort.covariates.cells import Covariate, Values
+from uwfmil.cohort.covariates.checks import check_covariates
+from uwfmil.cohort.covariates.reading import read_covariates, values_of
 from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.example import Example
 from uwfmil.cohort.eyes import EYE
@@ -42,6 +45,7 @@ class Cohort:
     columns: list[str] = field(default_factory=list)  # that hold its labels, where they were named as targets
     left_out_patients: dict[str, str] = field(default_factory=dict)  # by the image's name
     training_spec: Json = field(default_factory=dict)  # where it pairs two data sets: the settings of the first
+    covariates: list[Covariate] = field(default_factory=list)  # the columns that models take beside the images
 
     @property
     def target(self) -> Target:
@@ -53,6 +57,11 @@ class Cohort:
         if not self.several_targets:
             return {"": self}
         return {name: self._for_target(name) for name in self.several_targets}
+
+    @cached_property
+    def covariate_values(self) -> list[Values]:
+        """For each example."""
+        return [values_of(example, self.covariates) for example in self.examples]
 
     def _for_target(self, name: str) -> "Cohort":
         examples = [example._replace(label=example.label[name]) for example in self.examples]
@@ -94,6 +103,7 @@ class Cohort:
             "columns": self.columns,
             "left_out_patients": self.left_out_patients,
             "training_spec": self.training_spec,
+            "covariates": [covariate.model_dump() for covariate in self.covariates],
         }
         return content | {name: value for name, value in optional.items() if value}
 
@@ -103,6 +113,7 @@ class Cohort:
         fields["spec"] = Dataset(**fields["spec"])
         fields["examples"] = [Example.from_json(values) for values in fields.pop("samples")]
         fields["several_targets"] = fields.pop("several", {})
+        fields["covariates"] = [Covariate(**values) for values in fields.get("covariates", ())]
         return cls(**fields)
 
 
@@ -126,7 +137,11 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
         raise _files_are_missing(listing, missing, len(labelled))
     left_out += [(entry.name, str(_why_missing(entry))) for entry in missing]
 
-    examples, repeated = _examples(listing, [(entry, label) for entry, label in labelled if entry.file])
+    labelled = [(entry, label) for entry, label in labelled if entry.file]
+    covariates, entries, covariate_notes = read_covariates(listing, [entry for entry, _ in labelled], spec)
+    examples, repeated = _examples(
+        listing, [(entry, label) for entry, (_, label) in zip(entries, labelled, strict=True)]
+    )
     left_out += repeated
     gone = {image for image, _ in left_out}
     cohort = Cohort(
@@ -138,11 +153,18 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
         notes=listing.notes,
         unlisted=[] if spec.preset else _files_without_rows(listing, whole_root=bool(spec.image_root)),
         left_out_patients={each.name: each.patient for each in listing.entries if each.patient and each.name in gone},
+        covariates=covariates,
     )
     if len(kinds) > 1:
-        return replace(cohort, several_targets=kinds)
-    (kind,) = kinds.values()
-    return replace(cohort, **kind)
+        cohort = replace(cohort, several_targets=kinds)
+    else:
+        (kind,) = kinds.values()
+        cohort = replace(cohort, **kind)
+    if not covariates:
+        return cohort
+    by_target = {target: each.examples for target, each in cohort.by_target.items()}
+    checked = check_covariates(covariates, by_target, str(listing.source))
+    return replace(cohort, notes=[*cohort.notes, *checked, *covariate_notes])
 
 
 def _read_targets(listing: Listing, spec: Dataset, dataset: str) -> tuple[dict[str, TargetLabels], dict[str, Json]]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.covariates.external import check_external
 from uwfmil.cohort.example import Example
 from uwfmil.cohort.patient_columns import is_made_up
 from uwfmil.cohort.settings import Dataset
@@ -15,6 +16,8 @@ INHERITED = ("validation", "split_seed", "group_repeats", "max_rejected")  # fro
 
 def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
     """Joins two cohorts into one with a given split. A cohort that has its own split gives only that side of it."""
+    if set(spec.covariate_columns) - set(train.spec.covariate_columns):
+        raise InputError(f"Covariates are columns of a source; list them under {spec.train_on} and {spec.test_on}.")
     if _comparable_targets(train) != _comparable_targets(test):
         raise InputError(
             f"{spec.train_on} has the classes {_describe_targets(train)} and {spec.test_on} has "
@@ -28,7 +31,7 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
         examples.append(_in_split(train.examples[row], spec.train_on, split))
     examples += [_in_split(test.examples[row], spec.test_on, "test") for row in test_rows]
 
-    notes = [f"Trained on {spec.train_on} and tested on {spec.test_on}."]
+    notes = [f"Trained on {spec.train_on} and tested on {spec.test_on}.", *check_external(train, test, spec.test_on)]
     allow = list(dict.fromkeys(train.spec.allow + spec.allow))
     shared_ids = train.patients(train_rows) & test.patients(test_rows)
     shared = sum(not is_made_up(patient) for patient in shared_ids)

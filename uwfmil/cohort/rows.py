@@ -26,6 +26,8 @@ def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str]
     needed = {image_column: "--image-column", **dict.fromkeys(target_columns, "--target")}
     if labelled and not target_columns and (spec.label_column or not spec.joins_columns):
         needed[label_column] = "--label-column"
+    if labelled:
+        needed |= dict.fromkeys(spec.covariate_columns, "--covariate")
     table = read_table(path, needed, spec.sheet)
     root = Path(spec.image_root).absolute() if spec.image_root else path.parent
     if not root.is_dir():
@@ -78,7 +80,7 @@ def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], 
     eyes = [side] * len(names) if side else _eyes(table, spec, [label_column, *target_columns])
     labels = _cells(table, label_column, eyes) if has_label_column else [""] * len(names)
     targets = {name: _cells(table, name, eyes) for name in target_columns}
-    covariates = {name: _cells(table, name, eyes) for name in spec.by}
+    covariates = {name: _cells(table, name, eyes) for name in (*spec.by, *filter(table.has, spec.covariate_columns))}
     if any(eyes) or table.has(spec.eye_column or "eye"):
         covariates["eye"] = eyes
     sides = eyes_in_cells(eyes if any(eyes) else _side_column(table))
@@ -158,6 +160,7 @@ def _cells(table: Table, name: str, eyes: list[str]) -> list[str]:
 def _finding_columns(table: Table, spec: Dataset) -> list[str]:
     """The columns of 0 and 1, for a multilabel task whose columns were not named."""
     roles = [spec.fold_column, spec.eye_column, spec.patient_column, given_splits.split_column(table, spec), *spec.by]
+    roles += spec.covariate_columns
     taken = {*NOT_FINDINGS, *(column_key(name) for name in roles if name)}
     findings = []
     for name in table.columns_except(taken):

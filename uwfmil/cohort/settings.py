@@ -9,6 +9,8 @@ from uwfmil.core.config import Seeds, Settings, Share, SignedSeed, added, one_of
 from uwfmil.targets.labels import identity
 from uwfmil.targets.registry import TARGETS
 
+MAX_COVARIATES = 200
+
 TaskName = Annotated[str, one_of(TARGETS)]
 
 
@@ -81,6 +83,8 @@ class Dataset(Labelling):
     allow: list[Literal["missing", "overlap", "conflicts", "unidentified"]] = []
     max_rejected: Share = 0.1
     by: list[str] = []
+    covariates: Annotated[list[str], Field(max_length=MAX_COVARIATES)] = added([])
+    categories: Annotated[list[str], Field(max_length=MAX_COVARIATES)] = added([])  # covariates whose numbers are codes
     train_on: str | None = None
     test_on: str | None = None
     encoders: list[str] | None = None
@@ -90,6 +94,10 @@ class Dataset(Labelling):
     def joins_columns(self) -> bool:
         """Whether its task makes one target of several columns of 0 and 1."""
         return self.task is not None and TARGETS[self.task].joins_columns
+
+    @property
+    def covariate_columns(self) -> list[str]:
+        return list(dict.fromkeys(self.covariates + self.categories))
 
     def named_targets(self) -> dict[str, TargetSettings]:
         """Each of `targets` with its settings in full. Empty where the label column is the one target."""

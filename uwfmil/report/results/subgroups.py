@@ -30,7 +30,12 @@ class Subgroup(NamedTuple):
 
 
 def columns_of(data: TargetResults) -> list[str]:
-    return list(dict.fromkeys(name for example in data.cohort.examples for name in example.covariates))
+    """A column that is only a covariate makes no subgroups."""
+    cohort = data.cohort
+    asked = {"eye", *cohort.spec.by, *cohort.training_spec.get("by", ())}
+    unasked = {covariate.name for covariate in cohort.covariates} - asked
+    columns = dict.fromkeys(name for example in cohort.examples for name in example.covariates)
+    return [name for name in columns if name not in unasked]
 
 
 @lru_cache(maxsize=4)

@@ -15,6 +15,7 @@ from uwfmil.report.results.selection import SELECTED
 from uwfmil.report.results.subgroups import pooled_scores
 from uwfmil.report.results.summary import summarise, summarise_baseline
 from uwfmil.report.sections.clinical import screening_headline
+from uwfmil.report.sections.covariates import added_value_sentences
 from uwfmil.report.sections.items import Illustration, Item
 from uwfmil.report.sections.paper import reported
 from uwfmil.report.settings import Report
@@ -41,7 +42,7 @@ def headline(data: TargetResults) -> list[str]:
     if interval:
         sentence += f" (95% interval {interval})"
 
-    lines = [f"{sentence}."]
+    lines = [*added_value_sentences(data), f"{sentence}."]
     if data.baselines:
         lines.append(f"Predicting the training mean gives {summarise_baseline(data, data.primary)['mean']:.3f}.")
     top_two = [arm.label for _, arm in ranked if arm.is_base][:2]
@@ -148,7 +149,7 @@ def _label_table(data: TargetResults) -> TextTable:
 
 def _tuning_table(data: TargetResults) -> TextTable:
     """Only of arms that differ in nothing else, or the head's gain would be credited to fine-tuning."""
-    arms = [arm for arm in data.contenders if not arm.is_selected]
+    arms = [arm for arm in data.contenders if arm.uses_images and not (arm.is_selected or arm.is_joint)]
     rows = []
     for tuned in arms:
         twins = [arm for arm in arms if _is_frozen_twin(arm, tuned)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from uwfmil.cohort.covariates.variants import ALONE, is_joint
 from uwfmil.cohort.settings import Dataset, as_tables
 from uwfmil.core.config import merged, nested, read_toml, validated
 from uwfmil.core.errors import InputError, choices, listed
@@ -74,6 +75,7 @@ def resolve_study(path: Path | None, data_flags: Mapping[str, Any], overrides: M
     if base_variant in study.variants:
         raise InputError(f"variants.{base_variant} has the name of the study's own settings; rename it.")
     _require_known_datasets(study)
+    _refuse_names_of_covariates(study)
     label_fractions = sorted(set(study.sweep.label_fractions), reverse=True)
     require_within_limit(_count_seeded_arms(study, typed) * len(label_fractions), is_exact=False)
 
@@ -141,6 +143,13 @@ def _scope(study: Study, variant: Variant, typed: _Typed) -> Iterator[tuple[str,
         if "seeds" not in typed.sweep:
             seeds = variant.seeds or spec.seeds or seeds
         yield dataset, list(dict.fromkeys(encoders)), sorted(set(seeds))
+
+
+def _refuse_names_of_covariates(study: Study) -> None:
+    has_covariates = any(spec.covariate_columns for spec in study.datasets.values())
+    for name in study.variants:
+        if is_joint(name) or (has_covariates and name == ALONE):
+            raise InputError(f"variants.{name} has a name that is kept for the runs with covariates; rename it.")
 
 
 def _require_known_datasets(study: Study) -> None:

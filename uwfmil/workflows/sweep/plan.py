@@ -1,7 +1,7 @@
 """Turns a resolved study into a graph of steps.
 
 A data set's images are prepared in chunks, and then checked and split into folds. They are encoded once for each
-feature set. Each run trains one head, and a last step merges the runs into the tables.
+feature set. Each run trains one head. Covariates add runs of their own, and a last step merges all into the tables.
 """
 
 import itertools
@@ -24,19 +24,21 @@ from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
 from uwfmil.mil.saved.label_source import label_source_of
 from uwfmil.workflows.sweep import space
+from uwfmil.workflows.sweep.covariate_runs import covariate_steps
 from uwfmil.workflows.sweep.definition import Arm, ResolvedStudy
 from uwfmil.workflows.sweep.feature_set import FeatureSet
 from uwfmil.workflows.sweep.planned_encoder import plan_encoder
 from uwfmil.workflows.sweep.preflight import count_folds
 from uwfmil.workflows.sweep.stamps import ImageStamps
+from uwfmil.workflows.sweep.steps.covariates import CovariateStep
 from uwfmil.workflows.sweep.steps.encode import EncodeStep
 from uwfmil.workflows.sweep.steps.head import HeadStep
-from uwfmil.workflows.sweep.steps.merge import MergeStep
+from uwfmil.workflows.sweep.steps.merge import MERGED_STAGES, MergeStep
 from uwfmil.workflows.sweep.steps.prepare import PrepareStep
 from uwfmil.workflows.sweep.steps.split import SplitStep
 from uwfmil.workflows.sweep.steps.weights import AwaitStep
 
-STAGE_ORDER: list[type[Step]] = [PrepareStep, SplitStep, AwaitStep, EncodeStep, HeadStep]
+STAGE_ORDER: list[type[Step]] = [PrepareStep, SplitStep, AwaitStep, EncodeStep, HeadStep, CovariateStep]
 
 CHUNKS = 16  # enough to share out, and few enough that starting a job is not most of its time
 MIN_CHUNK = 48  # images
@@ -46,7 +48,7 @@ MIN_TILES_A_CPU_TASK = 200  # ten seconds of a core with ResNet-18
 MAX_SHARE_OF_FREE_DISK = 0.8  # for the cached output of a fine-tuned encoder's frozen blocks
 
 # The only settings of a data set that no head depends on. Its paths are in the key by way of its images.
-_UNUSED_BY_HEADS = {"source", "image_root", "by", "encoders", "seeds"}
+_UNUSED_BY_HEADS = {"source", "image_root", "by", "covariates", "categories", "encoders", "seeds"}
 
 
 class PlannedDataset:
@@ -109,11 +111,12 @@ class SweepPlanner:
         arms = sorted(self.study.arms, key=lambda arm: arm.method.tunes_encoder)
         for position, arm in enumerate(arms):
             self._add_heads(arm, position)
+        self._add_covariate_runs()
 
         steps = list(itertools.chain.from_iterable(self.groups.values()))
         steps.sort(key=lambda step: STAGE_ORDER.index(type(step)))
         tasks = [Task.of(step) for step in steps]
-        merged = [task for task in tasks if task.stage in (SplitStep.stage, HeadStep.stage)]
+        merged = [task for task in tasks if task.stage in MERGED_STAGES]
         merge = MergeStep(
             after=tuple(dict.fromkeys(task.group for task in merged)),
             runs=key_of([task.key for task in merged]),
@@ -271,6 +274,8 @@ class SweepPlanner:
         required_outputs = self.study.required_outputs
         if self.study.clinical.aim or arm.variant in self.study.candidates:
             required_outputs += ("held_probabilities",)  # thresholds and a grid's choice come from validation
+        if dataset.cohort.covariates:
+            required_outputs += ("held_outputs",)  # the images' weight beside the covariates is fitted to these
         template = HeadStep(
             after=tuple(inputs),
             dataset=arm.dataset,
@@ -297,6 +302,13 @@ class SweepPlanner:
             for fraction, seed, fold in itertools.product(self.study.label_fractions, arm.seeds, range(dataset.folds)):
                 run = {**of_target, "fraction": fraction, "seed": seed, "fold": fold}
                 heads.append(template.model_copy(update=run))
+
+    def _add_covariate_runs(self) -> None:
+        heads = [step for steps in self.groups.values() for step in steps if isinstance(step, HeadStep)]
+        cohorts = {name: dataset.cohort for name, dataset in self.datasets.items()}
+        splits = {name: split.group() for name, split in self.splits.items()}
+        for step in covariate_steps(heads, cohorts, splits):
+            self.groups.setdefault(step.group(), []).append(step)
 
     def _model_folder(self, arm: Arm, target: str) -> str:
         parts = [self.dataset_folders[arm.dataset]]
