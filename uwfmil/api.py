@@ -15,6 +15,7 @@ from uwfmil.core.spreadsheet import read_csv
 from uwfmil.targets.registry import TARGETS
 
 if TYPE_CHECKING:
+    from uwfmil.mil.covariates.coding import Coding
     from uwfmil.mil.saved.ensemble import Ensemble
     from uwfmil.mil.saved.label_source import LabelSource
 
@@ -118,9 +119,10 @@ def _optional_path(path: StrPath | None) -> Path | None:
 class Model:
     """A trained model, or an ensemble of them. Get one from `load_model`."""
 
-    def __init__(self, ensemble: "Ensemble", labels: "LabelSource | None") -> None:
+    def __init__(self, ensemble: "Ensemble", labels: "LabelSource | None", codings: "list[Coding]") -> None:
         self._ensemble = ensemble
         self._labels = labels
+        self._codings = codings
 
     @property
     def classes(self) -> list[str]:
@@ -140,7 +142,7 @@ class Model:
 
         card = self._ensemble.card
         spec = Dataset(source="")
-        listing = list_inputs(sources, spec, self._labels)
+        listing = list_inputs(sources, spec, self._labels, self._codings)
         truth = find_truth(listing, spec, card.target, self._labels)
         examples = list_examples(listing, truth, card)
         for note in filter(None, [*listing.notes, truth.note]):
@@ -170,4 +172,4 @@ def load_model(
 
     choice = {"dataset": dataset, "encoder": encoder, "variant": variant, "target": target}
     chosen = choose_models(Path(path), choice)
-    return Model(chosen.load(device, str(weights) if weights else None), chosen.labels)
+    return Model(chosen.load(device, str(weights) if weights else None), chosen.labels, chosen.codings)

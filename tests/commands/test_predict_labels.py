@@ -37,7 +37,7 @@ def trained(source, target_name="", **settings):
 def scored_against(source, target, trained_on, **flags):
     """Each image's true label as the table would show it, and what the user is told."""
     spec = Dataset(source="", **flags)
-    listing = list_inputs([Path(source)], spec, trained_on)
+    listing = list_inputs([Path(source)], spec, trained_on, [])
     truth = find_truth(listing, spec, target, trained_on)
     shown = {index: target.cell(label) for index, label in truth.labels.items()}
     return [shown.get(index) for index in range(len(listing.entries))], truth.note

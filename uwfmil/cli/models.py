@@ -122,7 +122,7 @@ def predict(
     chosen = choose_models(model, vars(choice))
     target = chosen.card.target
     image_settings = with_decoding_changes(chosen.card.method.images, parse_assignments(changes or ()))
-    listing = list_inputs(images, spec, chosen.labels)
+    listing = list_inputs(images, spec, chosen.labels, chosen.codings)
     truth = find_truth(listing, spec, target, chosen.labels)
     examples = list_examples(listing, truth, chosen.card)
     table_files = TableFiles(out, listing, spec, truth, target)

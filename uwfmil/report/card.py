@@ -9,6 +9,7 @@ from uwfmil.method import dotted
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.results.operating import aim_of, levels
 from uwfmil.report.sections.clinical import ACCURACY, CELLS, figure_text
+from uwfmil.report.sections.covariates import added_value_sentences, covariates_table, joint_method_text
 from uwfmil.report.sections.methods import method_text
 from uwfmil.report.sections.participants import participant_tables
 from uwfmil.report.tables.text_table import TextTable, markdown_text
@@ -46,9 +47,11 @@ def describe_model(data: TargetResults, evidence: CardEvidence, code: str) -> st
         markdown_text(f"{data.cohort.describe(data.audit.usable)}."),
         *(table.markdown() for table in (flow, cohort) if table.rows),
         "## Encoder and method",
-        markdown_text(method_text(data, data.arms)),
+        markdown_text(method_text(data, data.arms[:1])),
+        *_covariate_parts(data),
         markdown_text(_joining_text(data, evidence.points)),
         SCORES_HEADING,
+        *map(markdown_text, added_value_sentences(data)),
         _evaluation_text(data),
         scores_table(data, evidence.tested).markdown(),
         *clinical_parts(data, evidence),
@@ -63,6 +66,13 @@ def describe_model(data: TargetResults, evidence: CardEvidence, code: str) -> st
 def expected_scores_in(description: str) -> str:
     """That section of a card, without its heading."""
     return description.partition(f"\n{SCORES_HEADING}\n")[2].partition(f"\n{LIMITS_HEADING}\n")[0].strip()
+
+
+def _covariate_parts(data: TargetResults) -> list[str]:
+    if not data.cohort.covariates:
+        return []
+    needs = "`predict` needs these columns beside each image:"
+    return [markdown_text(joint_method_text(data)), needs, covariates_table(data).markdown()]
 
 
 def _joining_text(data: TargetResults, points: Mapping[str, OperatingPoint]) -> str:

@@ -11,6 +11,7 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import DamagedFile
 from uwfmil.core.machine import resolve_device
 from uwfmil.core.spreadsheet import read_csv
+from uwfmil.mil.covariates.coding import Coding
 from uwfmil.mil.saved.ensemble import Ensemble, require_alike
 from uwfmil.mil.saved.label_source import LabelSource, label_source_of
 from uwfmil.mil.saved.locations import MODELS, sweeps_holding
@@ -29,6 +30,7 @@ class ChosenModels:
     files: list[Path]
     card: ModelCard  # the first's. The others agree with it in all that matters to a prediction
     labels: LabelSource | None  # None where there is no record of what they were trained on
+    codings: list[Coding]  # how each of their heads reads each covariate
 
     def load(self, device: str, weights: str | None) -> Ensemble:
         return Ensemble(self.files, resolve_device(device), weights or _weights_in_sweep(self.files[0], self.card))
@@ -39,7 +41,8 @@ def choose_models(path: Path, choice: Choice) -> ChosenModels:
     cards = [read_card(file) for file in files]
     require_alike(cards, from_grid=image_variant(choice.get("variant") or "") == SELECTED)
     labels = next((card.labels for card in cards if card.labels), None)
-    return ChosenModels(files, cards[0], labels or _labels_in_sweep(files[0]))
+    codings = [coding for card in cards for coding in card.codings]
+    return ChosenModels(files, cards[0], labels or _labels_in_sweep(files[0]), codings)
 
 
 def _model_files(path: Path, choice: Choice) -> list[Path]:

@@ -14,7 +14,9 @@ from uwfmil.cohort.outcomes import parsed_labels, written_labels
 from uwfmil.cohort.rows import NOT_FINDINGS
 from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.cohort.tables import TABLE_SUFFIXES, column_key, read_table
+from uwfmil.commands.predict.covariates import with_covariates
 from uwfmil.core.errors import InputError, listed
+from uwfmil.mil.covariates.coding import Coding
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.targets.base import Label, Target
 from uwfmil.targets.labels import identity
@@ -30,8 +32,15 @@ class Truth:
     note: str = ""  # for the user: where they came from, or why there are none
 
 
-def list_inputs(sources: Sequence[Path], spec: Dataset, trained_on: LabelSource | None) -> Listing:
-    """One table, one folder, or any number of image files."""
+def list_inputs(
+    sources: Sequence[Path], spec: Dataset, trained_on: LabelSource | None, codings: Sequence[Coding]
+) -> Listing:
+    """One table, one folder, or any number of image files. `codings` say which covariates the models need."""
+    spec = spec.model_copy(update={"covariates": [coding.covariate.name for coding in codings]})
+    return with_covariates(_listing(sources, spec, trained_on), codings)
+
+
+def _listing(sources: Sequence[Path], spec: Dataset, trained_on: LabelSource | None) -> Listing:
     for source in sources:
         if not source.exists():
             raise InputError(f"There is no file or folder {source}; check the path.")

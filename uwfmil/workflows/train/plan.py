@@ -7,6 +7,7 @@ from pathlib import Path
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.covariates.variants import image_variant
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.core.choice import select_rows
 from uwfmil.core.errors import InputError, listed
@@ -48,13 +49,13 @@ def run_training(
 
 
 def _one_arm(study: ResolvedStudy, dataset: str | None, variant: str | None) -> ResolvedStudy:
-    """The study with one data set, encoder, variant and seed."""
+    """The study with one data set, encoder, variant and seed. With covariates, the model is the joint one."""
     if study.candidates and variant is None:
         raise InputError(
             "This study has a grid; see the chosen column of its results.csv, "
             f"and name the one to train with --variant ({listed(study.candidates)})."
         )
-    choice = {"dataset": dataset, "variant": variant or study.base_variant, "encoder": None}
+    choice = {"dataset": dataset, "variant": image_variant(variant or study.base_variant), "encoder": None}
     (found,) = select_rows([arm._asdict() for arm in study.arms], choice, "study")
     arm = Arm(**found)
     return study._replace(

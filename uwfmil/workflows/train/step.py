@@ -56,8 +56,9 @@ class TrainStep(Step):
         if results.missing:
             raise WorkError("Some of the folds' heads are missing; run the command again to make them.")
         (data,) = results.datasets
-        folds = [work / run.model for run in data.arms[0].runs]
-        card = _joined_card(data, read_card(folds[0]), context.plan.code)
+        arm = next((arm for arm in data.arms if arm.is_joint), data.arms[0])
+        folds = [work / run.model for run in arm.runs]
+        card = _joined_card(data, arm.runs, [read_card(fold) for fold in folds], context.plan.code)
 
         require_current(self, context)
         model = work.parent / self.model
@@ -86,13 +87,17 @@ def _keep_copy(model: Path, work: Path) -> None:
     shutil.copy2(model, work / EARLIER / f"{hash_file(model)[:10]}-{model.name}")
 
 
-def _joined_card(data: TargetResults, fold_card: ModelCard, code: str) -> ModelCard:
-    """The card of all the folds' heads together. `fold_card` is any one's."""
+def _joined_card(data: TargetResults, runs: list[RunResult], fold_cards: list[ModelCard], code: str) -> ModelCard:
+    """The card of all the folds' heads together. `fold_cards` has that of each of the `runs`."""
     from uwfmil.report.card import CardEvidence, describe_model
 
-    loss = fold_card.method.head.solver.loss(data.cohort.target)
+    fold_card = fold_cards[0]
+    loss = fold_card.loss
     target = data.cohort.target.fitted_to(data.labels(data.audit.usable))
-    alignment = align_heads([_fold_outputs(run) for run in data.arms[0].runs], has_softmax(loss))
+    alignment = align_heads([_fold_outputs(run) for run in runs], has_softmax(loss))
+    members = []
+    for member, card in zip(alignment.members, fold_cards, strict=True):
+        members.append(member.model_copy(update={"covariates": card.members[0].covariates}))
     labels = data.labels(alignment.rows)
     patients = np.array(data.audit.groups)[alignment.rows]
 
@@ -102,7 +107,7 @@ def _joined_card(data: TargetResults, fold_card: ModelCard, code: str) -> ModelC
     evidence = CardEvidence(Tested(alignment.rows, held_out.scored), held_out.answers, rule.points)
 
     changes = {
-        "members": alignment.members,
+        "members": members,
         "promise": promise_of(data, evidence.tested, held_out.answers, settings.aim),
         "labels": label_source_of(data.cohort, data.target_name),
         "description": describe_model(data, evidence, code),
