@@ -14,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 from uwfmil.stats.survival import cox
 from uwfmil.stats.survival.concordance import concordance, has_comparable_pair
 from uwfmil.stats.survival.horizon import default_horizon, horizon_scores
+from uwfmil.stats.survival.kaplan_meier import event_free_shares
 from uwfmil.stats.survival.likelihood import RiskSets
 from uwfmil.stats.survival.rule import MAX_STEPS, fit_risk_rule
 from uwfmil.targets.survival import Survival
@@ -155,8 +156,12 @@ def test_the_observed_share_is_kaplan_and_meiers_in_each_resample_with_ties_at_t
     outcomes[outcomes[:, 0] > 1] = [1, 0]  # the study ended there
     weights = np.random.default_rng(0).integers(0, 3, (3, 200))
     scores = horizon_scores(outcomes, np.linspace(0, 1, 200), 1, weights.astype(float))
-    for ours, counts in zip(scores["observed"], weights, strict=True):
-        assert ours == pytest.approx(1 - KaplanMeierFitter().fit(*outcomes.repeat(counts, axis=0).T).predict(1))
+    times = np.array([0, 0.25, 0.6, 1])
+    curves = event_free_shares(outcomes, times, weights.astype(float))
+    for observed, curve, counts in zip(scores["observed"], curves, weights, strict=True):
+        theirs = KaplanMeierFitter().fit(*outcomes.repeat(counts, axis=0).T).survival_function_at_times(times)
+        np.testing.assert_allclose(curve, theirs)
+        assert observed == pytest.approx(1 - theirs[1])
     assert np.isfinite(scores["auroc"]).all()
     beyond = horizon_scores(outcomes, np.linspace(0, 1, 200), 1.5, weights.astype(float))
     assert np.isnan([beyond[name] for name in ("auroc", "brier", "observed")]).all()

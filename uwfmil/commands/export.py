@@ -97,6 +97,7 @@ class _Export:
 
     def _write_table(self, path: Path) -> None:
         label_columns = {name or "label": cohort for name, cohort in self.cohort.by_target.items()}
+        more_columns: dict[str, None] = {}  # of labels that take more than one cell
         table = []
         for row, example, name in zip(self.rows, self.examples, self.file_names, strict=True):
             cells = {}
@@ -104,8 +105,12 @@ class _Export:
                 label = cohort.examples[row].label
                 if label is not None:
                     cells[column] = cohort.target.cell(label)
+                    prefix = f"{column}_" if self.cohort.several_targets else ""
+                    more = {prefix + key: cell for key, cell in cohort.target.label_cells(label).items()}
+                    cells |= more
+                    more_columns |= dict.fromkeys(more)
             table.append({**cells, "file": name, "image": example.name})
-        write_csv(path, ("file", "image", *label_columns), table)
+        write_csv(path, ("file", "image", *label_columns, *more_columns), table)
 
 
 def _require_exportable(folder: SweepFolder, head: HeadStep) -> None:

@@ -26,6 +26,7 @@ METRIC_TITLES = {
     "rmse": "RMSE",
     "r2": "R²",
     "pearson": "Pearson's r",
+    "c_index": "C-index",
 }
 
 

@@ -37,8 +37,8 @@ _CODE_AND_WORD = re.compile(r"[01] ?: ?(.+)")  # as in 1:DECEASED
 HORIZON_TITLES = {
     "auroc": "AUROC",
     "brier": "Brier score",
-    "observed": "Observed events",
-    "expected": "Expected events",
+    "observed": "Observed share",
+    "expected": "Expected share",
     "observed_over_expected": "Observed / expected",
 }
 
@@ -171,6 +171,9 @@ class Survival(Target):
     def ensemble_label(self, decisions: Sequence[RiskRule], outputs: Sequence[Array]) -> float:
         risks = [decision.predicted(output) for decision, output in zip(decisions, outputs, strict=True)]
         return float(np.mean(risks))
+
+    def thresholds(self, stored: Json) -> Json:
+        return dict(zip(("middle_risk_above", "high_risk_above"), stored["thirds"], strict=True))
 
     def decision_sentence(self, loss: Loss, held_out: str) -> str:
         return (

@@ -12,6 +12,7 @@ from uwfmil.report.sections.mistakes import SECOND_READING, mistakes_section
 from uwfmil.report.sections.participants import participant_tables
 from uwfmil.report.sections.scores import scores_section
 from uwfmil.report.sections.shortcuts import shortcuts_section
+from uwfmil.report.sections.survival import survival_section
 from uwfmil.report.settings import Report
 
 
@@ -27,6 +28,7 @@ class Section(NamedTuple):
 NOT_LESIONS = "A heatmap shows what the head makes of its tiles. It is not a validated map of lesions."
 SECTIONS = [
     Section("Scores", scores_section, needs_runs=False),
+    Section("Time to the event", survival_section),
     Section("Clinical figures", clinical_section),
     Section("Fewer labels", fewer_labels_section),
     Section("Errors and training", errors_section),

@@ -14,6 +14,7 @@ from uwfmil.report.results.clinical import clinical_rows
 from uwfmil.report.results.collected import ArmResults, TargetResults
 from uwfmil.report.results.operating import aim_of, levels
 from uwfmil.report.results.subgroups import tested_subgroups
+from uwfmil.report.sections.survival import survival_sentences
 
 COLOURS = {
     "grey": "converted to grey",
@@ -34,6 +35,8 @@ def _cohort_paragraph(data: TargetResults) -> str:
     used = f"{len(data.audit.usable):,} images"
     if cohort.target.has_classes:
         used += f" in {len(cohort.classes)} classes"
+    if cohort.target.needs_time:
+        used += f" with {counted(cohort.target.tally(cohort.labels(data.audit.usable))['event'], 'event')}"
     return f"We used {used} ({cohort.task}), divided by {describe_split(cohort)}."
 
 
@@ -179,6 +182,7 @@ def _analysis_sentences(data: TargetResults, code: str) -> Iterator[str]:
             f"Heads were fitted to nested, stratified subsets of {shares} of the training and validation {data.unit}, "
             "drawn anew for each seed, and were tested on the same images."
         )
+    yield from survival_sentences(data)
     if clinical_rows(data):
         yield from _clinical_sentences(data)
     if tested_subgroups(data):

@@ -59,6 +59,7 @@ def _ranges_caption(data: TargetResults) -> str:
 
 def _split_table(data: TargetResults) -> TextTable:
     cohort = data.cohort
+    classes = list(cohort.target.tally(cohort.labels(data.audit.usable)))
     rows = []
     for split in PARTS:
         folds = [fold[split] for fold in data.audit.folds]
@@ -68,10 +69,10 @@ def _split_table(data: TargetResults) -> TextTable:
             patients = _range_text([len(cohort.patients(fold)) for fold in folds])
         tallies = [cohort.target.tally(cohort.labels(fold)) for fold in folds]
         row = [split, images, patients]
-        for name in cohort.classes:
+        for name in classes:
             row.append(_range_text([tally[name] for tally in tallies]))
         rows.append(row)
-    header = ["Split", "Images", "Patients", *(f"Class {name}" for name in cohort.classes)]
+    header = ["Split", "Images", "Patients", *(f"Class {name}" for name in classes)]
     return TextTable("splits", "The split", header, rows, _ranges_caption(data))
 
 

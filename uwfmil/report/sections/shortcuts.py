@@ -22,6 +22,7 @@ from uwfmil.report.settings import Report
 from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import UNDEFINED, Estimate, Tested, pooled
 from uwfmil.stats.metrics import Scored
+from uwfmil.stats.survival.likelihood import martingale_residuals
 from uwfmil.targets.multiclass import Multiclass
 
 # A flag needs the whole interval past these, since a report makes many such checks.
@@ -46,12 +47,13 @@ def _size_and_colour(data: TargetResults) -> Iterator[Item]:
         ("Image size and black area", geometry_score(data), GEOMETRY_AUROC, NO_RETINA),
         ("Colour histograms", colour_score(data), COLOUR_AUROC, NO_LESION),
     ]
+    metric = "C-index" if data.cohort.target.needs_time else "AUROC"
     rows = []
-    for name, auroc, limit, meaning in checks:
-        if auroc.low > limit:
-            yield Flag(f"{name} alone predict the label (AUROC {auroc.value:.2f}). {meaning}")
-        rows.append([name, score_text(auroc.value), interval_text(auroc.low, auroc.high), _verdict(auroc, limit)])
-    header = ["Predictor", "AUROC", "95% interval", "Flagged"]
+    for name, score, limit, meaning in checks:
+        if score.low > limit:
+            yield Flag(f"{name} alone predict the label ({metric} {score.value:.2f}). {meaning}")
+        rows.append([name, score_text(score.value), interval_text(score.low, score.high), _verdict(score, limit)])
+    header = ["Predictor", metric, "95% interval", "Flagged"]
     caption = (
         "Random forests on the same splits, with the test folds pooled: on each image's width, height and share of "
         f"black, and on its red, green and blue histograms (of up to {MAX_HISTOGRAMS:,} images, which must still be "
@@ -137,22 +139,41 @@ def _histogram(path: str, sha256: str, images: Images) -> Array:
 
 
 def _forest_score(data: TargetResults, features: Array, rows: list[int]) -> Estimate:
-    """The AUROC of random forests on `features`, which is [examples, features], using only the examples in `rows`."""
-    from sklearn.ensemble import RandomForestClassifier
-
-    names, class_of = data.groups
+    """The AUROC or C of random forests on `features`, which is [examples, features], using only those in `rows`."""
+    if data.cohort.target.needs_time:
+        predict, scorer, metric = _forest_risks, data.cohort.target.scores, "c_index"
+    else:
+        predict, scorer, metric = _forest_classes, Multiclass(data.groups[0]).scores, "auroc"
     usable = set(rows)
     folds = []
     for fold in data.audit.folds:
         train = [row for row in fold["train"] + fold["val"] if row in usable]
         test = [row for row in fold["test"] if row in usable]
-        if not train or not test:
-            continue
-        forest = RandomForestClassifier(50, min_samples_leaf=max(3, len(train) // 100), random_state=0)
-        forest.fit(features[train], class_of[train])
-        probabilities = np.zeros((len(test), len(names)))
-        probabilities[:, forest.classes_] = forest.predict_proba(features[test])
-        folds.append(Tested(np.array(test), Scored(class_of[test], probabilities.argmax(axis=1), probabilities)))
+        if train and test:
+            folds.append(Tested(np.array(test), predict(data, features, train, test)))
     if not folds:
         return UNDEFINED
-    return data.resampler.interval(data.resampler.scores(Multiclass(names).scores, pooled(folds))["auroc"])
+    return data.resampler.interval(data.resampler.scores(scorer, pooled(folds))[metric])
+
+
+def _forest_settings(train: list[int]) -> dict[str, int]:
+    return {"n_estimators": 50, "min_samples_leaf": max(3, len(train) // 100), "random_state": 0}
+
+
+def _forest_classes(data: TargetResults, features: Array, train: list[int], test: list[int]) -> Scored:
+    from sklearn.ensemble import RandomForestClassifier
+
+    names, class_of = data.groups
+    forest = RandomForestClassifier(**_forest_settings(train)).fit(features[train], class_of[train])
+    probabilities = np.zeros((len(test), len(names)))
+    probabilities[:, forest.classes_] = forest.predict_proba(features[test])
+    return Scored(class_of[test], probabilities.argmax(axis=1), probabilities)
+
+
+def _forest_risks(data: TargetResults, features: Array, train: list[int], test: list[int]) -> Scored:
+    """Not from the events alone: an older device has more of those, only because it has been followed for longer."""
+    from sklearn.ensemble import RandomForestRegressor
+
+    forest = RandomForestRegressor(max_features="sqrt", **_forest_settings(train))
+    forest.fit(features[train], martingale_residuals(data.labels(train)))
+    return Scored(data.labels(test), forest.predict(features[test]), np.zeros((len(test), 0)))

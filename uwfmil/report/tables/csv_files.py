@@ -16,6 +16,7 @@ from uwfmil.report.results.comparisons import compare
 from uwfmil.report.results.mistakes import ranking
 from uwfmil.report.results.operating import threshold_rows
 from uwfmil.report.results.summary import summary_rows
+from uwfmil.report.results.survival import horizon_rows
 from uwfmil.stats.bootstrap import Tested
 
 TABLE_FILES = [
@@ -71,6 +72,8 @@ def write_results(collected: SweepResults, out: Path) -> list[Path]:
         more_keys.append("label_fraction")
     probabilities = dict.fromkeys(column for data in datasets for column in _probability_columns(data))
     predictions = [*PREDICTIONS, *probabilities, *more_keys]
+    if any(data.cohort.target.needs_time for data in datasets):
+        predictions += ["time", "risk"]
 
     results = list(of_each_arm(_result_rows))
     write_csv(out / "results.csv", [*RESULTS, *more_keys, *_further_columns(results)], results)
@@ -79,7 +82,8 @@ def write_results(collected: SweepResults, out: Path) -> list[Path]:
     write_csv(out / "rejected.csv", [*REJECTED, *target_key], of_each_target(_rejected_rows))
     write_csv(out / "summary.csv", [*SUMMARY, *more_keys], of_each_arm(summary_rows))
     write_csv(out / "comparisons.csv", [*COMPARISONS, *target_key], of_each_target(compare))
-    write_csv(out / "clinical.csv", [*CLINICAL, *more_keys], of_each_target(clinical_rows))
+    clinical = itertools.chain(of_each_target(clinical_rows), of_each_target(horizon_rows))
+    write_csv(out / "clinical.csv", [*CLINICAL, *more_keys], clinical)
     write_csv(out / "thresholds.csv", [*THRESHOLDS, *more_keys], of_each_arm(threshold_rows))
     write_csv(out / "decision-curve.csv", [*DECISIONS, *more_keys], of_each_arm(decision_rows))
     write_csv(out / "subsets.csv", [*SUBSETS, *target_key], of_each_target(_subset_rows))
@@ -124,6 +128,8 @@ def _why_undefined(data: TargetResults, scores: dict[str, float]) -> str:
         return ""
     if data.cohort.target.has_classes:
         return f"{listed(undefined)} undefined: the test images hold one class only"
+    if data.cohort.target.needs_time:
+        return f"{listed(undefined)} undefined: nobody in the test set was followed beyond an event"
     return f"{listed(undefined)} undefined: the test labels or the predictions do not vary"
 
 
@@ -152,16 +158,18 @@ def _error_rows(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
 
 
 def _prediction_rows(data: TargetResults, keys: Json, tested: Tested) -> Iterator[Json]:
-    cell = data.cohort.target.cell
+    target = data.cohort.target
     columns = _probability_columns(data)
     fields = [field.tolist() for field in tested.scored]
     for row, truth, predicted, probabilities in zip(tested.rows, *fields, strict=True):
         yield {
             **keys,
             "image": data.cohort.examples[row].name,
-            "label": cell(truth),
-            "predicted": cell(predicted),
+            "label": target.cell(truth),
+            "predicted": target.cell(predicted),
             **dict(zip(columns, probabilities, strict=True)),
+            **target.label_cells(truth),
+            **target.prediction_cells(predicted, probabilities),
         }
 
 

@@ -122,19 +122,21 @@ def _minimise(x: Array, variances: Array, subsets: Sequence[_Subset], penalty: f
 
     if not start.size:  # no feature varies
         return start
+    # A fold's penalty shrinks with its rows, so that its risks have the spread that the final model's will.
+    penalties = penalty * np.array([len(subset.rows) for subset in subsets]) / len(x)
     # Near the Hessian's diagonal. In units of its square root, the loss is about equally steep in every direction.
     events = np.array([len(subset.risk_sets.events) for subset in subsets])
-    unit = 1 / np.sqrt(variances[:, None] * events + penalty)
+    unit = 1 / np.sqrt(variances[:, None] * events + penalties)
 
     def loss_and_gradient(flat: Array) -> tuple[float, Array]:
         weights = unit * flat.reshape(start.shape)
         risks = x @ weights.astype(np.float32)  # [rows, subsets]
-        total = penalty * float((weights**2).sum()) / 2
+        total = float((penalties * weights**2).sum()) / 2
         by_risk = np.zeros_like(risks)
         for column, (rows, risk_sets) in enumerate(subsets):
             loss, by_risk[rows, column] = risk_sets.loss_and_gradient(risks[rows, column])
             total += loss
-        gradient = (by_risk.T @ x).T + penalty * weights
+        gradient = (by_risk.T @ x).T + penalties * weights
         return total, (unit * gradient).ravel()
 
     # A unit is about one standard error, so this stops within a thousandth of that.

@@ -6,6 +6,7 @@ import numpy as np
 
 from uwfmil.core.arrays import Array
 from uwfmil.stats.metrics import detection_scores
+from uwfmil.stats.survival.kaplan_meier import product_limit
 
 
 def default_horizon(outcomes: Array) -> float:
@@ -57,9 +58,7 @@ def _weights_of_the_known(outcomes: Array, horizon: float, weights: Array) -> Ar
     is_lost = (is_event == 0) & (times < horizon)
     order = np.lexsort((is_lost, times))  # at one time, the events come before the losses
     ordered = weights[:, order]
-    remaining = ordered[:, ::-1].cumsum(axis=1)[:, ::-1]  # with each example's own
-    lost_share = np.divide(ordered * is_lost[order], remaining, out=np.zeros(ordered.shape), where=remaining > 0)
-    uncensored = np.cumprod(1 - lost_share, axis=1)
+    uncensored = product_limit(ordered, is_lost[order])
 
     known = np.empty(weights.shape)
     known[:, order] = np.divide(

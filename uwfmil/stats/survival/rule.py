@@ -23,12 +23,17 @@ class RiskRule(DecisionRule):
 
     centre: float
     slope: float
+    thirds: list[float]  # the two risks that part the held-out examples into thirds
     times: list[float]  # with `hazards`, the baseline
     hazards: list[float]
     horizon: float | None = None  # with none, it gives no probability
 
     def predicted(self, outputs: Array) -> Array:
         return self.slope * (outputs[:, 0].astype(np.float64) - self.centre)
+
+    def third_of(self, risks: Array) -> Array:
+        """0, 1 or 2, from the lowest risk up."""
+        return np.searchsorted(self.thirds, risks)
 
     def probabilities(self, outputs: Array) -> Array:
         return self.probabilities_of(self.predicted(outputs))
@@ -54,8 +59,16 @@ def fit_risk_rule(outputs: Array, outcomes: Array, horizon: float | None) -> Ris
         return risk_sets.loss_and_gradient(slope * standardised)[0] + (slope / SLOPE_PRIOR) ** 2 / 2
 
     slope = minimize_scalar(loss, bounds=SLOPE_BOUNDS, method="bounded", options={"xatol": 1e-7}).x
-    times, hazards = _thinned(risk_sets.baseline(np.minimum(slope * standardised, MAX_RISK)))
-    return RiskRule(float(values.mean()), float(slope / spread), times.tolist(), hazards.tolist(), horizon)
+    risks = np.minimum(slope * standardised, MAX_RISK)
+    baseline = _thinned(risk_sets.baseline(risks))
+    return RiskRule(
+        centre=float(values.mean()),
+        slope=float(slope / spread),
+        thirds=np.quantile(risks, [1 / 3, 2 / 3]).tolist(),
+        times=baseline.times.tolist(),
+        hazards=baseline.hazards.tolist(),
+        horizon=horizon,
+    )
 
 
 def _thinned(baseline: Baseline) -> Baseline:
