@@ -30,7 +30,7 @@ from uwfmil.workflows.sweep.stamps import ImageStamps
 STAGES = ["prepare", "split", "encode", "head", "merge"]
 VALUES = [
     *(2, 8, 448, 0.6, True, False, "d", *POOLINGS, *SOLVERS, *TARGETS),
-    *(["overlap"], [7], {"a": "b"}, {"a": [1.0]}, {"a": {}}),
+    *(["overlap"], [7], {"a": "b"}, {"a": "train"}, {"a": [1.0]}, {"a": {}}),
 ]
 STUDY = """
 [datasets.d]
@@ -173,7 +173,8 @@ def test_each_setting_of_a_data_set():
     for name in Dataset.model_fields.keys() - {"encoders", "seeds"}:  # those two choose the runs
         edited = replace(cohort, spec=with_another(cohort.spec, name))
         expected = ["split", "head", "merge"]
-        if name in ("by", "source", "image_root"):  # the heads depend on the images themselves
+        # The heads depend on the images themselves, and on no column that is used after them.
+        if name in ("source", "image_root", "by", "graders", "covariates", "categories"):
             expected = ["split", "merge"]
         assert stages_changed(before, planned(study, {"d": edited})) == expected, name
 

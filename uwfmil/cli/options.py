@@ -182,3 +182,6 @@ class CohortFlags(LabelFlags):
         list[str] | None,
         Option("--category", metavar="COLUMN", help="A covariate whose numbers are codes. Repeatable."),
     ] = None
+    graders: Annotated[
+        list[str] | None, Option("--grader", metavar="COLUMN", help="Another reader's labels, to compare. Repeatable.")
+    ] = None

@@ -12,6 +12,7 @@ from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.example import Example
 from uwfmil.cohort.eyes import EYE
 from uwfmil.cohort.folders import list_images
+from uwfmil.cohort.graders import Readings, read_graders
 from uwfmil.cohort.listing import read_listing
 from uwfmil.cohort.outcomes import TargetLabels, flag_writer, read_labels, targets_of
 from uwfmil.cohort.settings import Dataset
@@ -45,6 +46,7 @@ class Cohort:
     columns: list[str] = field(default_factory=list)  # that hold its labels, where they were named as targets
     left_out_patients: dict[str, str] = field(default_factory=dict)  # by the image's name
     training_spec: Json = field(default_factory=dict)  # where it pairs two data sets: the settings of the first
+    readings: dict[str, Readings] = field(default_factory=dict)  # the graders' labels, by the target's name
     covariates: list[Covariate] = field(default_factory=list)  # the columns that models take beside the images
 
     @property
@@ -103,6 +105,7 @@ class Cohort:
             "columns": self.columns,
             "left_out_patients": self.left_out_patients,
             "training_spec": self.training_spec,
+            "readings": self.readings,
             "covariates": [covariate.model_dump() for covariate in self.covariates],
         }
         return content | {name: value for name, value in optional.items() if value}
@@ -129,6 +132,8 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
     spec = presets.with_defaults(spec)
     listing = read_any_listing(spec, labelled=True)
     labels_by_target, kinds = _read_targets(listing, spec, name)
+    readings, grader_notes = read_graders(listing, spec, name, labels_by_target)
+    listing.notes += grader_notes
     labelled, left_out = _entries_with_labels(listing, labels_by_target)
 
     missing = [entry for entry, _ in labelled if not entry.file]
@@ -152,6 +157,7 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
         left_out=left_out,
         notes=listing.notes,
         unlisted=[] if spec.preset else _files_without_rows(listing, whole_root=bool(spec.image_root)),
+        readings=readings,
         left_out_patients={each.name: each.patient for each in listing.entries if each.patient and each.name in gone},
         covariates=covariates,
     )

@@ -55,6 +55,7 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
         left_out=train.left_out + test.left_out,
         notes=notes,
         unlisted=[],
+        readings=test.readings,
         left_out_patients=left_out_patients,
         training_spec=train.spec.model_dump(exclude={"source", "image_root"}),
     )

@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     visit: str | None = ""  # likewise
     times: dict[str, str] = {}  # the visit column, or else the columns that may tell visits apart
     view: str = ""
+    readings: dict[str, str] = {}  # the graders' columns
 
 
 @dataclass

@@ -28,6 +28,7 @@ def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str]
         needed[label_column] = "--label-column"
     if labelled:
         needed |= dict.fromkeys(spec.covariate_columns, "--covariate")
+    needed |= dict.fromkeys(spec.grader_columns, "--grader")
     table = read_table(path, needed, spec.sheet)
     root = Path(spec.image_root).absolute() if spec.image_root else path.parent
     if not root.is_dir():
@@ -36,7 +37,7 @@ def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str]
         target_columns = _finding_columns(table, spec)
     target_columns += filter(table.has, optional)
 
-    taken = _keys_for_both_eyes([image_column, label_column, *target_columns])
+    taken = _keys_for_both_eyes([image_column, label_column, *spec.grader_columns, *target_columns])
     splits = [""] * len(table.rows)
     notes = list(table.notes)
     if labelled:
@@ -79,6 +80,7 @@ def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], 
     has_label_column = bool(spec.label_column) or table.has(label_column)
     eyes = [side] * len(names) if side else _eyes(table, spec, [label_column, *target_columns])
     labels = _cells(table, label_column, eyes) if has_label_column else [""] * len(names)
+    readings = {name: _cells(table, name, eyes) for name in spec.grader_columns}
     targets = {name: _cells(table, name, eyes) for name in target_columns}
     covariates = {name: _cells(table, name, eyes) for name in (*spec.by, *filter(table.has, spec.covariate_columns))}
     if any(eyes) or table.has(spec.eye_column or "eye"):
@@ -98,6 +100,7 @@ def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], 
             patient=f"{table.path.stem} row {row}" if side else "",
             covariates={column: cells[index] for column, cells in covariates.items()},
             cells={column: cells[index] for column, cells in targets.items()},
+            readings={column: cells[index] for column, cells in readings.items()},
             namesake=namesakes[0] if namesakes else "",
             eye=sides[index],
         )
@@ -162,6 +165,7 @@ def _finding_columns(table: Table, spec: Dataset) -> list[str]:
     roles = [spec.fold_column, spec.eye_column, spec.patient_column, given_splits.split_column(table, spec), *spec.by]
     roles += spec.covariate_columns
     taken = {*NOT_FINDINGS, *(column_key(name) for name in roles if name)}
+    taken |= _keys_for_both_eyes(spec.grader_columns)
     findings = []
     for name in table.columns_except(taken):
         values = set(map(identity, set(table.column(name)))) - {""}

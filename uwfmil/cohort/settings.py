@@ -21,6 +21,7 @@ class Labelling(Settings):
     task: TaskName | None = None
     map: dict[str, str] = {}
     drop: list[str] = []
+    graders: list[str] = added([])  # the columns of other readers' labels
 
     def relabelled(self, labels: Sequence[str]) -> list[str | None]:
         """Each label after `map`, or None where `drop` takes it out under its old name or its new one."""
@@ -46,6 +47,7 @@ class TargetSettings(Labelling):
             "task": self.task or dataset.task,
             "map": dataset.map | self.map,
             "drop": dataset.drop + self.drop,
+            "graders": dataset.graders + self.graders,
         }
         return self.model_copy(update=settings)
 
@@ -99,6 +101,11 @@ class Dataset(Labelling):
     def covariate_columns(self) -> list[str]:
         return list(dict.fromkeys(self.covariates + self.categories))
 
+    @property
+    def grader_columns(self) -> list[str]:
+        """Those of all its targets."""
+        return [*self.graders, *(column for target in self.targets.values() for column in target.graders)]
+
     def named_targets(self) -> dict[str, TargetSettings]:
         """Each of `targets` with its settings in full. Empty where the label column is the one target."""
         targets = {}
@@ -115,7 +122,7 @@ class Dataset(Labelling):
         sides_named = (self.train_on is not None) + (self.test_on is not None)
         if sides_named != (2 if self.source is None else 0):
             raise ValueError("give either source, or both train_on and test_on")
-        for name in ("by", "map", "drop", "classes", "targets"):
+        for name in ("by", "map", "drop", "classes", "graders", "targets"):
             if self.source is None and getattr(self, name):
                 raise ValueError(f"{name} describes a source; move it to the data set that has one")
         if self.split_column and self.fold_column:

@@ -48,7 +48,7 @@ MIN_TILES_A_CPU_TASK = 200  # ten seconds of a core with ResNet-18
 MAX_SHARE_OF_FREE_DISK = 0.8  # for the cached output of a fine-tuned encoder's frozen blocks
 
 # The only settings of a data set that no head depends on. Its paths are in the key by way of its images.
-_UNUSED_BY_HEADS = {"source", "image_root", "by", "covariates", "categories", "encoders", "seeds"}
+_UNUSED_BY_HEADS = {"source", "image_root", "by", "graders", "covariates", "categories", "encoders", "seeds"}
 
 
 class PlannedDataset:
@@ -81,6 +81,8 @@ class PlannedDataset:
         examples = [(example.order, example.label, example.patient, example.split) for example in cohort.examples]
         targets = (cohort.several_targets, cohort.task, cohort.classes, cohort.columns)
         settings = cohort.spec.model_dump(mode="json", exclude=_UNUSED_BY_HEADS)
+        for of_target in settings.get("targets", {}).values():
+            of_target.pop("graders", None)
         return key_of(revisions, self.files, examples, targets, settings, images)
 
 
