@@ -84,6 +84,10 @@ class Target(ABC):
         """A choice that was made for the user, and how to change it."""
         return ""
 
+    def worst(self, labels: Sequence[Label]) -> Label | None:
+        """A patient's label, from those of the eyes where they differ. None if no label is worse than another."""
+        return None
+
     # Splitting
 
     @abstractmethod

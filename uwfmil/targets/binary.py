@@ -33,6 +33,10 @@ class Binary(OneClass):
     def advice(self, flag: FlagWriter) -> str:
         return f"To make {self.classes[0]} the positive one, pass {flag('classes', self.classes[::-1])}"
 
+    def worst(self, labels: Sequence[int]) -> int:
+        """The positive class, if either eye has it."""
+        return max(labels)
+
     def loss(self, *, ordinal: bool = False) -> Loss:
         return BinaryCrossEntropy(1, lambda labels: labels[:, None], "cross-entropy")
 

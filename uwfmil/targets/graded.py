@@ -1,5 +1,6 @@
 """Three or more classes in an order."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -29,6 +30,9 @@ class Graded(OneClass):
             example = cells.flag("classes", classes)
             raise InputError(f"The grades {listed(classes)} have no order; give it, lowest first, as in {example}")
         return cls(classes)
+
+    def worst(self, labels: Sequence[int]) -> int:
+        return max(labels)
 
     def loss(self, *, ordinal: bool = False) -> Loss:
         if ordinal:

@@ -118,6 +118,10 @@ class Multilabel(Target):
                 return [int(name in names) for name in known]
         return None
 
+    def worst(self, labels: Sequence[list[int]]) -> list[int]:
+        """Each finding that either eye has."""
+        return [max(flags) for flags in zip(*labels, strict=True)]
+
     def cell(self, label: Sequence[int]) -> str:
         return ";".join(name for name, has in zip(self.classes, label, strict=True) if has) or NO_FINDING
 
