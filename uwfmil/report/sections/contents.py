@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.sections.clinical import clinical_section
+from uwfmil.report.sections.covariates import covariates_section
 from uwfmil.report.sections.diagnostics import attention_section, errors_section, evidence_section
 from uwfmil.report.sections.items import Item
 from uwfmil.report.sections.label_efficiency import fewer_labels_section
@@ -27,6 +28,7 @@ class Section(NamedTuple):
 
 NOT_LESIONS = "A heatmap shows what the head makes of its tiles. It is not a validated map of lesions."
 SECTIONS = [
+    Section("Do the images add to what is known?", covariates_section),
     Section("Scores", scores_section, needs_runs=False),
     Section("Time to the event", survival_section),
     Section("Clinical figures", clinical_section),

@@ -14,6 +14,7 @@ from uwfmil.report.results.clinical import clinical_rows
 from uwfmil.report.results.collected import ArmResults, TargetResults
 from uwfmil.report.results.operating import aim_of, levels
 from uwfmil.report.results.subgroups import tested_subgroups
+from uwfmil.report.sections.covariates import alone_method_text, joint_method_text
 from uwfmil.report.sections.survival import survival_sentences
 
 COLOURS = {
@@ -47,10 +48,14 @@ def _variant_paragraphs(data: TargetResults) -> Iterator[str]:
         sentences = []
         if len(variants) > 1:
             sentences.append(f"Variant {name}.")
-        if arms[0].is_selected:
-            sentences.append(_selection_text(data))
+        if not arms[0].uses_images:
+            sentences.append(alone_method_text(data))
+        elif arms[0].is_selected:
+            sentences.append(_selection_text(data, arms))
         else:
             sentences.append(method_text(data, arms))
+        if arms[0].is_joint:
+            sentences.append(joint_method_text(data))
         sentences.append(_repetition_sentence(data, arms))
         yield " ".join(sentences)
 
@@ -65,9 +70,10 @@ def method_text(data: TargetResults, arms: list[ArmResults]) -> str:
     )
 
 
-def _selection_text(data: TargetResults) -> str:
-    candidates = grouped((arm.variant, arm) for arm in data.arms if arm.is_candidate)
-    chosen = Counter(run.chosen for arm in data.arms for run in arm.runs if run.chosen)
+def _selection_text(data: TargetResults, selected: list[ArmResults]) -> str:
+    alike = [arm for arm in data.arms if arm.is_joint == selected[0].is_joint]
+    candidates = grouped((arm.variant, arm) for arm in alike if arm.is_candidate)
+    chosen = Counter(run.chosen for arm in selected for run in arm.runs)
     commonest, times = chosen.most_common(1)[0]
     return (
         f"For each encoder, seed and fold, the settings with the best validation {metric_title(data.primary)} were "
@@ -80,7 +86,8 @@ def _selection_text(data: TargetResults) -> str:
 def _repetition_sentence(data: TargetResults, arms: list[ArmResults]) -> str:
     counts = sorted({len(arm.by_seed) for arm in arms})
     seeds = " or ".join([*map(str, counts[:-1]), counted(counts[-1], "seed")])
-    text = f"Results are means over {seeds} and {counted(len(data.audit.folds), 'split')}"
+    splits = counted(len(data.audit.folds), "split")
+    text = f"Results are means over {seeds} and {splits}" if arms[0].uses_images else f"Results are means over {splits}"
     if any(arm.repeats for arm in arms):
         text += ", as seeds that gave identical runs count once"
     return f"{text}."

@@ -97,7 +97,11 @@ def _missing_table(data: TargetResults) -> TextTable:
     for column in columns_of(data):
         missing[column] = sum(not example.covariates.get(column, "").strip() for example in examples)
     rows = [[column, _count_and_share(count, len(examples))] for column, count in missing.items()]
-    caption = "Among the images used. Those with no label or no usable file are in the flow above. Nothing was imputed."
+    caption = "Among the images used. Those with no label or no usable file are in the flow above. "
+    if data.cohort.covariates:
+        caption += "The covariates' missing values are counted in their own table, and were filled in as Methods says."
+    else:
+        caption += "Nothing was imputed."
     return TextTable("missing", "Missing values", ["Column", "Images with none"], rows, caption)
 
 
