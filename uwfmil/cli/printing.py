@@ -87,6 +87,25 @@ def clinical_table(rows: Sequence[CsvRow]) -> str:
     return "\n".join(tables)
 
 
+def grader_tables(rows: Sequence[CsvRow]) -> str:
+    """The main rows of grader-comparisons.csv: the target's first metric, and sensitivity and specificity."""
+    tables = []
+    for data, own in grouped((_data_text(row), row) for row in rows).items():
+        level = own[0]["level"]
+        lines = []
+        for row in own:
+            if row["level"] != level or row["metric"] not in (own[0]["metric"], "sensitivity", "specificity"):
+                continue
+            figure = " for ".join(filter(None, (metric_title(row["metric"]), row["question"])))
+            values = [score_text(_number(row[column])) for column in ("model_value", "grader_value")]
+            difference = estimate_text(*(_number(row[column]) for column in ("difference", "low", "high")))
+            lines.append([row["encoder"], row["variant"], row["grader"], figure, row["cases"], *values, difference])
+        header = ["Encoder", "Variant", "Grader", "Figure", "Read by both", "The model's", "The grader's", "Difference"]
+        table = text_table(header, lines, labels=4)
+        tables.append(f"{_printable(data)}: beside a grader, by {level}, with paired 95% intervals\n{table}\n")
+    return "\n".join(tables)
+
+
 def _figure_text(row: CsvRow | None) -> str:
     if row is None:
         return ""

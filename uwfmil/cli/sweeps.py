@@ -17,7 +17,7 @@ from uwfmil.cli.options import (
     Workers,
     count_option,
 )
-from uwfmil.cli.printing import clinical_table, gain_table, summary_tables, variant_text
+from uwfmil.cli.printing import clinical_table, gain_table, grader_tables, summary_tables, variant_text
 from uwfmil.core.errors import WorkError, listed
 from uwfmil.core.messages import say
 from uwfmil.core.spreadsheet import read_csv
@@ -82,6 +82,7 @@ def _show_results(out: Path) -> None:
     clinical = planned.merge_step.clinical
     if clinical.aim or clinical.referable:
         _show_operating_points(out / "clinical.csv")
+    _show_graders(out / "grader-comparisons.csv")
     page = out / "report.html"
     if page.exists():
         say(f"The tables are in {out}, and the report is {page}")
@@ -89,6 +90,12 @@ def _show_results(out: Path) -> None:
         say(f"The tables are in {out}.")
     if missing:
         say(f"Missing from them: {listed(missing, 8)}.")
+
+
+def _show_graders(table: Path) -> None:
+    rows = read_csv(table) if table.exists() else []  # an earlier release's merge wrote none
+    if rows:
+        print(grader_tables(rows))
 
 
 def _show_operating_points(table: Path) -> None:

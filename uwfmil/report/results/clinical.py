@@ -19,7 +19,7 @@ CURVE = np.arange(1, 100) / 100  # the probabilities at which a decision curve i
 
 @lru_cache(maxsize=16)
 def clinical_rows(data: TargetResults) -> list[Json]:
-    """The rows of clinical.csv."""
+    """The models' rows of clinical.csv."""
     rows: list[Json] = []
     for arm in data.every_arm:
         for level in levels(data):
@@ -28,7 +28,9 @@ def clinical_rows(data: TargetResults) -> list[Json]:
 
 
 def _rows_at_level(data: TargetResults, arm: ArmResults, level: str) -> Iterator[Json]:
-    groups = _groups(data, arm, level)
+    groups = groups_at(data, level)
+    if arm.is_candidate or arm.fraction != data.fractions[-1]:
+        groups = {ALL: None}
     for question, runs in by_question(data, arm.runs, level).items():
         for group, members in groups.items():
             seeds = cases_by_seed(runs, levels(data)[level], members)
@@ -42,11 +44,9 @@ def _rows_at_level(data: TargetResults, arm: ArmResults, level: str) -> Iterator
                 yield keys | counts | figure
 
 
-def _groups(data: TargetResults, arm: ArmResults, level: str) -> dict[str, list[int] | None]:
+def groups_at(data: TargetResults, level: str) -> dict[str, list[int] | None]:
     """The examples of each group by its name. None is all of them."""
     groups: dict[str, list[int] | None] = {ALL: None}
-    if arm.is_candidate or arm.fraction != data.fractions[-1]:
-        return groups
     for column, value, rows in tested_subgroups(data):
         if column == "eye" and level == "patient":  # a patient has no side
             continue

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from uwfmil.core.files import Json
+from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import count_text, estimate_text, interval_text, metric_title, score_text
 from uwfmil.report.drawing import plots
 from uwfmil.report.drawing.roc import roc_figure
 from uwfmil.report.results.clinical import ALL, answers_by_seed, clinical_rows, finest_level
 from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.results.graders import grader_rows, graders
 from uwfmil.report.results.operating import aim_of
 from uwfmil.report.results.subgroups import pooled_scores, tested_subgroups
 from uwfmil.report.sections.items import Illustration, Item, featured
@@ -50,6 +52,8 @@ def clinical_section(data: TargetResults, _: Report) -> Iterator[Item]:
             f"By {finest_level(data)}, on each seed's test folds together, as a mean over seeds. The dot is the "
             f"operating point of the tables below. Each run has its own threshold, so it can lie off the curve.{more}"
         )
+        if graders(data):
+            caption += " A black mark is a grader, on what they read."
         yield Illustration("roc", "ROC curve of each question", caption, partial(_roc_figure, data, arms))
     yield from clinical_tables(data, data.contenders)
     yield subgroup_table(data)
@@ -63,7 +67,11 @@ def _roc_figure(data: TargetResults, arms: Sequence[ArmResults]) -> Figure:
     for arm in arms:
         for question, seeds in answers_by_seed(data, arm).items():
             models.setdefault(question, {})[arm.label] = seeds
-    return roc_figure(models)
+    readers: dict[str, dict[str, list[Answers]]] = {}
+    for grader in graders(data):
+        for question, answers in grader.answers.items():
+            readers.setdefault(question, {})[grader.label] = [answers]
+    return roc_figure(models, readers)
 
 
 def screening_headline(data: TargetResults, arm: ArmResults) -> list[str]:
@@ -82,7 +90,7 @@ def screening_headline(data: TargetResults, arm: ArmResults) -> list[str]:
 
 
 def clinical_tables(data: TargetResults, arms: Sequence[ArmResults]) -> Iterator[TextTable]:
-    lines = _lines(data, arms)
+    lines = [*_lines(data, arms), *_grader_lines(data)]
     whole = [line for line in lines if line.group == ALL]
     yield _table("clinical", "Sensitivity and specificity", whole, ACCURACY, _accuracy_caption(data, whole))
     caption = "At the same thresholds. A count is a mean over seeds, so it need not be whole."
@@ -110,6 +118,11 @@ def _lines(data: TargetResults, arms: Sequence[ArmResults]) -> list[ClinicalLine
     return [ClinicalLine(*keys, by_metric) for keys, by_metric in found.items()]
 
 
+def _grader_lines(data: TargetResults) -> list[ClinicalLine]:
+    by_line = grouped(((row["encoder"], row["question"], row["level"], row["group"]), row) for row in grader_rows(data))
+    return [ClinicalLine(*keys, {row["metric"]: row for row in rows}) for keys, rows in by_line.items()]
+
+
 def _accuracy_caption(data: TargetResults, lines: list[ClinicalLine]) -> str:
     aim = aim_of(data)
     if aim:
@@ -133,9 +146,11 @@ def _accuracy_caption(data: TargetResults, lines: list[ClinicalLine]) -> str:
 def _table(name: str, title: str, lines: list[ClinicalLine], metrics: dict[str, str], caption: str) -> TextTable:
     rows = []
     for line in lines:
+        if not metrics.keys() & line.by_metric.keys():  # a grader gives no probabilities
+            continue
         by = line.level if line.group == ALL else line.group
         positives = f"{line.shared['positives']:,} of {line.shared['cases']:,}"
-        cells = [figure_text(line.by_metric[metric]) for metric in metrics]
+        cells = [figure_text(line.by_metric[metric]) if metric in line.by_metric else "" for metric in metrics]
         rows.append([line.arm, line.question, by, positives, *cells])
     header = ["Encoder", "Positive", "By", "Positives", *metrics.values()]
     return TextTable(name, title, header, rows, caption, labels=3)

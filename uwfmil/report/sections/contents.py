@@ -7,6 +7,7 @@ from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.sections.clinical import clinical_section
 from uwfmil.report.sections.covariates import covariates_section
 from uwfmil.report.sections.diagnostics import attention_section, errors_section, evidence_section
+from uwfmil.report.sections.graders import graders_section
 from uwfmil.report.sections.items import Item
 from uwfmil.report.sections.label_efficiency import fewer_labels_section
 from uwfmil.report.sections.mistakes import SECOND_READING, mistakes_section
@@ -32,6 +33,7 @@ SECTIONS = [
     Section("Scores", scores_section, needs_runs=False),
     Section("Time to the event", survival_section),
     Section("Clinical figures", clinical_section),
+    Section("Beside a grader", graders_section),
     Section("Fewer labels", fewer_labels_section),
     Section("Errors and training", errors_section),
     Section("Mistakes", mistakes_section, SECOND_READING),

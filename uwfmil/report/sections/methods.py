@@ -12,6 +12,7 @@ from uwfmil.heads.settings import HeadSettings
 from uwfmil.method import Method
 from uwfmil.report.results.clinical import clinical_rows
 from uwfmil.report.results.collected import ArmResults, TargetResults
+from uwfmil.report.results.graders import graders
 from uwfmil.report.results.operating import aim_of, levels
 from uwfmil.report.results.subgroups import tested_subgroups
 from uwfmil.report.sections.covariates import alone_method_text, joint_method_text
@@ -192,6 +193,11 @@ def _analysis_sentences(data: TargetResults, code: str) -> Iterator[str]:
     yield from survival_sentences(data)
     if clinical_rows(data):
         yield from _clinical_sentences(data)
+    if graders(data):
+        yield (
+            "Each grader was scored against the same reference, and compared with a model on the test examples that "
+            f"both read, by a paired bootstrap over {data.unit}."
+        )
     if tested_subgroups(data):
         yield "Scores by subgroup pool each seed's test folds, and are averaged over seeds."
     yield f"The analysis used uwfmil {code}."

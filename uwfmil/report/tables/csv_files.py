@@ -13,6 +13,7 @@ from uwfmil.core.spreadsheet import write_csv
 from uwfmil.report.results.clinical import clinical_rows, decision_rows
 from uwfmil.report.results.collected import ArmResults, RunResult, SweepResults, TargetResults
 from uwfmil.report.results.comparisons import compare
+from uwfmil.report.results.graders import grader_comparisons, grader_rows
 from uwfmil.report.results.mistakes import ranking
 from uwfmil.report.results.operating import threshold_rows
 from uwfmil.report.results.summary import summary_rows
@@ -32,6 +33,7 @@ TABLE_FILES = [
     "decision-curve.csv",
     "subsets.csv",
     "errors.csv",
+    "grader-comparisons.csv",
 ]
 
 # The columns that each file always has. Those that only some studies need go after them.
@@ -44,6 +46,8 @@ SUMMARY = (*ARM_KEYS, "metric", "mean", "std", "low", "high", "n", "planned")
 PAIR_KEYS = ("dataset", "metric", "encoder_a", "variant_a", "encoder_b", "variant_b")
 COMPARISONS = (*PAIR_KEYS, "difference", "low", "high", "p", "p_holm", "distinguishable")
 CLINICAL = (*ARM_KEYS, "level", "group", "metric", "value", "low", "high", "question", "cases", "positives", "note")
+GRADER_KEYS = (*ARM_KEYS, "grader", "level", "question", "metric")
+GRADER_COMPARISONS = (*GRADER_KEYS, "cases", "model_value", "grader_value", "difference", "low", "high", "p")
 THRESHOLDS = (*RUN_KEYS, "question", "level", "threshold", "cases", "note")
 DECISIONS = (*ARM_KEYS, "question", "probability", "net_benefit", "net_benefit_all")
 REJECTED = ("dataset", "image", "reason")
@@ -82,8 +86,9 @@ def write_results(collected: SweepResults, out: Path) -> list[Path]:
     write_csv(out / "rejected.csv", [*REJECTED, *target_key], of_each_target(_rejected_rows))
     write_csv(out / "summary.csv", [*SUMMARY, *more_keys], of_each_arm(summary_rows))
     write_csv(out / "comparisons.csv", [*COMPARISONS, *target_key], of_each_target(compare))
-    clinical = itertools.chain(of_each_target(clinical_rows), of_each_target(horizon_rows))
+    clinical = itertools.chain(of_each_target(clinical_rows), of_each_target(horizon_rows), of_each_target(grader_rows))
     write_csv(out / "clinical.csv", [*CLINICAL, *more_keys], clinical)
+    write_csv(out / "grader-comparisons.csv", [*GRADER_COMPARISONS, *target_key], of_each_target(grader_comparisons))
     write_csv(out / "thresholds.csv", [*THRESHOLDS, *more_keys], of_each_arm(threshold_rows))
     write_csv(out / "decision-curve.csv", [*DECISIONS, *more_keys], of_each_arm(decision_rows))
     write_csv(out / "subsets.csv", [*SUBSETS, *target_key], of_each_target(_subset_rows))
