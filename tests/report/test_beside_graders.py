@@ -11,6 +11,7 @@ from sklearn import metrics as reference
 from support import CLASSES, SMALL, stamps, uwfmil
 
 from uwfmil.core.spreadsheet import read_csv, write_csv
+from uwfmil.report.card import CardEvidence, _grader_parts
 from uwfmil.report.sections.clinical import clinical_section
 from uwfmil.report.settings import Clinical
 from uwfmil.stats.bootstrap import Resampler
@@ -67,6 +68,14 @@ def test_a_grader_is_a_point_on_the_roc_curve(study):
     point = roc.draw().axes[0].lines[-1].get_xydata()[0]
     assert point == pytest.approx([np.mean(grader[truth < 2] == 2), np.mean(grader[truth == 2] == 2)])
     assert {row[0] for row in accuracy.rows} == {"e0", "grader: second"}
+
+
+def test_a_card_has_the_difference(study):
+    data, truth, model, grader = study
+    (tested,) = data.arms[0].tested_by_seed
+    table, _ = _grader_parts(data, CardEvidence(tested, data.cohort.target.questions(tested.scored, "2"), {}))
+    values = " | ".join(f"{reference.recall_score(truth == 2, said == 2):.3f}" for said in (model, grader))
+    assert f"| second | Sensitivity for 2 or above | {len(READ)} | {values} |" in table
 
 
 def test_adding_a_grader_trains_nothing_again(own_cohort, encoder):

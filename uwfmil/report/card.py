@@ -6,15 +6,18 @@ from typing import NamedTuple
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.messages import interval_text, score_text
 from uwfmil.method import dotted
+from uwfmil.report.results.clinical import finest_level
 from uwfmil.report.results.collected import TargetResults
+from uwfmil.report.results.graders import Predictions, beside_graders
 from uwfmil.report.results.operating import aim_of, levels
 from uwfmil.report.sections.clinical import ACCURACY, CELLS, figure_text
 from uwfmil.report.sections.covariates import added_value_sentences, covariates_table, joint_method_text
+from uwfmil.report.sections.graders import comparison_table
 from uwfmil.report.sections.methods import method_text
 from uwfmil.report.sections.participants import participant_tables
 from uwfmil.report.tables.text_table import TextTable, markdown_text
 from uwfmil.stats.bootstrap import Tested
-from uwfmil.stats.clinical import cases_of, clinical_figures
+from uwfmil.stats.clinical import Cases, cases_of, clinical_figures
 from uwfmil.stats.screening import Answers, OperatingPoint
 
 SCORES_HEADING = "## Expected scores"
@@ -55,6 +58,7 @@ def describe_model(data: TargetResults, evidence: CardEvidence, code: str) -> st
         _evaluation_text(data),
         scores_table(data, evidence.tested).markdown(),
         *clinical_parts(data, evidence),
+        *_grader_parts(data, evidence),
         LIMITS_HEADING,
         "\n".join(f"- {line}" for line in _limits(data, evidence.points)),
         "## Settings",
@@ -132,6 +136,16 @@ def clinical_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]
         "The interval of a figure of 0 or 1 is Clopper and Pearson's, which is wider."
     )
     return [table.markdown(), caption]
+
+
+def _grader_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]:
+    rows = evidence.tested.rows
+    answers = {(finest_level(data), question): [Cases(rows, own)] for question, own in evidence.answers.items()}
+    comparisons = beside_graders(data, Predictions([evidence.tested], answers))
+    table = comparison_table(data, [{"model": "This model", **row} for row in comparisons])
+    if not table.rows:
+        return []
+    return [table.markdown(), markdown_text(table.caption)]
 
 
 def _limits(data: TargetResults, points: Mapping[str, OperatingPoint]) -> list[str]:
