@@ -141,17 +141,18 @@ def test_a_given_split_stays_and_its_overlap_is_counted():
     assert "1 lie both in the given validation split" in audit.notes[-1]
 
 
-def test_examples_of_two_images_are_joined_or_left_out_by_either():
+def test_examples_of_two_images_are_joined_by_either_and_left_out_by_both():
     singles = cohort_of(30)
     pairs = [
-        example._replace(images=(example.image, example.image._replace(path=f"/b{example.name}")))
+        example._replace(images=(*example.images, example.images[0]._replace(path=f"/b{example.name}")))
         for example in singles.examples
     ]
     signatures = unrelated(60).astype(np.int8)
     signatures[9] = signatures[0]
     facts = [{"digest": f"image {number}"} for number in range(60)]
-    facts[21] = {"rejected": "blank: black"}
+    facts[20] = facts[21] = facts[23] = {"rejected": "blank: black"}
     audit = audit_pixels(replace(singles, examples=pairs), facts, signatures)
+    assert len(audit.rejected) == 3
     assert audit.duplicates == [[0, 4]]
     assert not is_ever_cut(audit, [0, 4])
     assert sorted(row for fold in audit.folds for row in fold["test"]) == [row for row in range(30) if row != 10]

@@ -83,11 +83,16 @@ def _drafting_sheet(sheet: Path | None) -> Iterator[Path | None]:
 def _describe(found: dict[str, Any]) -> str:
     """`check`'s findings, for a terminal."""
     patients = f" of {counted(found['patients'], 'patient')}" if found["patients"] else ", with no patient ids"
-    lines = [f"{counted(found['images'], 'usable image')}{patients}.", f"Split: {found['split']}."]
+    lines = [f"{counted(found['images'], 'usable image')}{patients}."]
+    if found["unit"] != "image":
+        lines.append(
+            f"They make {counted(found['examples'], 'example')}, by {found['unit']}. The counts below are of those."
+        )
+    lines.append(f"Split: {found['split']}.")
     targets = found["targets"] or {"The task": found}
     for name, target in targets.items():
         heading = f"{name} is {target['summary']}. {target['advice']}".rstrip()
-        lines += ["", heading, "", _table_of_counts(target)]
+        lines += ["", heading, "", _table_of_counts(target, found["unit"])]
     lines += _section("Left out", [f"{row['image']}: {row['reason']}" for row in found["rejected"]])
     lines += _section("Files with no row", found["unlisted"])
     lines += _section("One image under two labels", [", ".join(group) for group in found["conflicts"]])
@@ -98,17 +103,17 @@ def _describe(found: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _table_of_counts(target: dict[str, Any]) -> str:
-    """The images of each class: in all, and in each part of the first fold."""
+def _table_of_counts(target: dict[str, Any], unit: str) -> str:
+    """The examples of each class: in all, and in each part of the first fold."""
     parts = target["folds"][0] if target["folds"] else {}
     fold = " (fold 0)" if len(target["folds"]) > 1 else ""
-    header = ["Class", "Images", *(f"{part}{fold}" for part in parts)]
+    header = ["Class", f"{unit.capitalize()}s", *(f"{part}{fold}" for part in parts)]
     columns = [target, *parts.values()]
     rows = []
     for name in target["classes"]:
         rows.append([name, *(column["classes"][name] for column in columns)])
     if not rows:
-        rows.append(["(images)", target["images"], *(target["sizes"][0][part] for part in parts)])
+        rows.append([f"({unit}s)", target["examples"], *(target["sizes"][0][part] for part in parts)])
     if target["patients"]:
         rows.append(["(patients)", *(column["patients"] for column in columns)])
     return text_table(header, rows)

@@ -9,6 +9,7 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
 from uwfmil.core.iterables import grouped
+from uwfmil.core.messages import counted
 from uwfmil.imaging.reasons import too_many_rejected
 from uwfmil.imaging.repeats import (
     DisjointSets,
@@ -27,7 +28,7 @@ class Audit:
     """What the checks found, and the folds. Every number in it is an index into the cohort's examples."""
 
     usable: list[int]
-    rejected: list[tuple[str, str]] = field(default_factory=list)  # an example's name, and the reason
+    rejected: list[tuple[str, str]] = field(default_factory=list)  # an image's name, and the reason
     duplicates: list[list[int]] = field(default_factory=list)  # examples with copies or repeats of one eye
     conflicts: list[list[int]] = field(default_factory=list)  # examples with one image and different labels
     groups: list[int] = field(default_factory=list)  # each example's group, which no split or bootstrap of ours cuts
@@ -55,22 +56,24 @@ def audit_table(cohort: Cohort) -> Audit:
 
 
 def audit_pixels(cohort: Cohort, facts: Sequence[Json], signatures: Array) -> Audit:
-    """All the checks. `facts` and `signatures` have an entry for each image of each example, in order."""
-    owners = _image_owners(cohort)
-    reasons: dict[int, str] = {}  # an example is left out if any of its images is
-    for owner, image_facts in zip(owners, facts, strict=True):
-        if "rejected" in image_facts:
-            reasons.setdefault(owner, image_facts["rejected"])
+    """All the checks. `facts` and `signatures` have an entry for each of the cohort's images.
 
+    An example is used with whichever of its images are usable, as `predict` would use it.
+    """
+    owners = cohort.image_owners
+    reasons = {image: each["rejected"] for image, each in enumerate(facts) if "rejected" in each}
+    usable_images = [image for image in range(len(owners)) if image not in reasons]
     audit = Audit(
-        usable=[row for row in range(len(cohort.examples)) if row not in reasons],
-        rejected=[(cohort.examples[row].name, reason) for row, reason in reasons.items()],
+        usable=sorted({owners[image] for image in usable_images}),
+        rejected=[(cohort.images[image].name, reason) for image, reason in reasons.items()],
     )
-    fault = too_many_rejected(list(reasons.values()), len(cohort.examples), cohort.spec.max_rejected)
+    fault = too_many_rejected(list(reasons.values()), len(owners), cohort.spec.max_rejected)
     if fault:
         audit.problems.append(fault)
+    incomplete = {owners[image] for image in reasons}.intersection(audit.usable)
+    if incomplete:
+        audit.notes.append(f"An image cannot be used in {counted(len(incomplete), cohort.unit)}; the others stand in.")
 
-    usable_images = [image for image, owner in enumerate(owners) if owner not in reasons]
     usable_owners = [owners[image] for image in usable_images]
     copies = equal_pairs([facts[image]["digest"] for image in usable_images])
     repeats = find_repeats(signatures[usable_images])
@@ -83,21 +86,12 @@ def audit_pixels(cohort: Cohort, facts: Sequence[Json], signatures: Array) -> Au
     return audit
 
 
-def _image_owners(cohort: Cohort) -> list[int]:
-    """For each image, the example that has it."""
-    owners = []
-    for row, example in enumerate(cohort.examples):
-        owners += [row] * len(example.images)
-    return owners
-
-
 def _between_examples(image_pairs: Iterable[Pair], owners: Sequence[int]) -> list[Pair]:
     return [(owners[one], owners[other]) for one, other in image_pairs if owners[one] != owners[other]]
 
 
 def _shared_files(cohort: Cohort) -> list[Pair]:
-    paths = [image.path for example in cohort.examples for image in example.images]
-    return _between_examples(equal_pairs(paths), _image_owners(cohort))
+    return _between_examples(equal_pairs([image.path for image in cohort.images]), cohort.image_owners)
 
 
 def _check_and_split(cohort: Cohort, audit: Audit, copies: list[Pair], repeats: Repeats) -> None:

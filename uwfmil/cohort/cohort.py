@@ -3,21 +3,24 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from uwfmil.cohort import presets
 from uwfmil.cohort.covariates.cells import Covariate, Values
 from uwfmil.cohort.covariates.checks import check_covariates
 from uwfmil.cohort.covariates.reading import read_covariates, values_of
 from uwfmil.cohort.entries import Entry, Listing
-from uwfmil.cohort.example import Example
+from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.cohort.eyes import EYE
 from uwfmil.cohort.folders import list_images
 from uwfmil.cohort.graders import Readings, read_graders
 from uwfmil.cohort.listing import read_listing
 from uwfmil.cohort.outcomes import TargetLabels, flag_writer, read_labels, targets_of
 from uwfmil.cohort.settings import Dataset
+from uwfmil.cohort.units import joined_examples, joined_readings, patient_label_column, settle_units
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
+from uwfmil.core.messages import counted
 from uwfmil.imaging.reasons import NO_FILE, Reason, Why
 from uwfmil.targets.base import Label, Target
 from uwfmil.targets.labels import spelling
@@ -25,6 +28,13 @@ from uwfmil.targets.registry import TARGETS
 
 LeftOut = tuple[str, str]  # an image's name, and the reason
 LabelledEntry = tuple[Entry, Label]
+
+
+class UsableImage(NamedTuple):
+    """An image that could be decoded, with what was measured of it."""
+
+    file: ImageFile
+    facts: Json
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,29 @@ class Cohort:
     def target(self) -> Target:
         return TARGETS[self.task](self.classes)
 
+    @property
+    def unit(self) -> str:
+        """What an example is of: an image, an eye or a patient."""
+        return self.spec.unit
+
+    @cached_property
+    def images(self) -> list[ImageFile]:
+        """Those of every example, end to end. What is measured of images is kept in this order."""
+        return [image for example in self.examples for image in example.images]
+
+    @cached_property
+    def image_owners(self) -> list[int]:
+        """For each of `images`, the row of its example."""
+        return [row for row, example in enumerate(self.examples) for _ in example.images]
+
+    def usable_images(self, facts: Sequence[Json]) -> list[list[UsableImage]]:
+        """For each example, the images that its bag is made of. `facts` has an entry for each of `images`."""
+        usable: list[list[UsableImage]] = [[] for _ in self.examples]
+        for image, row, image_facts in zip(self.images, self.image_owners, facts, strict=True):
+            if "rejected" not in image_facts:
+                usable[row].append(UsableImage(image, image_facts))
+        return usable
+
     @cached_property
     def by_target(self) -> dict[str, "Cohort"]:
         """A cohort for each target. All have every example, so that they share rows. A lone target has no name."""
@@ -68,7 +101,7 @@ class Cohort:
     def _for_target(self, name: str) -> "Cohort":
         examples = [example._replace(label=example.label[name]) for example in self.examples]
         reason = str(Reason(Why.DROPPED, f"no label for {name}"))
-        unlabelled = [(example.name, reason) for example in examples if example.label is None]
+        unlabelled = [(image.name, reason) for example in examples if example.label is None for image in example.images]
         left_out = [*self.left_out, *unlabelled]
         return replace(self, examples=examples, left_out=left_out, several_targets={}, **self.several_targets[name])
 
@@ -87,7 +120,7 @@ class Cohort:
 
     def describe(self, rows: Sequence[int] | None = None) -> str:
         labels = self.labels(rows)
-        return f"{len(labels):,} images, {self.target.describe(labels)}"
+        return f"{counted(len(labels), self.unit)}, {self.target.describe(labels)}"
 
     def to_json(self) -> Json:
         """The stored form, which keys are made from. So it has nothing that would make a study look changed."""
@@ -130,7 +163,13 @@ def read_any_listing(spec: Dataset, *, labelled: bool, patients_from_names: bool
 def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Cohort:
     """Unless `strict`, some rows may have no file. `name` is the data set's, for the flags that messages give."""
     spec = presets.with_defaults(spec)
+    own_labels = patient_label_column(spec)
+    if own_labels:
+        spec = spec.model_copy(update={"label_column": own_labels})
     listing = read_any_listing(spec, labelled=True)
+    if own_labels:
+        listing.notes.append(f"The column {own_labels} gives each patient's label; name another with --label-column.")
+    spec = settle_units(listing, spec)
     labels_by_target, kinds = _read_targets(listing, spec, name)
     readings, grader_notes = read_graders(listing, spec, name, labels_by_target)
     listing.notes += grader_notes
@@ -148,6 +187,15 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
         listing, [(entry, label) for entry, (_, label) in zip(entries, labelled, strict=True)]
     )
     left_out += repeated
+    if spec.unit != "image":
+        targets = {target: found.target for target, found in labels_by_target.items()}
+        for target, by_grader in readings.items():
+            graded = targets.get(target) or next(iter(targets.values()))  # a lone target has no name here
+            readings[target] = {
+                grader: joined_readings(examples, spec, read, graded) for grader, read in by_grader.items()
+            }
+        examples, unlabelled = _with_labels(joined_examples(listing, examples, spec, targets), spec.unit)
+        left_out += unlabelled
     gone = {image for image, _ in left_out}
     cohort = Cohort(
         spec=spec,
@@ -237,6 +285,16 @@ def _examples(listing: Listing, labelled: list[LabelledEntry]) -> tuple[list[Exa
         seen.add(content)
         examples.append(listing.example(entry, label))
     return examples, repeated
+
+
+def _with_labels(examples: list[Example], unit: str) -> tuple[list[Example], list[LeftOut]]:
+    """Those whose images' labels gave one label, and the images of the others."""
+    reason = str(Reason(Why.DROPPED, f"its {unit} has no one label"))
+    left_out = [(image.name, reason) for example in examples if example.label is None for image in example.images]
+    labelled = [example for example in examples if example.label is not None]
+    if not labelled:
+        raise InputError(f"No {unit}'s images agree on a label; predict each alone with --unit image")
+    return labelled, left_out
 
 
 def _files_without_rows(listing: Listing, *, whole_root: bool) -> list[str]:

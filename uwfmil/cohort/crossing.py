@@ -18,6 +18,8 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
     """Joins two cohorts into one with a given split. A cohort that has its own split gives only that side of it."""
     if set(spec.covariate_columns) - set(train.spec.covariate_columns):
         raise InputError(f"Covariates are columns of a source; list them under {spec.train_on} and {spec.test_on}.")
+    if train.unit != test.unit or spec.unit not in ("image", train.unit):
+        raise InputError(f"The unit is a setting of a source; give {spec.train_on} and {spec.test_on} the same one.")
     if _comparable_targets(train) != _comparable_targets(test):
         raise InputError(
             f"{spec.train_on} has the classes {_describe_targets(train)} and {spec.test_on} has "
@@ -44,7 +46,7 @@ def crossed(spec: Dataset, train: Cohort, test: Cohort) -> Cohort:
     if shared:
         notes.append(f"Both have {counted(shared, 'patient id')}, taken for different people; this was allowed.")
     settings = {name: getattr(train.spec, name) for name in INHERITED if name not in spec.model_fields_set}
-    settings["allow"] = allow
+    settings |= {"allow": allow, "unit": train.unit, "visit_column": test.spec.visit_column or train.spec.visit_column}
     left_out_patients: dict[str, str] = {}
     for dataset, cohort in ((spec.train_on, train), (spec.test_on, test)):
         left_out_patients |= {image: f"{dataset}/{patient}" for image, patient in cohort.left_out_patients.items()}

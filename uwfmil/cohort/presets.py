@@ -4,7 +4,7 @@ from pathlib import Path
 
 from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.folders import Finder, list_images, without_suffix
-from uwfmil.cohort.listing import read_listing
+from uwfmil.cohort.listing import read_listing, settle_eyes_and_visits
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import read_table
 from uwfmil.core.errors import InputError
@@ -103,7 +103,9 @@ def _read_deepdrid(source: Path, spec: Dataset) -> Listing:
             found = finder.find(f"{patient}/{image}", where) or finder.find(f"{patient}/{short_name}", where)
             file = f"{folder}/Images/{found}" if found else ""
             entries.append(Entry(file or image, file, table.rows[index][0], grades[index], patient, split))
-    return Listing(root, root, entries)
+    listing = Listing(root, root, entries)
+    settle_eyes_and_visits(listing, spec)
+    return listing
 
 
 def _read_tumour(source: Path, spec: Dataset) -> Listing:

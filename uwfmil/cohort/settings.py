@@ -11,6 +11,7 @@ from uwfmil.targets.registry import TARGETS
 
 MAX_COVARIATES = 200
 
+Unit = Literal["image", "eye", "patient"]
 TaskName = Annotated[str, one_of(TARGETS)]
 
 
@@ -69,6 +70,7 @@ class Dataset(Labelling):
     image_column: str | None = None
     label_column: str | None = None
     targets: Annotated[dict[str, TargetSettings], BeforeValidator(as_tables), Field(max_length=100)] = added({})
+    unit: Unit = added("image")  # what gets one prediction
     # For these four, None means that the column is looked for, and "" that there is none.
     patient_column: str | None = None
     split_column: str | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from uwfmil.cohort.audit import Audit, audit_pixels
-from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.cohort import Cohort, UsableImage, read_cohort
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.cohort.outcomes import flag_writer
 from uwfmil.cohort.settings import Dataset
@@ -25,7 +25,7 @@ def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path],
     """Every finding, as --json prints them. `sheet` is where to draw a contact sheet, if anywhere."""
     # Rows without files are listed with everything else, and do not end the check.
     cohort = read_cohort(spec, strict=False, name=name)
-    manifest = _inspect([example.image.path for example in cohort.examples], images)
+    manifest = _inspect([image.path for image in cohort.images], images)
     audit = audit_pixels(cohort, manifest.facts, manifest.signatures)
     missing = sum(Reason.read(reason).why == Why.MISSING for _, reason in cohort.left_out)
     if missing and "missing" not in spec.allow:
@@ -34,16 +34,21 @@ def check_data(name: str, spec: Dataset, images: Images, shards: Sequence[Path],
     if in_pretraining:
         audit.notes.append(overlap_note("The pretraining set", len(in_pretraining)))
 
+    usable = cohort.usable_images(manifest.facts)
     targets = {}
     for target, its_cohort in cohort.by_target.items():
-        targets[target] = _target_findings(its_cohort, audit.of(its_cohort), flag_writer(name, target))
+        targets[target] = _target_findings(its_cohort, audit.of(its_cohort), usable, flag_writer(name, target))
     first_target = next(iter(targets))
     if sheet:
-        shareable = [row for row in audit.usable if not manifest.facts[row].get("burned_in")]
+        shareable = {}
+        for row in audit.usable:
+            shareable[row] = [image.file for image in usable[row] if not image.facts.get("burned_in")]
         draw_contact_sheet(cohort.by_target[first_target], shareable, images, sheet)
     return {
         **targets[first_target],
-        "images": len(audit.usable),
+        "images": sum(map(len, usable)),
+        "unit": cohort.unit,
+        "examples": len(audit.usable),
         "patients": len(cohort.patients(audit.usable)),
         "split": describe_split(cohort),
         "rejected": [{"image": image, "reason": reason} for image, reason in [*cohort.left_out, *audit.rejected]],
@@ -71,17 +76,17 @@ def _names(cohort: Cohort, rows: Iterable[int]) -> list[str]:
 
 
 def _in_pretraining(cohort: Cohort, manifest: Manifest, shards: Sequence[Path]) -> list[str]:
-    """The examples whose file, patient or eye is in any of these sets of shards."""
+    """The images whose file, patient or eye is in any of these sets of shards."""
     hashes = [fact["sha256"] for fact in manifest.facts]
-    patients = [example.patient for example in cohort.examples]
+    patients = [cohort.examples[row].patient for row in cohort.image_owners]
     names: set[str] = set()
     for folder in shards:
-        (rows,) = in_shards(folder, hashes, patients, manifest.signatures).nonzero()
-        names.update(_names(cohort, rows))
+        (seen,) = in_shards(folder, hashes, patients, manifest.signatures).nonzero()
+        names.update(cohort.images[image].name for image in seen)
     return sorted(names)
 
 
-def _target_findings(cohort: Cohort, audit: Audit, flag: FlagWriter) -> Json:
+def _target_findings(cohort: Cohort, audit: Audit, usable: list[list[UsableImage]], flag: FlagWriter) -> Json:
     def tally(rows: list[int]) -> Json:
         return {"patients": len(cohort.patients(rows)), "classes": cohort.target.tally(cohort.labels(rows))}
 
@@ -91,7 +96,8 @@ def _target_findings(cohort: Cohort, audit: Audit, flag: FlagWriter) -> Json:
         folds.append({part: tally(fold[part]) for part in PARTS})
         sizes.append({part: len(fold[part]) for part in PARTS})
     return {
-        "images": len(audit.usable),
+        "images": sum(len(usable[row]) for row in audit.usable),
+        "examples": len(audit.usable),
         "task": cohort.task,
         **tally(audit.usable),
         "folds": folds,

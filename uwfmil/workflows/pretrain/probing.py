@@ -26,9 +26,10 @@ MIN_GROUPS = 2  # of a class: with one, holding it out leaves nothing of that cl
 
 def choose_probe(spec: Dataset, max_images: int, canvas: Images) -> tuple[ProbeSet, Probed]:
     """No image of a given test split is read, and its file need not even be there."""
-    cohort = _first_target(read_cohort(_resolve(spec), strict=False))
+    by_image = _resolve(spec).model_copy(update={"unit": "image"})
+    cohort = _first_target(read_cohort(by_image, strict=False))
     examples = _sample(_outside_the_test_split(cohort), max_images)
-    inspected = map_ahead(lambda example: inspect_image(example.image.path, canvas), examples, min(8, cores()))
+    inspected = map_ahead(lambda example: inspect_image(example.images[0].path, canvas), examples, min(8, cores()))
     manifest = Manifest.of(inspected)
     reasons = [facts["rejected"] for facts in manifest.facts if "rejected" in facts]
     problem = too_many_rejected(reasons, len(examples), cohort.spec.max_rejected)
@@ -45,7 +46,7 @@ def choose_probe(spec: Dataset, max_images: int, canvas: Images) -> tuple[ProbeS
     probe = ProbeSet(
         task=cohort.task,
         classes=cohort.classes,
-        paths=[example.image.path for example in examples],
+        paths=[example.images[0].path for example in examples],
         hashes=probed.hashes,
         labels=[example.label for example in examples],
         groups=_groups(probed),
@@ -95,7 +96,7 @@ def _outside_the_test_split(cohort: Cohort) -> list[Example]:
     return [
         example
         for example in cohort.examples
-        if example.image.path not in test_paths and example.patient.casefold() not in test_patients
+        if example.images[0].path not in test_paths and example.patient.casefold() not in test_patients
     ]
 
 

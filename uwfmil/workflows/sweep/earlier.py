@@ -50,14 +50,14 @@ def _earlier_cohorts(folder: SweepFolder) -> dict[str, Cohort]:
 
 
 def _is_same_data(earlier: Cohort, new: Cohort, stamps: ImageStamps) -> bool:
-    """Whether the new cohort has the earlier one's targets and classes, and half of its images by name and size."""
+    """Whether the new cohort has the earlier one's targets and classes, and half of its examples by name and size."""
     if not _targets(earlier) <= _targets(new):
         return False
-    new_sizes = {example.order: stamps.records[example.image.path].size for example in new.examples}
+    new_sizes = {example.order: stamps.records[example.images[0].path].size for example in new.examples}
     shared = 0
     for example in earlier.examples:
         if example.order in new_sizes:
-            record = stamps.earlier.get(example.image.path)
+            record = stamps.earlier.get(example.images[0].path)
             shared += record is None or record.size == new_sizes[example.order]
     return 2 * shared >= len(earlier.examples)
 

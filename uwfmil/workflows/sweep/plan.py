@@ -61,10 +61,7 @@ class PlannedDataset:
         self.at_first_paths = stamps.at_first_paths(name, cohort)
         self.folds = count_folds(cohort)
         # Each image's first path and content id: the same after a move, and different after an edit.
-        self.files = [
-            (example.image.first_path or example.image.path, stamps.content_id(example.image.path))
-            for example in cohort.examples
-        ]
+        self.files = [(image.first_path or image.path, stamps.content_id(image.path)) for image in cohort.images]
         even_share = math.ceil(len(self.files) / CHUNKS)
         self.chunk_size = chunk or min(max(even_share, MIN_CHUNK), MAX_CHUNK)
 

@@ -51,7 +51,7 @@ def check_cohort(name: str, cohort: Cohort, images: Images) -> None:
     """Refuses a table that would give a wrong result, and describes any other."""
     audit = audit_table(cohort)
     audit.require_sound(name)
-    try_decoders([example.image.path for example in cohort.examples], images)
+    try_decoders([image.path for image in cohort.images], images)
     _describe(name, cohort, audit)
 
 

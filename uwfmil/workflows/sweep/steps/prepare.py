@@ -1,7 +1,7 @@
 """Decodes a chunk of a data set's images into the cache."""
 
 from uwfmil.cluster.step import Needs, Outcome
-from uwfmil.cohort.example import Example
+from uwfmil.cohort.example import ImageFile
 from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
@@ -44,17 +44,16 @@ class PrepareStep(SweepStep):
 
     def work(self, folder: SweepFolder, stop: Stop) -> Outcome:
         start = self.chunk * self.size
-        examples = folder.cohort(self.cohort).examples[start : start + self.size]
+        files = folder.cohort(self.cohort).images[start : start + self.size]
         store = prepared_store(folder.out / self.cache, self.images)
         with store.writing() as keep:
 
-            def prepare(example: Example) -> Inspected:
+            def prepare(image: ImageFile) -> Inspected:
                 stop.check()
-                image = example.image
                 inspected = inspect_image(image.path, self.images, store, keep)
                 return inspected._replace(facts={**inspected.facts, "first": image.first_path or image.path})
 
-            manifest = Manifest.of(map_ahead(prepare, examples, min(cores(), MAX_THREADS)))
+            manifest = Manifest.of(map_ahead(prepare, files, min(cores(), MAX_THREADS)))
 
         path = folder.path("prepared", self.key())
         manifest.write(path)

@@ -47,29 +47,31 @@ class SplitStep(SweepStep):
         return Outcome(cached=[folder.write_split(self.key(), audit, manifest.facts)], result={"notes": notes})
 
     def _manifest_of(self, cohort: Cohort, folder: SweepFolder) -> Manifest:
-        """With a row for each example, in order. A data set that pairs two others uses only some of their images."""
+        """With a row for each image, in order. A data set that pairs two others uses only some of theirs."""
         prepared = Manifest.read([folder.path("prepared", key) for key in self.manifests])
         row_of = {facts["first"]: row for row, facts in enumerate(prepared.facts)}
-        rows = [row_of[example.image.first_path or example.image.path] for example in cohort.examples]
+        rows = [row_of[image.first_path or image.path] for image in cohort.images]
         return Manifest([prepared.facts[row] for row in rows], prepared.signatures[rows])
 
     def _pretraining_notes(self, cohort: Cohort, manifest: Manifest, audit: Audit) -> list[str]:
         """Which of these images an encoder has already seen, in its shards or in its probe."""
         hashes = [facts["sha256"] for facts in manifest.facts]
-        patients = written_patients(cohort)
+        patient_of = written_patients(cohort)
+        patients = [patient_of[row] for row in cohort.image_owners]
         test_rows: set[int] = set()
         for fold in audit.folds:
             test_rows.update(fold["test"])
+        test_images = [image for image, row in enumerate(cohort.image_owners) if row in test_rows]
 
         notes = []
         for encoder, shards in self.shards.items():
-            is_seen = in_shards(Path(shards), hashes, patients, manifest.signatures)  # (examples,)
+            is_seen = in_shards(Path(shards), hashes, patients, manifest.signatures)  # (images,)
             if not is_seen.any():
                 continue
             note = overlap_note(f"The pretraining set of {encoder}", int(is_seen.sum()))
             if len(audit.folds) == 1:  # with several folds, every image is a test image
-                note += f" Test images among them: {int(is_seen[sorted(test_rows)].sum()):,}."
+                note += f" Test images among them: {int(is_seen[test_images].sum()):,}."
             notes.append(note)
         for encoder, (run, _) in self.probes.items():
-            notes += probe_notes(encoder, run, Probed(hashes, patients, manifest.signatures), sorted(test_rows))
+            notes += probe_notes(encoder, run, Probed(hashes, patients, manifest.signatures), test_images)
         return notes
