@@ -261,13 +261,19 @@ def _check_clashes(listing: Listing, clashes: list[JoinedLabel], spec: Dataset, 
     listing.notes.append(f"{text}; this was allowed, and {outcome}.")
 
 
-def identifying_cells(example: Example, spec: Dataset) -> dict[str, str]:
+def identifying_columns(spec: Dataset) -> list[str]:
     """The columns that say whose example a row of predictions is. An image's name is enough for itself."""
     if spec.unit == "image":
-        return {}
-    cells = {"patient": example.patient}
+        return []
+    columns = ["patient"]
     if spec.unit == "eye":
-        cells["eye"] = example.covariates.get("eye") or example.eye
+        columns.append("eye")
     if spec.visit_column:
-        cells["visit"] = example.visit or ""
-    return cells
+        columns.append("visit")
+    return columns
+
+
+def identifying_cells(example: Example, spec: Dataset) -> dict[str, str]:
+    eye = example.covariates.get("eye") or example.eye  # as the table spells it, where it does
+    cells = {"patient": example.patient, "eye": eye, "visit": example.visit or ""}
+    return {column: cells[column] for column in identifying_columns(spec)}

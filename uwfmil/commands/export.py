@@ -1,4 +1,4 @@
-"""`uwfmil export`: tile features for other MIL tools, a file an image."""
+"""`uwfmil export`: tile features for other MIL tools, a file an example."""
 
 import unicodedata
 from collections import Counter
@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from uwfmil.cluster.status import read_status
+from uwfmil.cohort.units import identifying_cells, identifying_columns
 from uwfmil.core.arrays import Array
 from uwfmil.core.choice import Choice, select_rows
 from uwfmil.core.errors import InputError, WorkError, require_extra
-from uwfmil.core.files import file_name
+from uwfmil.core.files import Json, file_name
 from uwfmil.core.keys import distinct_file_names, key_of
 from uwfmil.core.messages import progress
 from uwfmil.core.ownership import OwnFiles
@@ -20,7 +21,7 @@ from uwfmil.core.spreadsheet import write_csv
 from uwfmil.core.stop import Stop
 from uwfmil.features.encode import read_bag, read_layout, stored_kind
 from uwfmil.migrations.sweep_folder import released_export_files
-from uwfmil.workflows.sweep.feature_set import missing_from
+from uwfmil.workflows.sweep.feature_set import ResolvedFeatures, missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
@@ -70,9 +71,9 @@ class _Export:
         self.cohort = folder.cohort(head.cohort)
         audit, facts = folder.split(head.split)
         self.rows = audit.usable
-        self.examples = [self.cohort.examples[row] for row in self.rows]
-        self.hashes = [facts[row]["sha256"] for row in self.rows]
-        stems = _file_stems([example.order for example in self.examples])
+        usable = self.cohort.usable_images(facts)
+        self.images = [usable[row] for row in self.rows]
+        stems = _file_stems([self.cohort.examples[row].order for row in self.rows])
         self.file_names = [f"{stem}.{kind}" for stem in stems]
 
         released = cache(released_export_files)
@@ -82,25 +83,33 @@ class _Export:
     def write(self, device: str) -> int:
         resolved = self.features.resolve(self.folder, device)
         store = resolved.features
-        sources = {sha256: example.image.path for sha256, example in zip(self.hashes, self.examples, strict=True)}
+        sources = {facts["sha256"]: file.path for images in self.images for file, facts in images}
         resolved.encode(missing_from(store, sources), Stop())
 
         with self.own_files.writing() as drafts, progress("Exporting", len(self.rows)) as show:
-            for number, (sha256, name) in enumerate(zip(self.hashes, self.file_names, strict=True), 1):
-                kind = stored_kind(store, sha256, resolved.method.encode, resolved.weights)
-                features, _ = read_bag(store, sha256, kind)
-                coords = read_layout(store, sha256).coords.astype(np.int64)
-                _write_bag(drafts / name, features.numpy(), coords)
+            for number, (images, name) in enumerate(zip(self.images, self.file_names, strict=True), 1):
+                _write_bag(drafts / name, self._read_bag(resolved, [image.facts["sha256"] for image in images]))
                 show(number, "")
             self._write_table(drafts / BAG_TABLE)
         return len(self.rows)
+
+    def _read_bag(self, resolved: ResolvedFeatures, hashes: list[str]) -> dict[str, Array]:
+        """`features` is (tiles, width), and `coords` is (tiles, 2). `images` is the number of each tile's image."""
+        store = resolved.features
+        kind = stored_kind(store, hashes[0], resolved.method.encode, resolved.weights)
+        features = [read_bag(store, sha256, kind)[0].numpy() for sha256 in hashes]
+        coords = [read_layout(store, sha256).coords.astype(np.int64) for sha256 in hashes]
+        bag = {"features": np.concatenate(features), "coords": np.concatenate(coords)}
+        if self.cohort.unit != "image":
+            bag["images"] = np.repeat(np.arange(len(hashes)), [len(each) for each in coords])
+        return bag
 
     def _write_table(self, path: Path) -> None:
         label_columns = {name or "label": cohort for name, cohort in self.cohort.by_target.items()}
         more_columns: dict[str, None] = {}  # of labels that take more than one cell
         table = []
-        for row, example, name in zip(self.rows, self.examples, self.file_names, strict=True):
-            cells = {}
+        for row, images, name in zip(self.rows, self.images, self.file_names, strict=True):
+            cells: Json = identifying_cells(self.cohort.examples[row], self.cohort.spec)
             for column, cohort in label_columns.items():
                 label = cohort.examples[row].label
                 if label is not None:
@@ -109,8 +118,8 @@ class _Export:
                     more = {prefix + key: cell for key, cell in cohort.target.label_cells(label).items()}
                     cells |= more
                     more_columns |= dict.fromkeys(more)
-            table.append({**cells, "file": name, "image": example.name})
-        write_csv(path, ("file", "image", *label_columns, *more_columns), table)
+            table.append({**cells, "file": name, "image": " + ".join(image.file.name for image in images)})
+        write_csv(path, ("file", "image", *label_columns, *more_columns, *identifying_columns(self.cohort.spec)), table)
 
 
 def _require_exportable(folder: SweepFolder, head: HeadStep) -> None:
@@ -138,14 +147,12 @@ def _file_stems(paths: list[str]) -> list[str]:
     return stems
 
 
-def _write_bag(path: Path, features: Array, coords: Array) -> None:
-    """`features` is (tiles, width), and `coords` is (tiles, 2)."""
+def _write_bag(path: Path, arrays: dict[str, Array]) -> None:
     with path.open("w+b") as file:
         if path.suffix == ".pt":
-            torch.save({"features": torch.from_numpy(features), "coords": torch.from_numpy(coords)}, file)
+            torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, file)
             return
         import h5py
 
         with h5py.File(file, "w") as bag:
-            bag["features"] = features
-            bag["coords"] = coords
+            bag.update(arrays)

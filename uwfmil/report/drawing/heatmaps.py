@@ -17,6 +17,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from scipy.ndimage import grey_closing, grey_opening
 
+from uwfmil.cohort.cohort import UsableImage
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.imaging.canvas import BLACK, load_canvas
@@ -163,7 +164,10 @@ def _evenly_lit(grey: Array) -> Array:
 
 
 def heatmap_grid(data: TargetResults, arms: list[ArmResults], view: View) -> Figure:
-    """A row for each encoder and a column for each example. The examples are the first tested, not chosen ones."""
+    """A row for each encoder and a column for each example. The examples are the first tested, not chosen ones.
+
+    Of an example with several images, each row shows the one that counted most for its encoder.
+    """
     fold = arms[0].runs[0].fold
     runs = []
     for arm in arms:
@@ -180,8 +184,11 @@ def heatmap_grid(data: TargetResults, arms: list[ArmResults], view: View) -> Fig
         bags = read_bags(run, arm.shows)
         for axes, index in zip(panels[number], shown, strict=True):
             bag = bags[index]
-            under = backdrop(_unchanged_path(data, bag.row), arm.method.images)
-            axes.imshow(overlay(under, TileValues(bag.values, bag.coords, arm.method.tiles.size, bag.canvas), view))
+            leading = bag.leading_image()
+            image = bag.images[leading]
+            under = backdrop(_unchanged_path(data.images[bag.row][leading]), arm.method.images)
+            tiles = TileValues(image.values, image.coords, arm.method.tiles.size, image.canvas)
+            axes.imshow(overlay(under, tiles, view))
             predicted = data.cohort.target.cell(run.tested.scored.predicted[index])
             axes.set(xticks=[], yticks=[], xlabel=f"predicted {_label_text(predicted)}")
             if number == 0:
@@ -196,7 +203,7 @@ def _first_of_each_class(data: TargetResults, run: RunResult) -> list[int]:
     class_of = data.groups[1]
     members: dict[int, list[int]] = {}
     for index, row in enumerate(run.tested.rows):
-        if not data.facts[row].get("burned_in"):
+        if not any(image.facts.get("burned_in") for image in data.images[row]):
             members.setdefault(class_of[row], []).append(index)
     if not members:
         raise InputError("Every test image has text burned into it, so none is shown.")
@@ -205,9 +212,9 @@ def _first_of_each_class(data: TargetResults, run: RunResult) -> list[int]:
     return [index for number in classes for index in members[number][:each]]
 
 
-def _unchanged_path(data: TargetResults, row: int) -> str:
-    path = data.cohort.examples[row].image.path
-    if content_hash(Path(path)) != data.facts[row]["sha256"]:
+def _unchanged_path(image: UsableImage) -> str:
+    path = image.file.path
+    if content_hash(Path(path)) != image.facts["sha256"]:
         raise InputError("An image has been replaced since it was tested; run the sweep again.")
     return path
 

@@ -16,25 +16,48 @@ FRAME_TILE = 0.9  # a tile with at least this share of black pixels is frame, no
 COLUMNS = ("seed", "fold", "image", "x", "y", "size", "canvas_width", "canvas_height", "weight")
 
 
-class TestedBag(NamedTuple):
-    """The tiles of one test example, as a run stored them."""
+class TestedImage(NamedTuple):
+    """The tiles of one image of a test example."""
 
-    row: int  # in the cohort
     values: Array  # [tiles]: attention or evidence
     coords: Array  # [tiles, 2]: x and y of the top left corner
     black: Array  # [tiles]: the share of pixels that are frame
     canvas: Array  # [2]: width and height
 
 
+class TestedBag(NamedTuple):
+    """The tiles of one test example, as a run stored them."""
+
+    row: int  # in the cohort
+    images: list[TestedImage]  # in the order of `TargetResults.images[row]`
+
+    @property
+    def values(self) -> Array:
+        return np.concatenate([image.values for image in self.images])
+
+    @property
+    def black(self) -> Array:
+        return np.concatenate([image.black for image in self.images])
+
+    def leading_image(self) -> int:
+        """The number of the image whose retina has the most attention, or the most evidence either way."""
+        return int(np.argmax([np.abs(image.values[image.black < FRAME_TILE]).sum() for image in self.images]))
+
+
 def read_bags(run: RunResult, shows: str) -> list[TestedBag]:
     """`shows` is "attention" or "evidence"."""
     arrays, _ = read_arrays(run.outputs, ("counts", shows, "coords", "black", "canvas"))
-    boundaries = arrays["counts"].cumsum()[:-1]
-    values = np.split(arrays[shows], boundaries)
-    coords = np.split(arrays["coords"], boundaries)
-    black = np.split(arrays["black"], boundaries)
-    fields = zip(run.tested.rows.tolist(), values, coords, black, arrays["canvas"], strict=True)
-    return [TestedBag(*bag) for bag in fields]
+    bag_ends = arrays["counts"].cumsum()
+    image_ends = bag_ends
+    if len(arrays["canvas"]) > len(bag_ends):
+        image_ends = run.array("image_counts").cumsum()
+    values, coords, black = (np.split(arrays[name], image_ends[:-1]) for name in (shows, "coords", "black"))
+
+    bags = [TestedBag(row, []) for row in run.tested.rows.tolist()]
+    owners = np.searchsorted(bag_ends, image_ends)
+    for owner, *fields in zip(owners, values, coords, black, arrays["canvas"], strict=True):
+        bags[owner].images.append(TestedImage(*fields))
+    return bags
 
 
 def concentration(arm: ArmResults) -> tuple[Array, Array]:
@@ -71,13 +94,14 @@ def write_tile_values(data: TargetResults, arm: ArmResults, path: Path) -> None:
 def _tile_rows(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
     for run in arm.runs:
         for bag in read_bags(run, arm.shows):
-            of_bag = {
-                "seed": run.seed,
-                "fold": run.fold,
-                "image": data.cohort.examples[bag.row].name,
-                "size": arm.method.tiles.size,
-                "canvas_width": bag.canvas[0],
-                "canvas_height": bag.canvas[1],
-            }
-            for (x, y), weight in zip(bag.coords.tolist(), bag.values.tolist(), strict=True):
-                yield {**of_bag, "x": x, "y": y, "weight": weight}
+            for (file, _), image in zip(data.images[bag.row], bag.images, strict=True):
+                of_image = {
+                    "seed": run.seed,
+                    "fold": run.fold,
+                    "image": file.name,
+                    "size": arm.method.tiles.size,
+                    "canvas_width": image.canvas[0],
+                    "canvas_height": image.canvas[1],
+                }
+                for (x, y), weight in zip(image.coords.tolist(), image.values.tolist(), strict=True):
+                    yield {**of_image, "x": x, "y": y, "weight": weight}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from uwfmil.cohort.audit import Audit
-from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.cohort import Cohort, UsableImage
 from uwfmil.cohort.covariates.variants import ALONE, NO_ENCODER, is_joint
 from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import Array, read_arrays
@@ -119,7 +119,7 @@ class TargetResults:
     target_name: str  # empty where the data set has no other
     cohort: Cohort
     shared_audit: Audit  # of all the data set's targets
-    facts: list[Json]  # what was measured of each example's image
+    facts: list[Json]  # what was measured of each of the cohort's images
     every_arm: list[ArmResults]
     resamples: int
     clinical: Clinical = field(default_factory=Clinical)
@@ -164,10 +164,17 @@ class TargetResults:
     def audit(self) -> Audit:
         return self.shared_audit.of(self.cohort)
 
+    @cached_property
+    def images(self) -> list[list[UsableImage]]:
+        """For each example, those that its bag was made of."""
+        return self.cohort.usable_images(self.facts)
+
     @property
     def left_out(self) -> list[tuple[str, str]]:
         """Names and reasons. Each image is there once, though it can both lack a label and be unreadable."""
-        unlabelled = {example.name for example in self.cohort.examples if example.label is None}
+        unlabelled = {
+            image.name for example in self.cohort.examples if example.label is None for image in example.images
+        }
         rejected = [(name, reason) for name, reason in self.audit.rejected if name not in unlabelled]
         return [*self.cohort.left_out, *rejected]
 

@@ -23,24 +23,37 @@ class Screened(NamedTuple):
 
 @lru_cache(maxsize=4)
 def levels(data: TargetResults) -> dict[str, Array]:
-    """For each level that the table allows (image, eye, patient), the number of each example's unit."""
+    """For each level from an example's own up (image, eye, patient), the number of each example's unit.
+
+    Where the visits are named, an eye or a patient is a unit of its own at each.
+    """
+    cohort = data.cohort
     patients: list[object] = []
     eyes: list[object] = []
     has_sides = False
-    for row, example in enumerate(data.cohort.examples):
+    for row, example in enumerate(cohort.examples):
         # An example with no patient or no side is not taken to share one with any other.
-        patient = example.patient.casefold() or row
+        patient = (example.patient.casefold() or row, example.visit if cohort.spec.visit_column else "")
         side = side_of(example.covariates.get("eye", ""))
         patients.append(patient)
         eyes.append((patient, side or row))
         has_sides = has_sides or bool(side)
 
-    found = {"image": np.arange(len(patients))}
+    found = {cohort.unit: np.arange(len(patients))}
     if data.has_patients:
-        if has_sides:
+        if has_sides and cohort.unit == "image":
             found["eye"] = _numbered(eyes)
-        found["patient"] = _numbered(patients)
+        found.setdefault("patient", _numbered(patients))
     return found
+
+
+def larger_levels_text(data: TargetResults) -> str:
+    """How the levels above an example's own are scored, for a caption."""
+    unit, *larger = levels(data)
+    if not larger:
+        return ""
+    at_a_visit = " at a visit" if data.cohort.spec.visit_column else ""
+    return f"Each {' or '.join(larger)}{at_a_visit} counts as its worst {unit}."
 
 
 def _numbered(names: Sequence[object]) -> Array:

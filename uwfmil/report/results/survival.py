@@ -89,7 +89,7 @@ def _rows_of_arm(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
         for column, value, members in tested_subgroups(data):
             groups[f"{column}: {value}"] = [tested.among(members) for tested in whole]
 
-    keys = {**data.keys, **arm.keys, "level": "image", "question": f"event by {horizon_of(data):g}"}
+    keys = {**data.keys, **arm.keys, "level": data.cohort.unit, "question": f"event by {horizon_of(data):g}"}
     for group, every_seed in groups.items():
         seeds = [tested for tested in every_seed if len(tested.rows)]
         if not seeds:

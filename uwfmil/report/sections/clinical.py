@@ -14,7 +14,7 @@ from uwfmil.report.drawing.roc import roc_figure
 from uwfmil.report.results.clinical import ALL, answers_by_seed, clinical_rows, finest_level
 from uwfmil.report.results.collected import ArmResults, TargetResults
 from uwfmil.report.results.graders import grader_rows, graders
-from uwfmil.report.results.operating import aim_of
+from uwfmil.report.results.operating import aim_of, larger_levels_text
 from uwfmil.report.results.subgroups import pooled_scores, tested_subgroups
 from uwfmil.report.sections.items import Illustration, Item, featured
 from uwfmil.report.settings import Report
@@ -58,7 +58,9 @@ def clinical_section(data: TargetResults, _: Report) -> Iterator[Item]:
     yield from clinical_tables(data, data.contenders)
     yield subgroup_table(data)
     if has_questions:
-        caption = f"True positives an image, less false positives weighted by the threshold's odds.{more}"
+        caption = (
+            f"True positives for each {data.cohort.unit}, less false positives weighted by the threshold's odds.{more}"
+        )
         yield Illustration("decision-curve", "Decision curve", caption, partial(plots.decision_curve, data, arms))
 
 
@@ -96,16 +98,17 @@ def clinical_tables(data: TargetResults, arms: Sequence[ArmResults]) -> Iterator
     caption = "At the same thresholds. A count is a mean over seeds, so it need not be whole."
     yield _table("two-by-two", "The 2 × 2 counts", whole, CELLS, caption)
 
-    by_subgroup = [line for line in lines if line.level == "image" and line.group != ALL]
-    caption = "By image. clinical.csv has the other levels."
+    level = finest_level(data)
+    by_subgroup = [line for line in lines if line.level == level and line.group != ALL]
+    caption = f"By {level}. clinical.csv has the other levels."
     yield _table("clinical-subgroups", "By subgroup", by_subgroup, ACCURACY, caption)
 
-    by_image = [line for line in whole if line.level == "image"]
+    by_example = [line for line in whole if line.level == level]
     caption = (
-        "By image. A slope under 1 means that the probabilities are too extreme, and an intercept under 0 that they "
-        "are too high. The slope is undefined where the classes are wholly apart."
+        f"By {level}. A slope under 1 means that the probabilities are too extreme, and an intercept under 0 that "
+        "they are too high. The slope is undefined where the classes are wholly apart."
     )
-    yield _table("calibration", "Calibration", by_image, CALIBRATION, caption)
+    yield _table("calibration", "Calibration", by_example, CALIBRATION, caption)
 
 
 def _lines(data: TargetResults, arms: Sequence[ArmResults]) -> list[ClinicalLine]:
@@ -132,7 +135,7 @@ def _accuracy_caption(data: TargetResults, lines: list[ClinicalLine]) -> str:
         sentences = ["At the default threshold, which each run fixed without its test images."]
     sentences += [
         "The AUROC is the question's own, on each seed's test folds together, and depends on no threshold.",
-        "An eye or a patient counts as its worst image.",
+        larger_levels_text(data),
         f"The 95% intervals are over {data.unit}.",
         "Those of a figure of 0 or 1 are Clopper and Pearson's, which are wider.",
     ]
@@ -140,7 +143,7 @@ def _accuracy_caption(data: TargetResults, lines: list[ClinicalLine]) -> str:
     sentences += list(notes)[:MAX_NOTES]
     if len(notes) > MAX_NOTES:
         sentences.append("clinical.csv has more such notes.")
-    return " ".join(sentences)
+    return " ".join(filter(None, sentences))
 
 
 def _table(name: str, title: str, lines: list[ClinicalLine], metrics: dict[str, str], caption: str) -> TextTable:
@@ -173,7 +176,8 @@ def subgroup_table(data: TargetResults) -> TextTable:
             score, low, high, _ = pooled_scores(data, arm, members)[data.primary]
             size = f"{len(members):,}"
             rows.append([arm.label, column, value, size, score_text(score), interval_text(low, high), whole])
-    header = ["Encoder", "Column", "Value", "Images", metric_title(data.primary), "95% interval", "All images"]
+    units = f"{data.cohort.unit}s"
+    header = ["Encoder", "Column", "Value", units.title(), metric_title(data.primary), "95% interval", f"All {units}"]
     caption = (
         "On each seed's test folds together, as a mean over seeds. Compare a subgroup with the last column, which is "
         "pooled in the same way, and not with the headline, which is a mean over runs. "

@@ -28,19 +28,25 @@ def errors_section(data: TargetResults, _: Report) -> Iterator[Illustration]:
         title = "ROC, precision-recall and calibration"
         yield Illustration("curves", title, caption, partial(plots.curves, data, arms))
     if target.label_is_number:
-        caption = f"A point is one run's prediction for a test image.{more}"
+        caption = f"A point is one run's prediction for a test {data.cohort.unit}.{more}"
         yield Illustration("scatter", "Predicted against true", caption, partial(plots.scatter, arms))
         caption = f"The lines are the mean difference, and 1.96 standard deviations either side of it.{more}"
         yield Illustration("bland-altman", "Bland-Altman plots", caption, partial(plots.bland_altman, arms))
 
     arms, more = featured([arm for arm in data.finished if arm.uses_images and not arm.is_joint])
-    caption = f"The test images of one run each, since heads do not share a space. A large set is thinned evenly.{more}"
+    caption = f"The test set of one run each, since heads do not share a space. A large set is thinned evenly.{more}"
     yield Illustration("umap", "Bag vectors (UMAP)", caption, partial(plots.bag_space, data, arms))
 
     trained, more = featured([arm for arm in data.finished if all(run.about["history"] for run in arm.runs)])
     if trained:
         caption = f"Each line is a run. The dot is the epoch that was tested.{more}"
         yield Illustration("learning", "Learning curves by epoch", caption, partial(plots.learning, data, trained))
+
+
+def _which_image(data: TargetResults) -> str:
+    if data.cohort.unit == "image":
+        return ""
+    return f" Of each {data.cohort.unit}'s images, the one that counted most is shown."
 
 
 def attention_section(data: TargetResults, settings: Report) -> Iterator[Illustration]:
@@ -50,11 +56,13 @@ def attention_section(data: TargetResults, settings: Report) -> Iterator[Illustr
     if settings.images:
         caption = f"The paper's view, on each class's first test images. Even flat attention shows a peak. {NO_FRAME}"
         draw = partial(heatmap_grid, data, arms, MIN_MAX)
-        yield Illustration("attention-min-max", "Attention, scaled within each image", caption + more, draw)
+        yield Illustration(
+            "attention-min-max", "Attention, scaled within each image", caption + _which_image(data) + more, draw
+        )
         caption = "As multiples of a uniform share of the retina's attention. Overlapping tiles are averaged."
         draw = partial(heatmap_grid, data, arms, FIXED)
         yield Illustration("attention-fixed", "Attention, on a fixed scale", caption, draw)
-    caption = "From the raw weights of every test image: median, quartiles, and 5th to 95th percentile."
+    caption = f"From the raw weights of every test {data.cohort.unit}: median, quartiles, and 5th to 95th percentile."
     yield Illustration("attention-spread", "How concentrated attention is", caption, partial(plots.spread, arms))
 
 
@@ -64,7 +72,7 @@ def evidence_section(data: TargetResults, settings: Report) -> Iterator[Illustra
         caption = (
             "For heads with no attention: how far each tile moves the score, against an average training image, "
             "scaled within each image. The score is the positive class's, the grade's, or else the highest class's. "
-            f"{NO_FRAME}{more}"
+            f"{NO_FRAME}{_which_image(data)}{more}"
         )
         draw = partial(heatmap_grid, data, arms, SIGNED)
         yield Illustration("evidence", "Each tile's part in the score", caption, draw)

@@ -42,7 +42,7 @@ def _table(data: TargetResults) -> TextTable:
     for fraction in data.fractions:
         training, validation = data.fitted_rows(first_seed, 0, fraction)
         sizes.append(f"{len(training) + len(validation):,}")
-    rows.append(["Labelled images in the first run", *sizes])
+    rows.append([f"Labelled {data.cohort.unit}s in the first run", *sizes])
 
     header = ["Encoder", *map(share_text, data.fractions)]
     caption = f"{metric_title(data.primary)} on the same test images."

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from uwfmil.cohort.given_splits import PARTS
+from uwfmil.core.messages import counted
 from uwfmil.imaging.reasons import Reason
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.results.subgroups import columns_of, subgroups
@@ -16,6 +17,11 @@ def participant_tables(data: TargetResults) -> list[TextTable]:
     return [_flow_table(data), _split_table(data), _cohort_table(data), _missing_table(data)]
 
 
+def _examples_title(data: TargetResults) -> str:
+    """The heading of a count of examples. One of patients already has a column, in which each counts once."""
+    return {"image": "Images", "eye": "Eyes", "patient": "Examples"}[data.cohort.unit]
+
+
 def _all_have_patients(data: TargetResults, rows: Iterable[int]) -> bool:
     return all(data.cohort.examples[row].patient for row in rows)
 
@@ -23,7 +29,9 @@ def _all_have_patients(data: TargetResults, rows: Iterable[int]) -> bool:
 def _flow_table(data: TargetResults) -> TextTable:
     cohort = data.cohort
     usable = data.audit.usable
-    patient_of = cohort.left_out_patients | {example.name: example.patient for example in cohort.examples}
+    patient_of = cohort.left_out_patients | {
+        image.name: example.patient for example in cohort.examples for image in example.images
+    }
     patients_by_reason: dict[str, list[str]] = {}  # with an entry for each image
     for image, reason in data.left_out:
         patients_by_reason.setdefault(Reason.read(reason).summary, []).append(patient_of.get(image, "").casefold())
@@ -35,13 +43,16 @@ def _flow_table(data: TargetResults) -> TextTable:
         lost = set(patients) - seen - {""}
         exclusions.append((f"Left out, {reason}", len(patients), len(lost)))
         seen |= lost
-    steps = [("Listed", len(usable) + len(data.left_out), len(seen)), *exclusions, ("Used", len(usable), len(used))]
+    images_used = sum(len(data.images[row]) for row in usable)
+    steps = [("Listed", images_used + len(data.left_out), len(seen)), *exclusions, ("Used", images_used, len(used))]
 
     is_known = _all_have_patients(data, usable)
     rows = [[step, f"{images:,}", f"{people:,}" if is_known else UNKNOWN] for step, images, people in steps]
     caption = ""
     if exclusions:
         caption = "A patient is left out where none of their images is used, and counts under the first reason."
+    if cohort.unit != "image":
+        caption = f"{caption} The images used make {counted(len(usable), 'example')}, by {cohort.unit}.".strip()
     return TextTable("counts", "From input to result", ["Step", "Images", "Patients"], rows, caption)
 
 
@@ -72,7 +83,7 @@ def _split_table(data: TargetResults) -> TextTable:
         for name in classes:
             row.append(_range_text([tally[name] for tally in tallies]))
         rows.append(row)
-    header = ["Split", "Images", "Patients", *(f"Class {name}" for name in classes)]
+    header = ["Split", _examples_title(data), "Patients", *(f"Class {name}" for name in classes)]
     return TextTable("splits", "The split", header, rows, _ranges_caption(data))
 
 
@@ -86,8 +97,8 @@ def _cohort_table(data: TargetResults) -> TextTable:
         for split in PARTS:
             row.append(_range_text([len(set(members).intersection(fold[split])) for fold in data.audit.folds]))
         rows.append(row)
-    header = ["Column", "Value", "Patients", "Images", *PARTS]
-    caption = f"Images in each split. Values shared by fewer than {MIN_GROUPS} patients are left out."
+    header = ["Column", "Value", "Patients", _examples_title(data), *PARTS]
+    caption = f"{_examples_title(data)} in each split. Values shared by fewer than {MIN_GROUPS} patients are left out."
     return TextTable("cohort", "The cohort by split", header, rows, f"{caption} {_ranges_caption(data)}", labels=2)
 
 
@@ -97,12 +108,12 @@ def _missing_table(data: TargetResults) -> TextTable:
     for column in columns_of(data):
         missing[column] = sum(not example.covariates.get(column, "").strip() for example in examples)
     rows = [[column, _count_and_share(count, len(examples))] for column, count in missing.items()]
-    caption = "Among the images used. Those with no label or no usable file are in the flow above. "
+    caption = f"Among the {data.cohort.unit}s used. Those with no label or no usable file are in the flow above. "
     if data.cohort.covariates:
         caption += "The covariates' missing values are counted in their own table, and were filled in as Methods says."
     else:
         caption += "Nothing was imputed."
-    return TextTable("missing", "Missing values", ["Column", "Images with none"], rows, caption)
+    return TextTable("missing", "Missing values", ["Column", f"{_examples_title(data)} with none"], rows, caption)
 
 
 def _count_and_share(count: int, total: int) -> str:

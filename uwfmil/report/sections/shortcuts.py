@@ -59,6 +59,8 @@ def _size_and_colour(data: TargetResults) -> Iterator[Item]:
         f"black, and on its red, green and blue histograms (of up to {MAX_HISTOGRAMS:,} images, which must still be "
         "readable). Chance is 0.5."
     )
+    if data.cohort.unit != "image":
+        caption += f" Each {data.cohort.unit} has the mean of its images, and their number counts with their size."
     yield TextTable("shortcut-geometry", "From size or colour alone", header, rows, caption)
 
 
@@ -103,23 +105,29 @@ def _evidence_on_the_frame(data: TargetResults) -> TextTable:
 
 
 def geometry_score(data: TargetResults) -> Estimate:
-    # A rejected image has no such facts, and is in no fold.
-    width, height, black = (
-        np.array([fact.get(name, 1) for fact in data.facts]) for name in ("width", "height", "black")
-    )
-    return _forest_score(data, np.column_stack([width, height, black, width / height]), data.audit.usable)
+    """An example is described by the mean of its images, and by their number: a bag's size is seen by a head too."""
+    features = np.ones((len(data.images), 5))  # an example with no usable image is in no fold
+    for row in data.audit.usable:
+        facts = [image.facts for image in data.images[row]]
+        measures = [[each["width"], each["height"], each["black"], each["width"] / each["height"]] for each in facts]
+        features[row] = [*np.mean(measures, axis=0), len(facts)]
+    if data.cohort.unit == "image":
+        features = features[:, :-1]
+    return _forest_score(data, features, data.audit.usable)
 
 
 def colour_score(data: TargetResults) -> Estimate:
-    """From the files themselves, since the cache may hold only grey."""
+    """From the files themselves, since the cache may hold only grey. An example has the mean of its images."""
     # The order of their hashes makes a sample that is random, and the same every time.
-    rows = sorted(data.audit.usable, key=lambda row: data.facts[row]["sha256"])[:MAX_HISTOGRAMS]
-    images = data.arms[0].method.images
+    shuffled = sorted(data.audit.usable, key=lambda row: data.images[row][0].facts["sha256"])
+    image_totals = np.cumsum([len(data.images[row]) for row in shuffled])
+    rows = shuffled[: max(1, int((image_totals <= MAX_HISTOGRAMS).sum()))]
+    settings = data.arms[0].method.images
 
     def read(row: int) -> Array:
-        return _histogram(data.cohort.examples[row].image.path, data.facts[row]["sha256"], images)
+        return np.mean([_histogram(file.path, facts["sha256"], settings) for file, facts in data.images[row]], axis=0)
 
-    histograms = np.full((len(data.facts), HISTOGRAM), np.nan)
+    histograms = np.full((len(data.images), HISTOGRAM), np.nan)
     with progress("Reading colours", len(rows)) as show:
         for index, histogram in enumerate(map_ahead(read, rows, cores())):
             histograms[rows[index]] = histogram

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from uwfmil.cohort.given_splits import PARTS
+from uwfmil.cohort.units import identifying_cells, identifying_columns
 from uwfmil.core.errors import listed
 from uwfmil.core.files import Json
 from uwfmil.core.spreadsheet import write_csv
@@ -78,6 +79,7 @@ def write_results(collected: SweepResults, out: Path) -> list[Path]:
     predictions = [*PREDICTIONS, *probabilities, *more_keys]
     if any(data.cohort.target.needs_time for data in datasets):
         predictions += ["time", "risk"]
+    predictions += dict.fromkeys(column for data in datasets for column in identifying_columns(data.cohort.spec))
 
     results = list(of_each_arm(_result_rows))
     write_csv(out / "results.csv", [*RESULTS, *more_keys, *_further_columns(results)], results)
@@ -170,6 +172,7 @@ def _prediction_rows(data: TargetResults, keys: Json, tested: Tested) -> Iterato
         yield {
             **keys,
             "image": data.cohort.examples[row].name,
+            **identifying_cells(data.cohort.examples[row], data.cohort.spec),
             "label": target.cell(truth),
             "predicted": target.cell(predicted),
             **dict(zip(columns, probabilities, strict=True)),
