@@ -62,9 +62,8 @@ def test_the_ensemble_is_the_mean_and_scores_labelled_images(swept, cohort):
     each = [api.load_model(swept / model).predict(cohort)[COLUMNS] for model in models]
     rows = read_csv(Path("p.csv"))
     np.testing.assert_allclose([[float(row[name]) for name in COLUMNS] for row in rows], np.mean(each, axis=0))
-    scores = {
-        row["metric"]: [float(row[name]) for name in ("low", "value", "high")] for row in read_csv(Path("p-scores.csv"))
-    }
+    own = [row for row in read_csv(Path("p-scores.csv")) if not row["question"]]
+    scores = {row["metric"]: [float(row[name]) for name in ("low", "value", "high")] for row in own}
     assert scores["accuracy"][1] == np.mean([row["predicted"] == row["label"] for row in rows])
     assert scores["auroc"][0] < scores["auroc"][1] < scores["auroc"][2]
 

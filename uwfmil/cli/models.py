@@ -1,7 +1,6 @@
 """The commands that make and use models, and take features out of a sweep."""
 
 import shlex
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -13,21 +12,22 @@ from uwfmil.cli.options import (
     CohortFlags,
     DataFlag,
     Device,
-    LabelFlags,
     LaunchFlags,
     Out,
+    SiteFlags,
     StudyFile,
     StudyFlags,
     Workers,
     name_option,
     set_option,
 )
-from uwfmil.cli.printing import text_table
+from uwfmil.cli.printing import site_text
 from uwfmil.core.errors import InputError
-from uwfmil.core.messages import counted, interval_text, say, score_text
+from uwfmil.core.messages import counted, say
 
 if TYPE_CHECKING:
     from uwfmil.commands.predict.table import PredictionTable
+    from uwfmil.report.results.site import Site
 
 
 def train(
@@ -99,7 +99,9 @@ def predict(
     images: Annotated[list[Path], Argument(metavar="IMAGES...", help="A folder, a table, or image files.")],
     out: Annotated[Path, Option(metavar="FILE.csv", help="The table to write.")],
     choice: ChoiceFlags,
-    flags: LabelFlags,
+    flags: SiteFlags,
+    report: Annotated[Path | None, Option(metavar="DIR", help="Also write the page of an external validation.")] = None,
+    referable: Annotated[str | None, Option(metavar="GRADE", help="Score the screen for this grade or above.")] = None,
     heatmaps: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's heatmap.")] = None,
     weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
     changes: Annotated[list[str] | None, set_option("images.bit_depth=12")] = None,
@@ -114,60 +116,57 @@ def predict(
     from uwfmil.commands.predict.examples import list_examples
     from uwfmil.commands.predict.inputs import find_truth, list_inputs
     from uwfmil.commands.predict.outputs import HeatmapFiles, TableFiles
-    from uwfmil.commands.predict.table import predict_table, with_decoding_changes
+    from uwfmil.commands.predict.report import ReportFiles
+    from uwfmil.commands.predict.settings import site_settings
+    from uwfmil.commands.predict.table import predict_table
     from uwfmil.core.config import parse_assignments, validated
 
     # All that can be refused is checked before the encoder is loaded.
     spec = validated(Dataset, flags.settings(""), "Settings")
     chosen = choose_models(model, vars(choice))
     target = chosen.card.target
-    image_settings = with_decoding_changes(chosen.card.method.images, parse_assignments(changes or ()))
+    settings = site_settings(chosen.card, referable or chosen.sweeps_referable, parse_assignments(changes or ()))
     listing = list_inputs(images, spec, chosen.labels, chosen.codings)
     truth = find_truth(listing, spec, target, chosen.labels)
     examples = list_examples(listing, truth, chosen.card)
     table_files = TableFiles(out, listing, spec, truth, target)
     heatmap_files = HeatmapFiles(heatmaps, listing) if heatmaps else None
+    report_files = ReportFiles(report) if report else None
 
     ensemble = chosen.load(device, weights)
-    drawing = heatmap_files.drawing(ensemble, image_settings) if heatmap_files else nullcontext()
+    drawing = heatmap_files.drawing(ensemble, settings.images) if heatmap_files else nullcontext()
     with drawing as draw:
-        table = predict_table(ensemble, examples, image_settings, draw)
-        table_files.write(table)
+        table = predict_table(ensemble, examples, settings.images, draw)
+        site = table.site(chosen.card, spec, settings)
+        table_files.write(table, site)
 
     graded = counted(table.count("predicted"), "image")
     say(f"Wrote {out}: {graded} graded by {counted(len(chosen.files), 'model')} on {chosen.card.encoder.name}.")
     for note in filter(None, [*listing.notes, truth.note]):
         say(note)
-    if table.scores:
-        _print_scores(table, target.title)
-    _warn_of_images(table)
+    print(site_text(site), end="")
+    _warn_of_images(table, site)
+    if report_files:
+        say(f"Wrote {report_files.write(site, chosen.files)}.")
     has_faults = any(reason.is_fault for reason in table.rejected)
     return int(has_faults or not table.count("predicted"))
 
 
-def _print_scores(table: "PredictionTable", title: Callable[[str], str]) -> None:
-    rows = [
-        [title(metric), score_text(estimate.value), interval_text(estimate.low, estimate.high)]
-        for metric, estimate in table.scores.items()
-    ]
-    heading = f"On {counted(table.scored, 'labelled image')}"
-    if table.scored_on_training_images:
-        heading += " that it trained on"
-    print(text_table([heading, "Score", "95% interval"], rows))
-
-
-def _warn_of_images(table: "PredictionTable") -> None:
+def _warn_of_images(table: "PredictionTable", site: "Site") -> None:
     from uwfmil.imaging.reasons import by_reason
 
     seen = table.count("seen_in_training")
     if seen:
         consequence = "no fair test of it"
-        if table.scores and not table.scored_on_training_images:
+        if site.figures and not site.is_scored_on_seen:
             consequence = "the scores leave them out"
         say(f"Warning: the model was trained on {seen:,} of these images (see seen_in_training): {consequence}.")
     unlike = table.count("unfamiliar", "yes")
     if unlike:
-        say(f"Warning: {unlike:,} of these images are unlike those it trained on (see unfamiliar); check them by eye.")
+        say(
+            f"Warning: {unlike:,} of these images are unlike those it trained on (see unfamiliar). That shows another "
+            "camera or kind of picture. It does not show which answers are wrong, nor that the others are right."
+        )
     if table.rejected:
         failed = counted(len(table.rejected), "image")
         say(f"uwfmil: {failed} could not be graded ({by_reason(map(str, table.rejected))}); see the rejected column.")

@@ -152,13 +152,20 @@ class LabelFlags(ImageFlags):
 
 
 @dataclass
-class CohortFlags(LabelFlags):
+class SiteFlags(LabelFlags):
+    """Those, and the other columns that scores are given by."""
+
+    eye_column: Annotated[str | None, name_option("The table's eye column.")] = None
+    by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Also score by this column. Repeatable.")] = None
+
+
+@dataclass
+class CohortFlags(SiteFlags):
     """Those, and the targets and the split of a data set that is trained on."""
 
     targets: Annotated[list[str] | None, Option("--target", metavar="COLUMN", help="To predict. Repeatable.")] = None
     fold_column: Annotated[str | None, name_option("The table's column of given folds.")] = None
     split_column: Annotated[str | None, name_option("The table's column of train, val and test.")] = None
-    eye_column: Annotated[str | None, name_option("The table's eye column.")] = None
     classes: Annotated[str | None, Option(metavar="A,B", help="In order, lowest or negative first.")] = None
     task: Annotated[str | None, Option(metavar="KIND", help="The kind of target, like regression or multilabel.")] = (
         None
@@ -173,7 +180,6 @@ class CohortFlags(LabelFlags):
         list[str] | None,
         Option(metavar="FAULT", help="Go on despite missing, overlap, conflicts or unidentified. Repeatable."),
     ] = None
-    by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Also score by this column. Repeatable.")] = None
     covariates: Annotated[
         list[str] | None,
         Option("--covariate", metavar="COLUMN", help="Test what the images add to this, like age. Repeatable."),

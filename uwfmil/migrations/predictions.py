@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -38,11 +38,11 @@ def is_predictions_table(path: Path, known_labels: Mapping[str, Collection[str]]
     return True
 
 
-def is_scores_table(path: Path) -> bool:
+def is_scores_table(path: Path, columns: Sequence[str]) -> bool:
+    """`columns` are today's."""
     header, rows = _read(path)
-    return header in (SCORES_HEADER, [*SCORES_HEADER, "seen_in_training"]) and all(
-        len(cells) == len(header) for cells in rows
-    )
+    is_ours = header in (SCORES_HEADER, [*SCORES_HEADER, "seen_in_training"], list(columns))
+    return is_ours and all(len(cells) == len(header) for cells in rows)
 
 
 def is_heatmap(path: Path) -> bool:

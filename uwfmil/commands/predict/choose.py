@@ -19,6 +19,7 @@ from uwfmil.mil.saved.model_file import ModelCard, read_card
 from uwfmil.report.results.selection import SELECTED
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
+from uwfmil.workflows.sweep.steps.merge import MergeStep
 
 RUN_NAME = re.compile(r"seed\d+-fold\d+-")
 
@@ -31,6 +32,19 @@ class ChosenModels:
     card: ModelCard  # the first's. The others agree with it in all that matters to a prediction
     labels: LabelSource | None  # None where there is no record of what they were trained on
     codings: list[Coding]  # how each of their heads reads each covariate
+
+    @property
+    def sweeps_referable(self) -> str | None:
+        """The grade that their sweep screens for, while they lie in it."""
+        sweep = SweepFolder.holding(self.files[0])
+        if sweep is None:
+            return None
+        with suppress(FileNotFoundError, DamagedFile):  # the sweep's state has been purged
+            plan, _ = sweep.ledger.current()
+            for _, merge in plan.steps(MergeStep):
+                if self.card.target.is_referable(merge.clinical.referable or ""):
+                    return merge.clinical.referable
+        return None
 
     def load(self, device: str, weights: str | None) -> Ensemble:
         return Ensemble(self.files, resolve_device(device), weights or _weights_in_sweep(self.files[0], self.card))

@@ -44,6 +44,9 @@ def _listing(sources: Sequence[Path], spec: Dataset, trained_on: LabelSource | N
     for source in sources:
         if not source.exists():
             raise InputError(f"There is no file or folder {source}; check the path.")
+    if (spec.by or spec.eye_column) and sources[0].suffix.lower() not in TABLE_SUFFIXES:
+        flag = "--by" if spec.by else "--eye-column"
+        raise InputError(f"{sources[0]} is no table, and has no columns; give a table, or leave {flag} out.")
     if not any(source.is_dir() or source.suffix.lower() in TABLE_SUFFIXES for source in sources):
         entries = [Entry(str(source), str(source.absolute()), 0) for source in sources]
         return Listing(Path.cwd(), Path.cwd(), entries)

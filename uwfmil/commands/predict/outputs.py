@@ -13,16 +13,21 @@ from uwfmil.cohort.settings import Dataset
 from uwfmil.commands.predict.inputs import Truth
 from uwfmil.commands.predict.table import PredictionTable
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import file_name
+from uwfmil.core.files import Json, file_name
 from uwfmil.core.keys import key_of
 from uwfmil.core.ownership import OwnFiles
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.imaging.settings import Images
 from uwfmil.migrations.predictions import is_heatmap, is_predictions_table, is_scores_table
 from uwfmil.mil.saved.ensemble import Ensemble, LoadedExample, Prediction
+from uwfmil.report.results.promises import estimate_of
+from uwfmil.report.results.site import Site
 from uwfmil.targets.base import Target
 
-SCORE_COLUMNS = ("metric", "value", "low", "high", "images", "seen_in_training")
+SCORE_COLUMNS = (
+    *("metric", "value", "low", "high", "images", "seen_in_training"),
+    *("question", "level", "group", "cases", "positives", "card", "card_low", "card_high", "aim", "met"),
+)
 HEATMAP_SIZE = 768
 
 
@@ -41,7 +46,7 @@ class TableFiles:
 
         def recognise(path: Path) -> bool:
             if path == self.scores:
-                return is_scores_table(path)
+                return is_scores_table(path, SCORE_COLUMNS)
             return is_predictions_table(path, _labels_in_input(listing, spec, truth, target))
 
         self.own = OwnFiles(out.parent, recognise)
@@ -56,16 +61,26 @@ class TableFiles:
         with path.open("rb") as file:
             return file.read(len(start)) == start
 
-    def write(self, table: PredictionTable) -> None:
+    def write(self, table: PredictionTable, site: Site) -> None:
         with self.own.writing() as drafts:
             write_csv(drafts / self.table.name, table.columns, table.rows)
-            if table.scores:
-                about = {"images": table.scored, "seen_in_training": "yes" if table.scored_on_training_images else ""}
-                rows = [{"metric": metric, **estimate._asdict(), **about} for metric, estimate in table.scores.items()]
-                write_csv(drafts / self.scores.name, SCORE_COLUMNS, rows)
+            if site.figures:
+                write_csv(drafts / self.scores.name, SCORE_COLUMNS, _score_rows(site))
         # An earlier table's scores must not be left beside this one.
-        if not table.scores and self.own.owns(self.scores.name) and self._has_our_header(self.scores):
+        if not site.figures and self.own.owns(self.scores.name) and self._has_our_header(self.scores):
             self.scores.unlink()
+
+
+def _score_rows(site: Site) -> Iterator[Json]:
+    about = {"images": len(site.scored_rows), "seen_in_training": "yes" if site.is_scored_on_seen else ""}
+    for figure in site.figures:
+        row = figure._asdict() | figure.estimate._asdict() | about
+        row["card"], row["card_low"], row["card_high"], _ = estimate_of(figure.promised)
+        row["met"] = figure.verdict.value
+        # So that a program which looks up the target's own AUROC by name never gets a question's.
+        if figure.question and figure.metric in site.card.target.metrics:
+            row["metric"] = f"question_{figure.metric}"
+        yield row
 
 
 def _labels_in_input(listing: Listing, spec: Dataset, truth: Truth, target: Target) -> dict[str, set[str]]:

@@ -1,4 +1,4 @@
-"""Predicts the listed examples, and scores the predictions."""
+"""Predicts the listed examples."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -6,34 +6,34 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from uwfmil.cohort.example import Example, ImageFile
+from uwfmil.cohort.settings import Dataset
 from uwfmil.commands.predict.examples import load_examples
-from uwfmil.core.config import nested, validated
-from uwfmil.core.errors import InputError
+from uwfmil.commands.predict.settings import SiteSettings
 from uwfmil.core.files import Json
 from uwfmil.core.messages import progress
 from uwfmil.imaging.reasons import Reason
-from uwfmil.imaging.repeats import components, equal_pairs
-from uwfmil.imaging.settings import Decoding, Images
+from uwfmil.imaging.settings import Images
 from uwfmil.mil.saved.ensemble import Ensemble, LoadedExample, Prediction
 from uwfmil.mil.saved.model_file import ModelCard
-from uwfmil.stats.bootstrap import Estimate, Resampler, Tested
+from uwfmil.mil.saved.site_distance import SiteDistance
+from uwfmil.report.results.site import Graded, Site
 from uwfmil.stats.metrics import Scored
-from uwfmil.targets.base import Target
 
-RESAMPLES = 1000
+KEPT_FACTS = ("sha256", "digest", "burned_in")
 YES_NO = {True: "yes", False: "no", None: ""}
 
 
 @dataclass
 class PredictionTable:
-    """The table that `predict` writes, and the scores of its labelled rows."""
+    """The table that `predict` writes, and the predictions behind it."""
 
+    examples: Sequence[Example]
     columns: list[str]
     rows: list[Json]  # one for each example that was asked for, in order
     rejected: list[Reason] = field(default_factory=list)  # one for each image that could not be used
-    scores: dict[str, Estimate] = field(default_factory=dict)
-    scored: int = 0  # examples
-    scored_on_training_images: bool = False  # as they are only where no other image has a label
+    first_reasons: dict[int, Reason] = field(default_factory=dict)  # by row, for those that have such an image
+    graded: dict[int, Graded] = field(default_factory=dict)  # by row
+    distance: SiteDistance = field(default_factory=SiteDistance)  # of the examples that are new to the model
 
     def count(self, column: str, value: str | None = None) -> int:
         """The rows that have this value, or that have any."""
@@ -42,14 +42,10 @@ class PredictionTable:
             return len(cells) - cells.count("")
         return cells.count(value)
 
-
-def with_decoding_changes(trained: Images, changes: Json) -> Images:
-    """A model's image settings after --set, which may change how a file is decoded and nothing else."""
-    allowed = [f"images.{name}" for name in Decoding.model_fields]
-    for key in changes:
-        if key not in allowed:
-            raise InputError(f"{key} was fixed when the model was trained; predict can set only {', '.join(allowed)}.")
-    return validated(Images, trained.model_dump() | nested(changes).get("images", {}), "Settings")
+    def site(self, card: ModelCard, spec: Dataset, settings: SiteSettings) -> Site:
+        """What is scored and reported."""
+        distance = self.distance.value()
+        return Site(card, spec, self.examples, self.graded, self.first_reasons, distance, **settings._asdict())
 
 
 def predict_table(
@@ -63,33 +59,28 @@ def predict_table(
     for cells, example in zip(rows, examples, strict=True):
         if example.label is not None:
             cells["label"] = card.target.cell(example.label)
-    table = PredictionTable(_columns(card, has_labels=any("label" in cells for cells in rows)), rows)
+    table = PredictionTable(examples, _columns(card, has_labels=any("label" in cells for cells in rows)), rows)
 
-    labelled: dict[int, Prediction] = {}
     rejected: dict[int, list[tuple[ImageFile, Reason]]] = {}
     with progress("Predicting", len(rows)) as show:
         for loaded, prediction in ensemble.predict(load_examples(examples, images, rejected)):
             is_seen = any(ensemble.trained_on(canvas.facts) for canvas in loaded.canvases)
             rows[loaded.row] |= _cells(card, prediction)
             rows[loaded.row]["seen_in_training"] = "yes" if is_seen else ""
-            if loaded.example.label is not None:
-                labelled[loaded.row] = prediction
+            table.graded[loaded.row] = _graded(loaded, prediction, is_seen)
             if on_prediction:
                 on_prediction(loaded, prediction)
             show(loaded.row + 1, "")
     for row, faults in rejected.items():
         rows[row]["rejected"] = _rejection_text(examples[row], faults)
         table.rejected += [reason for _, reason in faults]
-
-    # Scores on images that the model trained on flatter it, so they are never mixed with those on new images.
-    unseen = {index: prediction for index, prediction in labelled.items() if not rows[index]["seen_in_training"]}
-    if unseen:
-        labelled = unseen
-    if labelled:
-        table.scored_on_training_images = not unseen
-        table.scores = _scores(card.target, examples, labelled)
-        table.scored = len(labelled)
+        table.first_reasons[row] = faults[0][1]
     return table
+
+
+def _graded(loaded: LoadedExample, prediction: Prediction, is_seen: bool) -> Graded:
+    facts = [{name: canvas.facts.get(name) for name in KEPT_FACTS} for canvas in loaded.canvases]
+    return Graded(prediction.predicted, prediction.probabilities, is_seen, loaded.images, facts)
 
 
 def _columns(card: ModelCard, *, has_labels: bool) -> list[str]:
@@ -115,9 +106,7 @@ def _referral(card: ModelCard, prediction: Prediction) -> Json:
     predicted = np.array([prediction.predicted])
     # The truth is unknown, and has no part in the answer.
     scored = Scored(predicted, predicted, prediction.probabilities[None])
-    (answers,) = card.target.questions(scored, card.referable).values()
-    if card.referral_threshold is not None:
-        answers = answers.at(card.referral_threshold)
+    (answers,) = card.answers(scored).values()
     return {"referable": YES_NO[bool(answers.predicted[0])], "referable_probability": float(answers.score[0])}
 
 
@@ -125,18 +114,3 @@ def _rejection_text(example: Example, faults: list[tuple[ImageFile, Reason]]) ->
     if len(example.images) == 1:
         return str(faults[0][1])
     return " + ".join(f"{image.name}: {reason}" for image, reason in faults)
-
-
-def _scores(target: Target, examples: Sequence[Example], predictions: dict[int, Prediction]) -> dict[str, Estimate]:
-    """With intervals from resampling patients."""
-    scored = Scored(
-        np.array([examples[index].label for index in predictions]),
-        np.array([prediction.predicted for prediction in predictions.values()]),
-        np.array([prediction.probabilities for prediction in predictions.values()]),
-    )
-    patients = [examples[index].patient.casefold() for index in predictions]
-    groups = components(len(patients), equal_pairs(patients))
-    rows = np.arange(len(predictions))
-    resampler = Resampler(np.array(groups), rows, RESAMPLES)
-    resampled = resampler.scores(target.scores, Tested(rows, scored))
-    return {metric: resampler.interval(values) for metric, values in resampled.items()}

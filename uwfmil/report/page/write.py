@@ -59,11 +59,16 @@ def write_report(collected: SweepResults, out: Path) -> Path:
     for table in closing:
         table.write(out / "tables", table.name)
 
-    loader = jinja2.PackageLoader("uwfmil.report.page", "")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    page = environment.get_template("page.html").render(collected=collected, chapters=chapters, closing=closing)
+    title = collected.settings.title
+    page = template("page.html").render(title=title, collected=collected, chapters=chapters, closing=closing)
     write_text(out / "report.html", page)
     return out / "report.html"
+
+
+def template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("uwfmil.report.page", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template(name)
 
 
 def _write_chapter(data: TargetResults, collected: SweepResults, out: Path, stem: str) -> Chapter:
@@ -77,7 +82,7 @@ def _write_chapter(data: TargetResults, collected: SweepResults, out: Path, stem
             if isinstance(item, Flag):
                 chapter.flags.append(item.text)
             elif isinstance(item, Illustration):
-                shown.append(_write_figure(item, out / "figures", f"{stem}-{item.name}"))
+                shown.append(write_figure(item, out / "figures", f"{stem}-{item.name}"))
             elif item.rows:
                 item.write(out / "tables", f"{stem}-{item.name}")
                 shown.append(item)
@@ -98,7 +103,7 @@ def _write_raw_values(data: TargetResults, folder: Path, stem: str) -> None:
         write_tile_values(data, arm, folder / f"{stem}-{file_names[name]}.csv")
 
 
-def _write_figure(illustration: Illustration, folder: Path, stem: str) -> DrawnFigure:
+def write_figure(illustration: Illustration, folder: Path, stem: str) -> DrawnFigure:
     files = {"png": io.BytesIO(), "pdf": io.BytesIO()}
     try:
         figure = illustration.draw()
