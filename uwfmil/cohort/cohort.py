@@ -58,10 +58,11 @@ class Cohort:
     training_spec: Json = field(default_factory=dict)  # where it pairs two data sets: the settings of the first
     readings: dict[str, Readings] = field(default_factory=dict)  # the graders' labels, by the target's name
     covariates: list[Covariate] = field(default_factory=list)  # the columns that models take beside the images
+    horizon: float | None = None  # for a time to an event: the time by which its probability is given
 
     @property
     def target(self) -> Target:
-        return TARGETS[self.task](self.classes)
+        return TARGETS[self.task](self.classes).with_horizon(self.horizon)
 
     @property
     def unit(self) -> str:
@@ -138,6 +139,7 @@ class Cohort:
             "columns": self.columns,
             "left_out_patients": self.left_out_patients,
             "training_spec": self.training_spec,
+            "horizon": self.horizon,
             "readings": self.readings,
             "covariates": [covariate.model_dump() for covariate in self.covariates],
         }
@@ -230,9 +232,13 @@ def _read_targets(listing: Listing, spec: Dataset, dataset: str) -> tuple[dict[s
         shown_name = name if len(targets) > 1 else ""
         source = ", ".join(filter(None, (spec.source, shown_name)))
         allow_empty = bool(settings.columns) or EYE in (spec.image_column or "")
-        found = read_labels(listing, settings, source, flag_writer(dataset, shown_name), allow_empty=allow_empty)
+        heading = settings.columns[0] if settings.columns else spec.label_column or ""
+        flag = flag_writer(dataset, shown_name)
+        found = read_labels(listing, settings, source, flag, allow_empty=allow_empty, heading=heading)
         labels_by_target[name] = found
         kinds[name] = {"task": found.target.task, "classes": found.target.classes, "columns": settings.columns}
+        if found.horizon:
+            kinds[name]["horizon"] = found.horizon
     return labels_by_target, kinds
 
 

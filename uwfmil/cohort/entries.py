@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     times: dict[str, str] = {}  # the visit column, or else the columns that may tell visits apart
     view: str = ""
     readings: dict[str, str] = {}  # the graders' columns
+    follow_up: dict[str, str] = {}  # the columns that give the time to an event
 
 
 @dataclass

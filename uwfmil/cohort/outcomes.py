@@ -5,13 +5,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from uwfmil.cohort import follow_up
 from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.core.errors import InputError
 from uwfmil.targets.base import Label, Target
 from uwfmil.targets.labels import Cells, FlagValue, FlagWriter, identity, plain_flag
 from uwfmil.targets.multilabel import NO_FINDING, Multilabel
-from uwfmil.targets.registry import target_of
+from uwfmil.targets.registry import TARGETS, target_of
 
 _PRESENT = {"1", "yes", "y", "true", "x"}
 _ABSENT = {"0", "no", "n", "false"}
@@ -23,6 +24,7 @@ class TargetLabels(NamedTuple):
     target: Target
     labels: list[Label | None]  # None where an entry has none
     texts: list[str]  # the cells as they were written
+    horizon: float | None = None  # of a time to an event
 
 
 def flag_writer(dataset: str, target: str) -> FlagWriter:
@@ -55,9 +57,13 @@ def targets_of(listing: Listing, spec: Dataset) -> dict[str, TargetSettings]:
 
 
 def read_labels(
-    listing: Listing, settings: TargetSettings, source: str, flag: FlagWriter, *, allow_empty: bool
+    listing: Listing, settings: TargetSettings, source: str, flag: FlagWriter, *, allow_empty: bool, heading: str = ""
 ) -> TargetLabels:
-    """Settles the target's kind and classes. With `allow_empty`, an empty cell is an entry with no label."""
+    """Settles the target's kind and classes. With `allow_empty`, an empty cell is an entry with no label.
+
+    `heading` is that of the labels' column.
+    """
+    follow_up.require_time_settings(settings, TARGETS.get(settings.task or ""), source, flag)
     written, relabelled = written_labels(listing, settings)
     if "" in relabelled and not allow_empty:
         entry = listing.entries[relabelled.index("")]
@@ -70,7 +76,14 @@ def read_labels(
         task = settings.task
     cells = Cells([text for text in relabelled if text], classes, source, flag, list(settings.map.values()))
     target = target_of(cells, task, may_regress=bool(settings.columns))
-    return TargetLabels(target, parsed_labels(listing, relabelled, target), written)
+    labels = parsed_labels(listing, relabelled, target)
+    if not settings.time_column:
+        return TargetLabels(target, labels, written)
+
+    follow_up.refuse_inverted_events(heading, cells.texts, source, flag)
+    labels = follow_up.with_times(listing, labels, settings.time_column)
+    follow_up.require_usable_follow_up(labels, settings, source)
+    return TargetLabels(target, labels, written, settings.horizon or follow_up.horizon_for(listing, labels))
 
 
 def written_labels(listing: Listing, settings: TargetSettings) -> tuple[list[str], Sequence[str | None]]:

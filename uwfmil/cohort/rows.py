@@ -28,6 +28,7 @@ def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str]
         needed[label_column] = "--label-column"
     if labelled:
         needed |= dict.fromkeys(spec.covariate_columns, "--covariate")
+        needed |= dict.fromkeys(spec.time_columns, "--time-column")
     needed |= dict.fromkeys(spec.grader_columns, "--grader")
     table = read_table(path, needed, spec.sheet)
     root = Path(spec.image_root).absolute() if spec.image_root else path.parent
@@ -38,6 +39,7 @@ def read_rows(path: Path, spec: Dataset, labelled: bool, optional: Sequence[str]
     target_columns += filter(table.has, optional)
 
     taken = _keys_for_both_eyes([image_column, label_column, *spec.grader_columns, *target_columns])
+    taken |= _keys_for_both_eyes(spec.time_columns)  # an outcome must not pass for a patient's id or a visit
     splits = [""] * len(table.rows)
     notes = list(table.notes)
     if labelled:
@@ -82,6 +84,7 @@ def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], 
     labels = _cells(table, label_column, eyes) if has_label_column else [""] * len(names)
     readings = {name: _cells(table, name, eyes) for name in spec.grader_columns}
     targets = {name: _cells(table, name, eyes) for name in target_columns}
+    follow_up = {name: _cells(table, name, eyes) for name in filter(table.has, spec.time_columns)}
     covariates = {name: _cells(table, name, eyes) for name in (*spec.by, *filter(table.has, spec.covariate_columns))}
     if any(eyes) or table.has(spec.eye_column or "eye"):
         covariates["eye"] = eyes
@@ -101,6 +104,7 @@ def _entries(table: Table, spec: Dataset, side: str, target_columns: list[str], 
             covariates={column: cells[index] for column, cells in covariates.items()},
             cells={column: cells[index] for column, cells in targets.items()},
             readings={column: cells[index] for column, cells in readings.items()},
+            follow_up={column: cells[index] for column, cells in follow_up.items()},
             namesake=namesakes[0] if namesakes else "",
             eye=sides[index],
         )

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from uwfmil.cohort.tables import column_key
 from uwfmil.core.config import Seeds, Settings, Share, SignedSeed, added, one_of
 from uwfmil.targets.labels import identity
 from uwfmil.targets.registry import TARGETS
@@ -22,6 +23,8 @@ class Labelling(Settings):
     task: TaskName | None = None
     map: dict[str, str] = {}
     drop: list[str] = []
+    time_column: str | None = added(None)  # for survival: how long each row was followed
+    horizon: Annotated[float, Field(gt=0, le=10**12)] | None = added(None)  # in that column's unit
     graders: list[str] = added([])  # the columns of other readers' labels
 
     def relabelled(self, labels: Sequence[str]) -> list[str | None]:
@@ -46,6 +49,8 @@ class TargetSettings(Labelling):
         settings = {
             "classes": self.classes or dataset.classes,
             "task": self.task or dataset.task,
+            "time_column": self.time_column or dataset.time_column,
+            "horizon": self.horizon or dataset.horizon,
             "map": dataset.map | self.map,
             "drop": dataset.drop + self.drop,
             "graders": dataset.graders + self.graders,
@@ -108,6 +113,12 @@ class Dataset(Labelling):
         """Those of all its targets."""
         return [*self.graders, *(column for target in self.targets.values() for column in target.graders)]
 
+    @property
+    def time_columns(self) -> list[str]:
+        """Those of all its targets."""
+        names = [labelling.time_column for labelling in (self, *self.targets.values())]
+        return list(dict.fromkeys(filter(None, names)))
+
     def named_targets(self) -> dict[str, TargetSettings]:
         """Each of `targets` with its settings in full. Empty where the label column is the one target."""
         targets = {}
@@ -127,6 +138,8 @@ class Dataset(Labelling):
         for name in ("by", "map", "drop", "classes", "graders", "targets"):
             if self.source is None and getattr(self, name):
                 raise ValueError(f"{name} describes a source; move it to the data set that has one")
+        if column_key(self.visit_column or "") in map(column_key, self.time_columns):
+            raise ValueError("the time to the event is an outcome, so it cannot name the visits; give another column")
         if self.split_column and self.fold_column:
             raise ValueError("give split_column or fold_column, and not both")
         if self.split_map and not self.split_column:

@@ -169,6 +169,10 @@ def _missing_classes(cohort: Cohort, folds: list[Fold], prefix: str) -> Counter[
 
 def _remedy(cohort: Cohort, part: str) -> str:
     remedy = "add images, merge classes with --map, or --drop one"
+    if cohort.target.needs_time:
+        remedy = "add patients who had the event"
+        if part == "val":
+            remedy += ", or raise the data set's `validation`"
     if part == "test" and not cohort.examples[0].split:
         remedy = f"use fewer --folds, {remedy}"
     if len(cohort.classes) > 12:

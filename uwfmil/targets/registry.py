@@ -12,8 +12,9 @@ from uwfmil.targets.labels import Cells, are_numbers, class_names
 from uwfmil.targets.multiclass import Multiclass
 from uwfmil.targets.multilabel import Multilabel
 from uwfmil.targets.regression import Regression, number_in
+from uwfmil.targets.survival import Survival
 
-KINDS: list[type[Target]] = [Binary, Graded, Multiclass, Multilabel, Regression]
+KINDS: list[type[Target]] = [Binary, Graded, Multiclass, Multilabel, Regression, Survival]
 TARGETS = {kind.task: kind for kind in KINDS}
 MAX_GRADES = 12
 

@@ -163,7 +163,11 @@ class Survival(Target):
         )
 
     def decide(self, outputs: Array, labels: Array, loss: Loss, calibrate: bool) -> RiskRule:
-        return fit_risk_rule(outputs, labels, self.horizon)
+        """With no horizon, so a run's outputs hold no probability that another horizon would outdate."""
+        return fit_risk_rule(outputs, labels, horizon=None)
+
+    def recalibrated(self, decision: RiskRule, outputs: Array, labels: Array) -> RiskRule:
+        return replace(decision, horizon=self.horizon)
 
     def stored_rule(self, stored: Json) -> RiskRule:
         return replace(RiskRule(**stored), horizon=self.horizon)

@@ -1,8 +1,8 @@
 """Where a model's training labels came from, so that `predict` can score it against the same thing."""
 
 from uwfmil.cohort.cohort import Cohort
-from uwfmil.cohort.settings import Dataset
-from uwfmil.core.config import Settings
+from uwfmil.cohort.settings import Dataset, TargetSettings
+from uwfmil.core.config import Settings, added
 
 # The tumour set has none: its labels are worked out from the names of diseases.
 PRESET_COLUMNS = {"mmrdr": ["grade"], "deepdrid": ["DR_level"], "tumour": []}
@@ -14,6 +14,9 @@ class LabelSource(Settings):
     columns: list[str] = []  # empty for class folders. A name can hold {eye}
     map: dict[str, str] = {}
     drop: list[str] = []
+    time_column: str | None = added(None)
+    # It is kept here, and not with what a head is fitted to, so that another horizon needs no training.
+    horizon: float | None = added(None)
 
 
 def label_source_of(cohort: Cohort, target_name: str) -> LabelSource:
@@ -26,8 +29,15 @@ def label_source_of(cohort: Cohort, target_name: str) -> LabelSource:
     targets = spec.named_targets()
     if targets:
         settings = targets[target_name or next(iter(targets))]
-        return LabelSource(columns=settings.columns, map=settings.map, drop=settings.drop)
-    return LabelSource(columns=_label_columns(cohort, spec), map=spec.map, drop=spec.drop)
+    else:
+        settings = TargetSettings(columns=_label_columns(cohort, spec)).over(spec)
+    return LabelSource(
+        columns=settings.columns,
+        map=settings.map,
+        drop=settings.drop,
+        time_column=settings.time_column,
+        horizon=cohort.horizon,
+    )
 
 
 def _label_columns(cohort: Cohort, spec: Dataset) -> list[str]:

@@ -73,7 +73,7 @@ class ModelCard(Settings):
 
     @property
     def target(self) -> Target:
-        return TARGETS[self.task](self.classes)
+        return TARGETS[self.task](self.classes).with_horizon(self.labels.horizon if self.labels else None)
 
     @property
     def codings(self) -> list[Coding]:
