@@ -40,6 +40,23 @@ def test_each_of_several_targets_has_its_own_graders():
     assert list(cohort.readings) == ["a"]
 
 
+def test_a_grader_s_labels_are_joined_by_eye_and_by_patient():
+    cells = ["0", "2", "1", "", "1", "1", "", "", *["0"] * 16]
+    columns = {"patient": lambda i: f"p{i // 4}", "eye": lambda i: "LLRR"[i % 4], "view": lambda i: i % 2}
+    write_table(columns | {"label": lambda i: i // 4 % 3, "patient grade": cells.__getitem__})
+
+    def first_readings(unit):
+        cohort = read(f"--set datasets.t.unit={unit} --grader 'patient grade'")
+        assert cohort.spec.label_column is None
+        return cohort, [cohort.readings[""]["patient grade"].get(example.name) for example in cohort.examples[:4]]
+
+    assert first_readings("eye")[1] == [2, 1, 1, None]
+    cohort, readings = first_readings("patient")
+    assert readings == [2, None, 0, 0]
+    assert any("only one eye of 1 patient" in note for note in cohort.notes)
+    assert "rows 2, 3" in refusal("--set datasets.t.unit=eye --task multiclass --grader 'patient grade'")
+
+
 @pytest.mark.parametrize(
     ("flags", "cell", "message"),
     [

@@ -194,7 +194,8 @@ def read_cohort(spec: Dataset, *, strict: bool = True, name: str = "NAME") -> Co
         for target, by_grader in readings.items():
             graded = targets.get(target) or next(iter(targets.values()))  # a lone target has no name here
             readings[target] = {
-                grader: joined_readings(examples, spec, read, graded) for grader, read in by_grader.items()
+                grader: joined_readings(listing, examples, spec, grader, read, graded)
+                for grader, read in by_grader.items()
             }
         examples, unlabelled = _with_labels(joined_examples(listing, examples, spec, targets), spec.unit)
         left_out += unlabelled

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.example import Example
 from uwfmil.cohort.settings import Dataset
-from uwfmil.cohort.tables import TABLE_SUFFIXES, read_table
+from uwfmil.cohort.tables import TABLE_SUFFIXES, column_key, read_table
 from uwfmil.cohort.visits import ONE_VISIT, PATHS, is_named_as_visit, signs_of_visits, visits_in_column
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.iterables import grouped
@@ -34,7 +34,10 @@ def patient_label_column(spec: Dataset) -> str | None:
     if spec.unit != "patient" or spec.label_column or spec.targets or spec.preset or not is_table:
         return None
     table = read_table(source, {spec.image_column or "image": "--image-column"}, spec.sheet)
+    graders = set(map(column_key, spec.grader_columns))
     for name in filter(table.has, PATIENT_LABELS):
+        if name in graders:
+            continue
         cells = table.column(name)
         if all(cells):
             return table.title(name)
@@ -238,14 +241,30 @@ def joined_examples(
 
 
 def joined_readings(
-    images: Sequence[Example], spec: Dataset, by_image: Mapping[str, Label], target: Target
+    listing: Listing,
+    images: Sequence[Example],
+    spec: Dataset,
+    grader: str,
+    by_image: Mapping[str, Label],
+    target: Target,
 ) -> dict[str, Label]:
     """A grader's labels by each example's name, joined as the reference's are. Where they disagree, the worst."""
     readings = {}
+    partly_read = 0
     for members in group_images(images, spec):
-        label = joined_label(members, [by_image.get(member.name) for member in members], target).label
-        if label is not None:
-            readings[joined_example(members, label, spec.unit).name] = label
+        labels = [by_image.get(member.name) for member in members]
+        joined = joined_label(members, labels, target)
+        if joined.label is not None:
+            readings[joined_example(members, joined.label, spec.unit).name] = joined.label
+        elif joined.clash:  # to pass over the examples that they were unsure of would flatter the grader
+            fault = clash_text(listing, [joined], spec.unit).rpartition(" (")[0]
+            raise InputError(f"{fault}, in the grader's column {grader}; give each {spec.unit} one label there.")
+        elif any(label is not None for label in labels):
+            partly_read += 1
+    if partly_read:
+        listing.notes.append(
+            f"The grader {grader} read only one eye of {counted(partly_read, 'patient')}, who count as not read."
+        )
     return readings
 
 
