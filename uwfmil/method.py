@@ -5,12 +5,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from uwfmil.core.config import Settings
-from uwfmil.encoders.settings import Encoding, Finetune
+from uwfmil.encoders.settings import WHOLE_ENCODER_SETTINGS, Encoding, Finetune, Use
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import offsets
 
 MAX_TILES = 25_000
+TUNED_CANVAS = 512
 
 
 class Method(Settings):
@@ -32,8 +33,40 @@ class Method(Settings):
 
     @property
     def tunes_encoder(self) -> bool:
-        """Whether some of the encoder's blocks train with the head."""
-        return self.finetune.blocks > 0
+        """Whether the encoder's last blocks, or all of it, train with the head."""
+        return self.finetune.blocks != 0
+
+    @property
+    def tunes_whole_encoder(self) -> bool:
+        """It then trains from pixels, and nothing is encoded beforehand."""
+        return self.finetune.blocks == "all"
+
+    @property
+    def tunes_last_blocks(self) -> bool:
+        return self.tunes_encoder and not self.tunes_whole_encoder
+
+    @property
+    def averages_flips(self) -> bool:
+        """Whether a prediction comes from each tile and its flips. The network must have trained on such."""
+        return self.tunes_whole_encoder and self.finetune.flips and self.finetune.augment == "full"
+
+    @property
+    def uses_whole_images(self) -> bool:
+        """Whether an image is one tile."""
+        return self.tiles.size == self.images.size
+
+    @property
+    def encoder_use(self) -> Use:
+        use = Use(self.encode, self.finetune.blocks, self.images.channels)
+        if self.tunes_whole_encoder:
+            return use._replace(size=self.tiles.size)
+        return use
+
+    def frozen_kind(self, encoder_pooling: str) -> str:
+        """Which of the frozen encoder's outputs is read, given the pooling that it has by default."""
+        if self.tunes_last_blocks:
+            return "tokens"
+        return self.encode.kind(encoder_pooling)
 
     @model_validator(mode="after")
     def _tiles_fit(self) -> Self:
@@ -59,18 +92,41 @@ class Method(Settings):
         return self
 
 
-Recipe = Literal["paper", "strong"]
+Recipe = Literal["paper", "strong", "tuned"]
 
 
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "strong": {"head": {"pooling": "mean-max", "objective": "ridge", "position": 0}},
+    "tuned": {
+        "images": {"size": TUNED_CANVAS, "colour": "rgb"},
+        "encode": {"normalise": "auto"},
+        "head": {
+            "pooling": "mean",
+            "objective": "ordinal",
+            "position": 0,
+            "dropout": 0,
+            "batch_size": 16,
+            "class_weights": False,
+            "epochs": 25,
+            "calibrate": True,
+        },
+        "finetune": {"blocks": "all", "learning_rate": "auto"},
+    },
 }
 
 
 def dotted(method: Method) -> dict[str, Any]:
     """Every setting, by a name like head.epochs."""
     return {f"{section}.{name}": value for section, values in method for name, value in values}
+
+
+def unused_settings(method: Method) -> list[str]:
+    """Those that do nothing under this method, by their dotted names."""
+    unused = [f"head.{name}" for name in method.head.solver.ignored_settings]
+    if method.tunes_whole_encoder:
+        return [*unused, "finetune.cache"]
+    return unused + [f"finetune.{name}" for name in WHOLE_ENCODER_SETTINGS]
 
 
 def departures(method: Method, base: Method | None = None) -> dict[str, Any]:

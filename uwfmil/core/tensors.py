@@ -35,7 +35,11 @@ def optimiser_arrays(optimiser: torch.optim.Optimizer) -> dict[str, Array]:
 def restore_optimiser(optimiser: torch.optim.Optimizer, arrays: Mapping[str, Array]) -> None:
     """Restores its moments and step counts. It keeps its own settings, such as the learning rate."""
     state: dict[int, dict[str, torch.Tensor]] = {}
-    for key, tensor in to_tensors(arrays, OPTIMISER_PREFIX).items():
+    for key, stored in to_tensors(arrays, OPTIMISER_PREFIX).items():
         index, name = key.split(".")
+        tensor = stored
+        if stored.ndim == 4:  # a fused step goes through memory in order, so a channels-last weight needs such moments
+            parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+            tensor = torch.empty_like(parameters[int(index)]).copy_(stored)
         state.setdefault(int(index), {})[name] = tensor
     optimiser.load_state_dict({"state": state, "param_groups": optimiser.state_dict()["param_groups"]})

@@ -1,10 +1,11 @@
 """A frozen encoder from tile bytes to features, which can be cut in two for fine-tuning."""
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +57,8 @@ class Encoder:
 
     To fine-tune, the last `blocks` blocks are left out of `__call__`, and `tail` gives a copy of them that can train.
     """
+
+    max_batch = sys.maxsize  # tiles that it should be given at once, whatever the device
 
     def __init__(
         self, weights: Weights, device: torch.device, precision: str, normalise: str, blocks: int = 0, depths: int = 1
@@ -110,11 +113,13 @@ class Encoder:
         size = self.network.size
         if x.shape[-1] != size:
             x = F.interpolate(x, (size, size), mode="bilinear", antialias=True)
+        if x.shape[1] > self.network.channels:  # only beside a copy that is being tuned on colour
+            x = x.mean(dim=1, keepdim=True)
         x = (x - self.mean) / self.std
         x = x.expand(-1, self.network.channels, -1, -1)
         return x.contiguous(memory_format=torch.channels_last)
 
-    def tail(self, pooling: str) -> "Tail":
+    def tail(self, pooling: str) -> "TunedPart":
         """A fresh, trainable copy of the last blocks."""
         kind = self.pooling if pooling == "auto" else pooling
         if kind == "cls" and not self.network.has_cls:
@@ -138,7 +143,7 @@ class Encoder:
         return own.shape != plain.shape or not torch.allclose(own, plain, atol=1e-4)
 
     def _normalisation(self, normalise: str) -> tuple[Sequence[float], Sequence[float]]:
-        if normalise != "encoder":
+        if normalise == "paper" or (normalise == "auto" and self.network.normalisation is None):
             return PAPER_NORMALISATION
         if self.network.normalisation is None:
             raise InputError(
@@ -217,11 +222,29 @@ class Encoder:
         raise InputError(f"{self.name} does more between its blocks than uwfmil can follow; use it frozen.")
 
 
-class Tail(nn.Module):
+class TunedPart(nn.Module):
+    """The part of an encoder that trains. It takes what the frozen part leaves of each tile, and gives features."""
+
+    array_prefix: str  # of its weights in a model's file
+    max_tiles = sys.maxsize  # that it should be given at once
+
+    @property
+    def trained(self) -> nn.Module:
+        """What a model's file holds of it."""
+        raise NotImplementedError
+
+    def statistics(self) -> list[Tensor]:
+        """What training changes beside the parameters."""
+        return []
+
+
+class Tail(TunedPart):
     """The part of a ViT that is fine-tuned: its last blocks, its final norm and its pooling.
 
     It stays in evaluation mode, so it draws no random numbers.
     """
+
+    array_prefix = "blocks."
 
     def __init__(self, network: Network, other_arguments: list[BlockCall], dtype: torch.dtype) -> None:
         super().__init__()
@@ -230,6 +253,13 @@ class Tail(nn.Module):
         self.other_arguments = other_arguments  # of each block, after its tokens
         self.dtype = dtype
         self.pool = token_pool(network, network.pooling, dtype)
+
+    @property
+    def trained(self) -> nn.Module:
+        return self.blocks
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
 
     def tokens(self, x: Tensor) -> Tensor:
         """[tiles, tokens, width], in and out."""

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ Depths = Callable[[Any, Tensor, int], list[Tensor]]  # a module, tiles and a cou
 
 @dataclass
 class Network:
-    """A loaded model, with how to run it and where its parts are."""
+    """A loaded model, with how to run it and where its parts are.
+
+    Tuning takes a deep copy, so `run` and `own_pool` must not reach the module's parts through a closure.
+    """
 
     module: nn.Module
     # From the module and tiles to [tiles, tokens, width] after the final norm; or to [tiles, width] if it is no ViT.
@@ -80,28 +84,28 @@ def feature_map_means(maps: Sequence[Tensor], count: int) -> list[Tensor]:
     return [feature_map.mean(dim=(2, 3), dtype=torch.float32) for feature_map in maps[-count:]]
 
 
-def create_at_tile_size(architecture: str, create: Callable[..., Any]) -> Any:
-    """A timm model at our tiles' size, with its positions resampled; or at its own, where it can have no other."""
+def create_at_size(architecture: str, create: Callable[..., Any], size: int) -> Any:
+    """A timm model for inputs of this size, with its positions resampled; or at its own, where it can have no other."""
     import timm
 
     config = timm.models.get_pretrained_cfg(architecture)
     if not (config and config.fixed_input_size):
         return create()
     published_size = config.input_size[-1]
-    if published_size == TILE:
-        return create(img_size=TILE)
+    if published_size == size:
+        return create(img_size=size)
     try:
-        model = create(img_size=TILE).eval()
+        model = create(img_size=size).eval()
         with torch.no_grad():
-            model.forward_features(torch.zeros(1, getattr(model, "in_chans", 3), TILE, TILE))
+            model.forward_features(torch.zeros(1, getattr(model, "in_chans", 3), size, size))
     except (AssertionError, RuntimeError, TypeError, ValueError):
         model = create()
         model.only_size = published_size
     return model
 
 
-def from_timm(model: Any, normalisation: Any, channels: int = 3) -> Network:
-    size = getattr(model, "only_size", TILE)
+def from_timm(model: Any, normalisation: Any, channels: int = 3, size: int = TILE) -> Network:
+    size = getattr(model, "only_size", size)
     is_vit = all(hasattr(model, name) for name in ("num_prefix_tokens", "blocks", "norm"))
     if not is_vit:
         return Network(model, _timm_embedding, normalisation, channels=channels, at_depths=_timm_stages, size=size)
@@ -118,7 +122,7 @@ def from_timm(model: Any, normalisation: Any, channels: int = 3) -> Network:
         blocks=list(model.blocks),
         norm=model.norm,
         pooled_norm=getattr(model, "fc_norm", None) or nn.Identity(),
-        own_pool=lambda tokens: model.forward_head(tokens, pre_logits=True),
+        own_pool=partial(model.forward_head, pre_logits=True),
         at_depths=_timm_blocks,
         size=size,
     )
@@ -140,11 +144,11 @@ def _timm_blocks(vit: Any, x: Tensor, count: int) -> list[Tensor]:
     return feature_map_means(maps, count)
 
 
-def from_torchvision(model: Any) -> Network:
+def from_torchvision(model: Any, size: int = TILE) -> Network:
     """A ResNet or a ViT."""
     if hasattr(model, "fc"):
         model.fc = nn.Identity()
-        return Network(model, lambda resnet, x: resnet(x), IMAGENET, at_depths=_resnet_stages)
+        return Network(model, lambda resnet, x: resnet(x), IMAGENET, at_depths=_resnet_stages, size=size)
     network = Network(
         module=model,
         run=_torchvision_tokens,
@@ -154,6 +158,7 @@ def from_torchvision(model: Any) -> Network:
         has_cls=True,
         blocks=list(model.encoder.layers),
         norm=model.encoder.ln,
+        size=size,
     )
     network.at_depths = token_depths(network)
     return network

@@ -1,22 +1,29 @@
 """How an encoder is run, and how much of it trains."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from uwfmil.core.config import Rate, Settings, added
+from uwfmil.core.config import Rate, Settings, Share, added
 from uwfmil.core.errors import InputError
 from uwfmil.encoders.sources.checkpoint import CheckpointSource
 from uwfmil.encoders.sources.registry import parse_encoder, source_of
-from uwfmil.encoders.weights import Weights
+from uwfmil.encoders.weights import TILE, Weights
+
+LAST_BLOCKS_RATE = 5e-5  # the paper's
+# How far augmentation goes, each as a share.
+MAX_ZOOM = 0.1
+MAX_SHIFT = 0.05
+COLOUR_JITTER = 0.2
+WHOLE_ENCODER_SETTINGS = ("layer_decay", "weight_decay", "warmup", "augment", "flips")  # of [finetune]
 
 
 class Encoding(Settings):
     """The [encode] settings: how tiles are turned into features."""
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    normalise: Literal["paper", "encoder"] = "paper"
+    normalise: Literal["paper", "encoder", "auto"] = "paper"
     pooling: Literal["auto", "cls", "mean"] = "auto"
     depths: Annotated[int, Field(ge=1, le=12)] = added(1)
 
@@ -36,11 +43,46 @@ class Encoding(Settings):
 
 
 class Finetune(Settings):
-    """The [finetune] settings: how many of a ViT's last blocks train with the head."""
+    """The [finetune] settings: how many of a ViT's last blocks train with the head, or "all" for any whole encoder."""
 
-    blocks: Annotated[int, Field(ge=0, le=100)] = 0
-    learning_rate: Rate = 5e-5
+    blocks: Annotated[int, Field(ge=0, le=100)] | Literal["all"] = 0
+    learning_rate: Rate | Literal["auto"] = LAST_BLOCKS_RATE
+    # For the last blocks.
     cache: bool | Literal["auto"] = "auto"
+    # For a whole encoder.
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | Literal["auto"] = added("auto")
+    weight_decay: Share = added(0.05)
+    warmup: Share = added(0.1)
+    augment: Literal["full", "upright", "none"] = added("full")
+    flips: bool = added(True)
+
+    def without_unused(self) -> "Finetune":
+        """Settings that do nothing are put at their defaults, so that they do not make a method look like another."""
+        if not self.blocks:
+            return Finetune()
+        if self.blocks == "all":
+            return self.model_copy(update={"cache": "auto"})
+        rate = LAST_BLOCKS_RATE if self.learning_rate == "auto" else self.learning_rate
+        return Finetune(blocks=self.blocks, learning_rate=rate, cache=self.cache)
+
+
+class Use(NamedTuple):
+    """One way in which a study runs an encoder."""
+
+    encoding: Encoding = Encoding()
+    blocks: int | Literal["all"] = 0  # that are fine-tuned
+    channels: int = 1
+    size: int = TILE  # of the network's input
+
+    @property
+    def needs_tokens(self) -> bool:
+        return self.blocks not in (0, "all") or self.encoding.pooling == "cls"
+
+    @property
+    def suits_any_encoder(self) -> bool:
+        if self.blocks or self.needs_tokens:
+            return False
+        return self.encoding.depths == 1 and self.encoding.normalise == "paper" and self.channels == 1
 
 
 class OwnEncoder(Settings):

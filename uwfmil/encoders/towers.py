@@ -38,8 +38,8 @@ def _is_optional(tensor_name: str) -> bool:
     return any(part in tensor_name for part in OPTIONAL_TENSORS)
 
 
-def from_transformers(tower: Any, normalisation: Any) -> Network:
-    size, hidden = _first_size_that_runs(tower)
+def from_transformers(tower: Any, normalisation: Any, wanted_size: int = TILE) -> Network:
+    size, hidden = _first_size_that_runs(tower, wanted_size)
     patch = getattr(tower.config, "patch_size", None)
     if hidden.ndim == 3 and isinstance(patch, int):  # [tiles, tokens, width]
         prefix = hidden.shape[1] - (size // patch) ** 2
@@ -49,12 +49,12 @@ def from_transformers(tower: Any, normalisation: Any) -> Network:
     return Network(tower, _pooled_output, normalisation, at_depths=_stage_means, size=size)
 
 
-def _first_size_that_runs(tower: Any) -> tuple[int, Tensor]:
-    """Our tiles' size, or else its own; and its last hidden state at that size."""
+def _first_size_that_runs(tower: Any, wanted_size: int) -> tuple[int, Tensor]:
+    """The wanted size, or else its own; and its last hidden state at that size."""
     own_size = getattr(tower.config, "image_size", TILE)
     if not isinstance(own_size, int):
         own_size = own_size[0]
-    for size in dict.fromkeys((TILE, own_size)):
+    for size in dict.fromkeys((wanted_size, own_size)):
         try:
             with torch.no_grad():
                 return size, _forward(tower, torch.zeros(1, 3, size, size)).last_hidden_state
@@ -85,13 +85,12 @@ def _stage_means(tower: Any, x: Tensor, count: int) -> list[Tensor]:
 
 
 def _vit_network(tower: Any, normalisation: Any, prefix: int, size: int) -> Network:
-    norm = _final_norm(tower)
     is_clip = hasattr(tower, "post_layernorm") and prefix > 0  # which normalises its CLS token alone
 
     def run(module: Any, x: Tensor) -> Tensor:
         tokens = _forward(module, x).last_hidden_state
         if is_clip:
-            return norm(tokens)
+            return _final_norm(module)(tokens)
         return tokens
 
     network = Network(
@@ -102,7 +101,7 @@ def _vit_network(tower: Any, normalisation: Any, prefix: int, size: int) -> Netw
         prefix=prefix,
         has_cls=prefix > 0,
         blocks=_blocks(tower),
-        norm=norm,
+        norm=_final_norm(tower),
         own_pool=_own_pool(tower),
         size=size,
     )

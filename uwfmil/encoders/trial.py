@@ -3,35 +3,16 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from uwfmil.core.errors import InputError
+from uwfmil.core.errors import InputError, first_line
 from uwfmil.core.files import Json, read_json_if_there, write_shared_json
 from uwfmil.core.keys import key_of
 from uwfmil.core.messages import say
 from uwfmil.core.version import REVISIONS
-from uwfmil.encoders.settings import Encoding
+from uwfmil.encoders.settings import Use
 from uwfmil.encoders.sources.base import CHANGE_THE_SETTING, no_cls, not_a_vit
 from uwfmil.encoders.sources.registry import identity_of, source_of
 from uwfmil.encoders.weights import TILE, Weights
-
-
-class Use(NamedTuple):
-    """One way in which a study runs an encoder."""
-
-    encoding: Encoding = Encoding()
-    blocks: int = 0  # that are fine-tuned
-    channels: int = 1
-
-    @property
-    def needs_tokens(self) -> bool:
-        return self.blocks > 0 or self.encoding.pooling == "cls"
-
-    @property
-    def suits_any_encoder(self) -> bool:
-        if self.needs_tokens:
-            return False
-        return self.encoding.depths == 1 and self.encoding.normalise == "paper" and self.channels == 1
 
 
 def checked_weights(weights: Weights, uses: Iterable[Use], cache: Path | None) -> Weights:
@@ -49,7 +30,9 @@ def checked_weights(weights: Weights, uses: Iterable[Use], cache: Path | None) -
     distinct_uses = list(dict.fromkeys(uses))
     for use in distinct_uses:
         if not use.suits_any_encoder:
-            _cached(cache, weights, use, partial(_try_use, weights, use))
+            size = _cached(cache, weights, use, partial(_try_use, weights, use)).get("tuned_size", use.size)
+            if size != use.size:
+                say(f"{weights.name} cannot take {use.size} px, so it is tuned at {size} px.")
     if weights.normalisation and {use.encoding.normalise for use in distinct_uses} == {"paper"}:
         say(f'{weights.name} gets the paper\'s normalisation; encode.normalise = "encoder" uses its own mean and std.')
     return weights
@@ -86,13 +69,23 @@ def _survey(weights: Weights) -> Json:
 def _try_use(weights: Weights, use: Use) -> Json:
     import torch
 
-    from uwfmil.encoders.encoder import Encoder
+    from uwfmil.encoders.loading import load_encoder
+    from uwfmil.encoders.whole import PixelEncoder
 
-    encoder = Encoder(weights, torch.device("cpu"), "fp32", use.encoding.normalise, use.blocks, use.encoding.depths)
-    network = encoder.network
+    encoder = load_encoder(weights, torch.device("cpu"), "fp32", use)
+    network = encoder.untuned if isinstance(encoder, PixelEncoder) else encoder.network
     if use.channels > network.channels:
         raise InputError(f"{weights.name} takes one channel, and cannot use colour; {CHANGE_THE_SETTING}.")
     if use.encoding.pooling == "cls" and not network.has_cls:
         raise no_cls(weights.name) if network.blocks else not_a_vit(weights.name)
     encoder(torch.zeros(1, use.channels, TILE, TILE, dtype=torch.uint8))
-    return {"works": True}
+    if not isinstance(encoder, PixelEncoder):
+        return {"works": True}
+    try:
+        network.run(network.module, torch.zeros(1, network.channels, network.size, network.size))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{weights.name} does not run at {use.size} px ({first_line(error)}); "
+            "set images.size, or tiles.size, to a multiple of 32."
+        ) from None
+    return {"works": True, "tuned_size": network.size}

@@ -28,6 +28,7 @@ BATCH = {"cpu": 8, "cuda": 256}
 MAX_READERS = 4  # threads that read and cut images for a GPU
 
 # An encoder's outputs by kind: "cls" and "mean" are (tiles, width), and "tokens" is (tiles, tokens, width).
+# One that is tuned whole also gives "pixels", which are the tiles themselves.
 Features = dict[str, Tensor]
 
 
@@ -39,7 +40,7 @@ class _Batcher:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
-        self.size = BATCH[encoder.device.type]
+        self.size = min(BATCH[encoder.device.type], encoder.max_batch)
         self.backoff = MemoryBackoff(encoder.name, self.size)
         self.queued_tiles: list[Array] = []
         self.queued_results: list[Features] = []

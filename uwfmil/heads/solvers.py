@@ -36,7 +36,12 @@ class Solver(ABC):
 
     def methods_sentences(self, settings: Any, target: Target, leaving_out: str) -> str:
         """How a head with these HeadSettings was fitted. `leaving_out` is like "leaving out one patient at a time"."""
-        sentences = [self._fitting_sentence(settings, target, leaving_out)]
+        fitting = self._fitting_sentence(settings, target, leaving_out)
+        return f"{fitting} {self.decision_sentences(settings, target)}".strip()
+
+    def decision_sentences(self, settings: Any, target: Target) -> str:
+        """How the head's outputs became probabilities and a label."""
+        sentences = []
         if target.has_classes and self.calibrates(target, settings.calibrate):
             sentences.append(f"Probabilities were temperature-scaled on {self.held_out_phrase}.")
         sentences.append(target.decision_sentence(self.loss(target), self.held_out_phrase))

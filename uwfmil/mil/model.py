@@ -1,6 +1,8 @@
-"""The model: the encoder's last blocks or none, then a pooling and an output layer."""
+"""The model: the whole encoder, its last blocks or none of it, then a pooling and an output layer."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from uwfmil.core.arrays import Array
 from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.core.tensors import to_arrays, to_tensors
-from uwfmil.encoders.encoder import Encoder, Tail
+from uwfmil.encoders.encoder import Encoder, TunedPart
+from uwfmil.encoders.whole import EVERY_FLIP, WholeNetwork
 from uwfmil.heads.head import Head, Pooled
 from uwfmil.method import Method
 from uwfmil.mil.examples import Bag, in_batches
@@ -30,7 +33,7 @@ class HeadInput(NamedTuple):
     mask: Array  # [bags, tiles], false for padding. It stays on the host, so reading it never waits for a GPU
 
     def mask_on_device(self) -> Tensor:
-        return torch.from_numpy(self.mask).to(self.x.device)
+        return torch.from_numpy(self.mask).to(self.x.device, non_blocking=True)
 
 
 class ModelOutputs(NamedTuple):
@@ -44,10 +47,10 @@ class ModelOutputs(NamedTuple):
 class MilModel(nn.Module):
     """All that a run trains. The frozen part of the encoder is not in it: bags come with that work done."""
 
-    def __init__(self, head: Head, tail: Tail | None = None) -> None:
+    def __init__(self, head: Head, tail: TunedPart | None = None) -> None:
         super().__init__()
         self.head = head
-        self.tail = tail  # the encoder's last blocks, where they are tuned
+        self.tail = tail  # the encoder's last blocks or all of it, where it is tuned
         self.mean_vector: Array | None = None  # of the training bags; evidence is measured from it
         self._prediction_backoff = MemoryBackoff("the tuned encoder", PREDICTION_BATCH)
 
@@ -60,14 +63,17 @@ class MilModel(nn.Module):
         head = Head(method.head, features, outputs).to(device)
         if encoder is None or not method.tunes_encoder:
             return cls(head)
-        return cls(head, encoder.tail(method.encode.pooling))
+        tail = encoder.tail(method.encode.pooling)
+        if isinstance(tail, WholeNetwork) and method.averages_flips:
+            tail.flips = EVERY_FLIP
+        return cls(head, tail)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array], method: Method, target: Target, encoder: Encoder) -> "MilModel":
         model = cls.untrained(method, target, len(arrays["head.centre"]), encoder, encoder.device)
         model.head.load_state_dict(to_tensors(arrays, "head."))
         if model.tail is not None:
-            model.tail.blocks.load_state_dict(to_tensors(arrays, "blocks."))
+            model.tail.trained.load_state_dict(to_tensors(arrays, model.tail.array_prefix))
         model.mean_vector = arrays.get(MEAN_VECTOR)
         return model
 
@@ -75,7 +81,7 @@ class MilModel(nn.Module):
         """What a model's file holds of it."""
         arrays = to_arrays(self.head.state_dict(), "head.")
         if self.tail is not None:
-            arrays |= to_arrays(self.tail.blocks.state_dict(), "blocks.")
+            arrays |= to_arrays(self.tail.trained.state_dict(), self.tail.array_prefix)
         if self.mean_vector is not None:
             arrays[MEAN_VECTOR] = self.mean_vector
         return arrays
@@ -88,34 +94,52 @@ class MilModel(nn.Module):
     def has_tile_scores(self) -> bool:
         return self.head.settings.pool.has_attention or self.mean_vector is not None
 
+    @contextmanager
+    def in_training(self) -> Iterator[None]:
+        """Outside this, the tuned part is in evaluation mode. The head has no such modes."""
+        if self.tail is not None:
+            self.tail.train()
+        try:
+            yield
+        finally:
+            if self.tail is not None:
+                self.tail.eval()
+
     def forward(self, bags: Sequence[Bag], tiles_at_once: int) -> Pooled:
-        batch = self.head_input([self._encode(bag, tiles_at_once) for bag in bags])
+        batch = self.head_input(self._encode(bags, tiles_at_once))
         return self.head(batch.x, batch.mask_on_device())
 
-    def _encode(self, bag: Bag, tiles_at_once: int) -> Bag:
-        """Takes a bag of tokens through the tuned blocks. A bag of frozen features is already encoded."""
+    def _encode(self, bags: Sequence[Bag], tiles_at_once: int) -> Sequence[Bag]:
+        """Takes bags of tokens or pixels through the tuned part together. Frozen features are already encoded."""
         if self.tail is None:
-            return bag
-        pieces = bag.tiles.split(tiles_at_once)
+            return bags
+        tiles = bags[0].tiles if len(bags) == 1 else torch.cat([bag.tiles for bag in bags])
+        count = math.ceil(len(tiles) / min(tiles_at_once, self.tail.max_tiles))
+        pieces = tiles.tensor_split(count)  # even ones, for the batch norms' sake
         if len(pieces) > 1 and torch.is_grad_enabled():
-            # Each piece is run again for its gradient, so the step is still that of the whole bag.
-            run = partial(checkpoint, self.tail, use_reentrant=False, preserve_rng_state=False)
+            # Each piece is run again for its gradient, so the step is still that of the whole batch.
+            run = partial(checkpoint, self.tail, use_reentrant=False, preserve_rng_state=self.tail.training)
         else:
             run = partial(self.tail)
         features = torch.cat([run(piece.to(self.device)) for piece in pieces])  # [tiles, width]
-        return Bag(features, bag.positions)
+        by_bag = features.split([len(bag.tiles) for bag in bags])
+        return [bag._replace(tiles=own) for bag, own in zip(bags, by_bag, strict=True)]
 
     def head_input(self, bags: Sequence[Bag]) -> HeadInput:
         """Joins encoded bags into one batch."""
         features = pad_sequence([bag.tiles for bag in bags], batch_first=True)  # [bags, tiles, width]
         positions = pad_sequence([torch.from_numpy(bag.positions) for bag in bags], batch_first=True)
-        x = self.head.embed(features.to(self.device), positions.to(self.device))
+        x = self.head.embed(features.to(self.device), positions.to(self.device, non_blocking=True))
         return HeadInput(x, padding_mask([len(bag.tiles) for bag in bags], x.shape[1]))
 
     @torch.no_grad()
-    def head_inputs(self, bags: Iterable[Bag]) -> Iterator[HeadInput]:
-        """Batches for predicting. Each bag is encoded as it comes, so only one bag's tokens are held at a time."""
-        encoded = (self._prediction_backoff.run(partial(self._encode, bag), len(bag.tiles)) for bag in bags)
+    def head_inputs(self, bags: Iterable[Bag], together: int = 1) -> Iterator[HeadInput]:
+        """Batches for predicting. By default each bag is encoded alone, so its result depends on no other."""
+        encoded = (
+            bag
+            for group in in_batches(bags, together)
+            for bag in self._prediction_backoff.run(partial(self._encode, group), count_tiles(group))
+        )
         for batch in in_batches(encoded, PREDICTION_BATCH):
             yield self.head_input(batch)
 
@@ -169,6 +193,10 @@ class MilModel(nn.Module):
         floor = max(0.05 * spread.mean().item(), 1e-12)
         self.head.centre.copy_(mean)
         self.head.spread.copy_(spread.clamp(min=floor))
+
+
+def count_tiles(bags: Iterable[Bag]) -> int:
+    return sum(len(bag.tiles) for bag in bags)
 
 
 def padding_mask(tile_counts: Sequence[int] | Array, length: int) -> Array:

@@ -17,7 +17,7 @@ from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.encode import stored_kind
 from uwfmil.features.store import ArrayStore
-from uwfmil.mil.examples import BagSource, CachedFeatures, CachedTokens, ComputedTokens
+from uwfmil.mil.examples import BagSource, CachedFeatures, CachedTokens, ComputedFeatures, Pixels
 from uwfmil.mil.fitting import fit
 from uwfmil.mil.model import MilModel
 from uwfmil.mil.problem import Checkpointing, Fitted, Problem
@@ -27,6 +27,7 @@ from uwfmil.mil.saved.out_of_distribution import MAX_IMAGES, fit_ood_detector, m
 from uwfmil.stats.decision import DecisionRule
 
 MAX_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
+MAX_TUNED_SAMPLE = 100  # examples for the mean bag vector, where each costs a whole encoder several passes
 
 
 @dataclass(frozen=True)
@@ -76,18 +77,21 @@ def execute(
 ) -> None:
     method = run.problem.method
     encoder = run.load_encoder() if method.tunes_encoder else None
-    bags = _open_bags(run, encoder)
-    first_bag = next(bags.read(run.problem.train.rows[:1]))
+    frozen = _frozen_bags(run, encoder)
+    bags = Pixels(run.hashes, run.prepared, method, run.device) if method.tunes_whole_encoder else frozen
+    first_bag = next(frozen.read(run.problem.train.rows[:1]))
     torch.manual_seed(run.problem.seed)
     model = MilModel.untrained(method, run.problem.target, first_bag.tiles.shape[-1], encoder, run.device)
 
     fitted = fit(model, bags, run.problem, checkpointing)
 
     # A sample of the training examples tells what an ordinary one looks like.
-    sample = np.sort(np.random.default_rng(0).permutation(run.seen_rows)[:MAX_IMAGES])
+    shuffled = np.random.default_rng(0).permutation(run.seen_rows)
+    sample = np.sort(shuffled[:MAX_IMAGES])
     if method.head.pool.shows == "evidence":
-        model.mean_vector = model.vectors(bags.read(sample)).mean(axis=0)
-    summaries = torch.stack([mean_features(bag.tiles) for bag in bags.read(sample)])
+        rows = shuffled[:MAX_TUNED_SAMPLE] if method.tunes_whole_encoder else sample
+        model.mean_vector = model.vectors(bags.read(rows)).mean(axis=0)
+    summaries = torch.stack([mean_features(bag.tiles) for bag in frozen.read(sample)])
     detector = fit_ood_detector(summaries, run.problem.groups[sample])
 
     outputs = _test(run, model, bags, fitted)
@@ -101,10 +105,12 @@ def execute(
     checkpointing.path.unlink(missing_ok=True)
 
 
-def _open_bags(run: Run, tuned_encoder: Encoder | None) -> BagSource:
+def _frozen_bags(run: Run, tuned_encoder: Encoder | None) -> BagSource:
+    """What the frozen encoder gives. Where a copy of it is tuned whole, only the detector reads these."""
     method = run.problem.method
     if tuned_encoder and run.features is None:
-        return ComputedTokens(run.hashes, run.prepared, tuned_encoder, method.tiles)
+        kind = method.frozen_kind(tuned_encoder.pooling)
+        return ComputedFeatures(run.hashes, run.prepared, method.tiles, tuned_encoder, kind)
     assert run.features is not None
     if tuned_encoder:
         return CachedTokens(run.hashes, run.features)

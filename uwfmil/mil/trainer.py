@@ -1,4 +1,4 @@
-"""The training loop: Adam, an early stop on the validation set, and checkpoints that resume exactly."""
+"""The training loop: AdamW, the best epoch on the validation set, and checkpoints that resume exactly."""
 
 import math
 import sys
@@ -15,11 +15,14 @@ from torch import Tensor, nn
 from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.core.errors import WorkError
-from uwfmil.core.messages import say
+from uwfmil.core.files import Json
+from uwfmil.core.messages import metric_title, say
 from uwfmil.core.tensors import optimiser_arrays, restore_optimiser, to_arrays
+from uwfmil.encoders.whole import WholeNetwork
 from uwfmil.migrations.head_checkpoints import upgrade_head_checkpoint
 from uwfmil.mil.examples import Bag, BagSource, drop_tiles, in_batches
-from uwfmil.mil.model import MilModel
+from uwfmil.mil.learning_rates import encoder_rates, parameter_groups, share_of_peak
+from uwfmil.mil.model import MilModel, count_tiles
 from uwfmil.mil.problem import Checkpointing, Fitted, HeldOut, Problem
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 # An epoch is taken in windows of this many examples, and can be saved after any of them. A window's random numbers
 # come from the seed, the epoch and its own number, so a checkpoint needs no generator's state.
 WINDOW = 64
+MAX_GRADIENT_NORM = 1.0  # where the whole encoder trains
 
 
 @dataclass
@@ -41,7 +45,11 @@ class FitProgress:
 
 
 class Trainer:
-    """Fits a model by gradient descent. Read `fit`, then `train_epoch`, `train_window` and `train_step`."""
+    """Fits a model by gradient descent. Read `fit`, then `train_epoch`, `train_window` and `train_step`.
+
+    A head, alone or with a ViT's last blocks, trains as in the paper: at a constant rate, with no weight decay.
+    A whole encoder also gets augmentation, warm-up and decay, weight decay and clipped gradients.
+    """
 
     def __init__(self, model: MilModel, bags: BagSource, problem: Problem, checkpointing: Checkpointing) -> None:
         self.model = model
@@ -49,28 +57,36 @@ class Trainer:
         self.problem = problem
         self.checkpointing = checkpointing
         self.settings = problem.method.head
+        self.steps_in_window = math.ceil(WINDOW / self.settings.batch_size)
         self.loss = self.settings.solver.loss(problem.target)
         self.weights_of = problem.target.loss_weights(problem.train.labels) if self.settings.class_weights else None
 
-        self.parameters: list[nn.Parameter] = [each for group in self._parameter_groups() for each in group["params"]]
+        self.whole_encoder = model.tail if isinstance(model.tail, WholeNetwork) else None
+        self.about = self._about_tuning()
+        self.groups = parameter_groups(model, problem.method)
+        self.parameters: list[nn.Parameter] = [each for group in self.groups for each in group["params"]]
+        # All that training changes in the model: the parameters, and then any batch norms' statistics.
+        self.state: list[Tensor] = [*self.parameters, *(model.tail.statistics() if model.tail else [])]
+        self.loss_scaler: torch.amp.GradScaler | None = None  # in fp16
         self.optimiser = self.make_optimiser()
         self.backoff = MemoryBackoff("fine-tuning", sys.maxsize)
 
         self.progress = FitProgress()
         self.epoch_loss = torch.zeros((), device=model.device)
-        self.best_parameters = [parameter.detach().clone() for parameter in self.parameters]
+        self.best_state = [tensor.detach().clone() for tensor in self.state]
         self.saved_at = time.monotonic()
 
-    def _parameter_groups(self) -> list[dict[str, Any]]:
-        groups = [{"params": list(self.model.head.parameters()), "lr": self.settings.learning_rate}]
-        if self.model.tail is not None:
-            tuned = list(self.model.tail.blocks.parameters())
-            groups.append({"params": tuned, "lr": self.problem.method.finetune.learning_rate})
-        return groups
+    def _about_tuning(self) -> Json:
+        """What Methods needs, and only the network could settle."""
+        if not self.whole_encoder:
+            return {}
+        rates = encoder_rates(self.problem.method.finetune, self.whole_encoder)
+        return {"tuning": {**rates._asdict(), "input_size": self.whole_encoder.network.size}}
 
     def make_optimiser(self) -> Any:
-        self.accelerator = _accelerator_for(self.model.device)
-        return self.accelerator.prepare(torch.optim.Adam(self._parameter_groups(), fused=True))
+        self.accelerator = _accelerator_for(self.model)
+        self.loss_scaler = self.accelerator.scaler
+        return self.accelerator.prepare(torch.optim.AdamW(self.groups, fused=True))
 
     def fit(self) -> Fitted:
         """Trains until the validation score stops improving, and leaves the best epoch's weights in the model."""
@@ -78,20 +94,21 @@ class Trainer:
         while not self._is_finished():
             train_loss = self.train_epoch()
             self._keep_if_best(train_loss)
-        _copy(self.best_parameters, into=self.parameters)
+        _copy(self.best_state, into=self.state)
 
         train, val = self.problem.train, self.problem.val
         outputs = self.validation_outputs()
         decision = self.problem.target.decide(outputs, val.labels, self.loss, self.settings.calibrate)
         held_out = HeldOut(len(train.rows) + np.arange(len(val.rows)), outputs, val.labels)
-        return Fitted(decision, held_out, {"best_epoch": self.progress.best_epoch, "history": self.progress.history})
+        about = {"best_epoch": self.progress.best_epoch, "history": self.progress.history, **self.about}
+        return Fitted(decision, held_out, about)
 
     def train_epoch(self) -> float:
         """Takes what is left of the epoch. Returns its mean loss."""
         rows, labels = self.problem.train
         progress = self.progress
         order = np.random.default_rng([self.problem.seed, progress.epoch]).permutation(len(rows))
-        size = self.settings.batch_size * math.ceil(WINDOW / self.settings.batch_size)  # whole batches
+        size = self.settings.batch_size * self.steps_in_window
         for start in range(progress.window * size, len(order), size):
             window = order[start : start + size]
             rng = np.random.default_rng([self.problem.seed, progress.epoch, 1 + progress.window])
@@ -110,13 +127,20 @@ class Trainer:
     def train_window(self, rows: Array, labels: Array, rng: np.random.Generator) -> Tensor:
         """Takes a step for each batch of these examples. Returns the sum of their losses."""
         size = self.settings.batch_size
+        if self.whole_encoder:
+            torch.manual_seed(rng.integers(2**63))  # for any dropout of its own
         bags = (drop_tiles(bag, self.settings.dropout, rng) for bag in self.bags.read(rows))
         wanted, weights = self.loss_inputs(labels)
         batches = zip(in_batches(bags, size), wanted.split(size), weights.split(size), strict=True)
-        return torch.cat([self.train_step(*batch) for batch in batches]).sum()
+        losses = []
+        with self.model.in_training():
+            for number, (batch, *loss_inputs) in enumerate(batches):
+                self._set_learning_rates(number)
+                losses.append(self.train_step(self.bags.augmented(batch, rng), *loss_inputs))
+        return torch.cat(losses).sum()
 
     def train_step(self, bags: Sequence[Bag], wanted: Tensor, weights: Tensor) -> Tensor:
-        """One step of Adam on one batch. Returns each bag's loss.
+        """One step of AdamW on one batch. Returns each bag's loss.
 
         For one bag of frozen features, `fast_head/steps.py` takes this same step in its stead.
         """
@@ -129,9 +153,21 @@ class Trainer:
             return losses.detach()
 
         # If the GPU runs out of memory, the pass is tried again with fewer tiles at a time.
-        losses = self.backoff.run(forward_and_backward, max(len(bag.tiles) for bag in bags))
+        losses = self.backoff.run(forward_and_backward, count_tiles(bags))
+        if self.whole_encoder:
+            self.accelerator.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
         self.optimiser.step()
         return losses
+
+    def _set_learning_rates(self, step_in_window: int) -> None:
+        """They follow from the progress alone, so the schedule has no state to save."""
+        if not self.whole_encoder:
+            return
+        in_epoch = math.ceil(len(self.problem.train.rows) / self.settings.batch_size)
+        step = self.progress.epoch * in_epoch + self.progress.window * self.steps_in_window + step_in_window
+        share = share_of_peak(step, self.settings.epochs * in_epoch, self.problem.method.finetune.warmup)
+        for group in self.optimiser.param_groups:
+            group["lr"] = share * group["peak_lr"]
 
     def loss_inputs(self, labels: Array) -> tuple[Tensor, Tensor]:
         """The outputs that are wanted for these labels, and the weights of their losses."""
@@ -142,6 +178,14 @@ class Trainer:
     def validation_outputs(self) -> Array:
         return self.model.outputs(self.model.head_inputs(self.bags.read(self.problem.val.rows)))
 
+    def _outputs_to_compare_epochs(self) -> Array:
+        """A whole encoder takes the bags in batches and without flips, or validating would cost a third of training."""
+        if not self.whole_encoder:
+            return self.validation_outputs()
+        with self.whole_encoder.without_flips():
+            bags = self.bags.read(self.problem.val.rows)
+            return self.model.outputs(self.model.head_inputs(bags, together=self.settings.batch_size))
+
     def _is_finished(self) -> bool:
         epochs_since_best = self.progress.epoch - self.progress.best_epoch
         return self.progress.epoch >= self.settings.epochs or epochs_since_best >= self.settings.patience
@@ -149,13 +193,16 @@ class Trainer:
     def _keep_if_best(self, train_loss: float) -> None:
         target = self.problem.target
         labels = self.problem.val.labels
-        outputs = self.validation_outputs()
+        outputs = self._outputs_to_compare_epochs()
         decision = target.decide(outputs, labels, self.loss, calibrate=False)
         score = target.score(decision.scored(outputs, labels))[target.primary]
         self.progress.history.append({"epoch": self.progress.epoch, "train_loss": train_loss, "val_score": score})
         if self._beats_the_best(score):
             self.progress.best_epoch = self.progress.epoch
-            _copy(self.parameters, into=self.best_parameters)
+            _copy(self.state, into=self.best_state)
+        if self.whole_encoder:  # its epochs take minutes
+            title = metric_title(target.primary)
+            say(f"Epoch {self.progress.epoch} of {self.settings.epochs}: loss {train_loss:.3f}, {title} {score:.3f}.")
 
     def _beats_the_best(self, score: float) -> bool:
         if not self.progress.best_epoch:
@@ -175,13 +222,18 @@ class Trainer:
     def _saved_tensors(self) -> dict[str, Tensor]:
         """All that a checkpoint holds, but for the optimiser's state."""
         tensors = {"epoch_loss": self.epoch_loss}
-        tensors |= {f"parameter.{number}": tensor for number, tensor in enumerate(self.parameters)}
-        tensors |= {f"best.{number}": tensor for number, tensor in enumerate(self.best_parameters)}
+        tensors |= {f"parameter.{number}": tensor for number, tensor in enumerate(self.state)}
+        tensors |= {f"best.{number}": tensor for number, tensor in enumerate(self.best_state)}
         return tensors
 
     def save(self) -> None:
         arrays = to_arrays(self._saved_tensors()) | optimiser_arrays(self.optimiser)
-        write_arrays(self.checkpointing.path, arrays, {"progress": asdict(self.progress)}, "checkpoint")
+        about: Json = {"progress": asdict(self.progress)}
+        if self.loss_scaler:
+            about["loss_scaler"] = self.loss_scaler.state_dict()
+        if self.whole_encoder and self.whole_encoder.batch_norms:
+            about["max_tiles"] = self.backoff.max_tiles  # their statistics are of so many tiles at a time
+        write_arrays(self.checkpointing.path, arrays, about, "checkpoint")
         self.saved_at = time.monotonic()
 
     def restore(self) -> None:
@@ -189,11 +241,14 @@ class Trainer:
         if not is_whole(self.checkpointing.path, "checkpoint"):
             return
         arrays, about = read_arrays(self.checkpointing.path, kind="checkpoint")
-        shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in self._parameter_groups()]
+        shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in self.groups]
         arrays = upgrade_head_checkpoint(arrays, about["version"], shapes)
         tensors = self._saved_tensors()
         _copy([torch.from_numpy(arrays[name]) for name in tensors], into=list(tensors.values()))
         restore_optimiser(self.optimiser, arrays)
+        if self.loss_scaler and "loss_scaler" in about:
+            self.loss_scaler.load_state_dict(about["loss_scaler"])
+        self.backoff.max_tiles = about.get("max_tiles", self.backoff.max_tiles)
         self.progress = FitProgress(**about["progress"])
         say(f"Resuming in epoch {self.progress.epoch + 1}.")
 
@@ -208,15 +263,18 @@ def _as_tensor(values: Array, device: torch.device) -> Tensor:
     return torch.from_numpy(values.astype(np.float32)).to(device, non_blocking=True)
 
 
-def _accelerator_for(device: torch.device) -> "Accelerator":
+def _accelerator_for(model: MilModel) -> "Accelerator":
     """One for this process alone. Runs are spread over GPUs by being separate tasks, and never share a model."""
     from accelerate import Accelerator  # slow to import, and the fast head has no use for it
     from accelerate.state import AcceleratorState
     from accelerate.utils import patch_environment
 
+    # The tuned part casts for itself, as it must to predict, and the head is always in fp32. So accelerate's share of
+    # mixed precision is to scale the loss, which only fp16 needs.
+    is_fp16 = isinstance(model.tail, WholeNetwork) and model.tail.dtype == torch.float16
+    precision = "fp16" if is_fp16 else "no"
     AcceleratorState._reset_state(reset_partial_state=True)  # it outlives the last task that this worker ran
     # A launcher's variables would make it wait for other ranks, or scale the loss.
     alone = {"world_size": 1, "pmi_size": 1, "ompi_comm_world_size": 1, "mv2_comm_world_size": 1, "local_rank": -1}
     with patch_environment(**alone, accelerate_gradient_accumulation_steps=1):
-        # The tuned blocks set their own precision, and the head is always in fp32.
-        return Accelerator(cpu=device.type == "cpu", mixed_precision="no", device_placement=False)
+        return Accelerator(cpu=model.device.type == "cpu", mixed_precision=precision, device_placement=False)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.messages import interval_text, score_text
-from uwfmil.method import dotted
+from uwfmil.method import dotted, unused_settings
 from uwfmil.report.results.clinical import finest_level
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.results.graders import Predictions, beside_graders
@@ -157,6 +157,6 @@ def _limits(data: TargetResults, points: Mapping[str, OperatingPoint]) -> list[s
 
 def _settings_table(data: TargetResults) -> TextTable:
     method = data.arms[0].method
-    unused = [f"head.{name}" for name in method.head.solver.ignored_settings]
+    unused = unused_settings(method)
     rows = [[name, str(value).lower()] for name, value in dotted(method).items() if name not in unused]
     return TextTable("", "", ["Setting", "Value"], rows, labels=2)

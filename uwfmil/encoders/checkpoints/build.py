@@ -21,8 +21,8 @@ from uwfmil.encoders.checkpoints.parts import (
 )
 from uwfmil.encoders.checkpoints.read import Tensors, read_tensors
 from uwfmil.encoders.checkpoints.shapes import Blueprint, infer_blueprint, needs_architecture, vit_overrides
-from uwfmil.encoders.network import create_at_tile_size
-from uwfmil.encoders.weights import Weights
+from uwfmil.encoders.network import create_at_size
+from uwfmil.encoders.weights import TILE, Weights
 
 # Tensors that the model does not have are left out, unless their names say that they shape its input or its tokens.
 SHAPES_FEATURES = re.compile(r"token|pos_?emb|rel_pos|rope|norm_pre|patch_|attn_pool|adapter|lora|prompt")
@@ -37,7 +37,7 @@ class Built(NamedTuple):
     note: str  # what was taken, and what was left out
 
 
-def build(weights: Weights) -> Built:
+def build(weights: Weights, size: int = TILE) -> Built:
     tensors = without_wrappers(read_tensors(Path(weights.path)))
     if weights.architecture:
         part, blueprint = _find_named_architecture(tensors, weights)
@@ -45,14 +45,14 @@ def build(weights: Weights) -> Built:
         part, blueprint = _find_any_architecture(tensors, weights)
     unused: list[str] = []
 
-    def create(**size: int) -> Any:
+    def create(**sizing: int) -> Any:
         nonlocal unused
-        model = timm.create_model(blueprint.architecture, num_classes=0, **blueprint.arguments, **size)
+        model = timm.create_model(blueprint.architecture, num_classes=0, **blueprint.arguments, **sizing)
         state, unused = _checked_state(model, part.tensors, weights.name)
         model.load_state_dict(state, strict=False)  # `_checked_state` has been strict, and knows what may be absent
         return model
 
-    model = create_at_tile_size(blueprint.architecture, create)
+    model = create_at_size(blueprint.architecture, create, size)
 
     taken = f"the part {part.prefix.rstrip('.')}" if part.prefix else "the whole file"
     note = f"took {taken} as {blueprint.description}."

@@ -61,8 +61,8 @@ class Source(ABC):
         return None
 
     @abstractmethod
-    def load(self, weights: Weights) -> "Network":
-        """Builds the network. A tensor that is missing is an error."""
+    def load(self, weights: Weights, size: int) -> "Network":
+        """Builds the network for inputs of `size`, if it can take them. A tensor that is missing is an error."""
 
 
 def from_hub(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:

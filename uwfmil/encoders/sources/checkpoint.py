@@ -52,15 +52,15 @@ class CheckpointSource(Source):
             return None
         return _encoder_alone(weights)
 
-    def load(self, weights: Weights) -> "Network":
+    def load(self, weights: Weights, size: int) -> "Network":
         from uwfmil.encoders.checkpoints.build import build
         from uwfmil.encoders.network import from_timm
 
-        built = build(weights)
+        built = build(weights, size)
         # The first convolution is [outputs, input channels, height, width].
         stem = next((parameter for parameter in built.model.parameters() if parameter.ndim == 4), None)
         is_grey = stem is not None and stem.shape[1] == 1
-        network = from_timm(built.model, None, channels=1 if is_grey else 3)
+        network = from_timm(built.model, None, channels=1 if is_grey else 3, size=size)
         network.note = built.note
         return network
 

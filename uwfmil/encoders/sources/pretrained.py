@@ -9,7 +9,7 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json, read_json_if_there
 from uwfmil.encoders.checkpoints.sniff import own_description
 from uwfmil.encoders.sources.base import Source, absolute_path
-from uwfmil.encoders.weights import Weights
+from uwfmil.encoders.weights import TILE, Weights
 from uwfmil.migrations.encoders import implied_pooling, implied_pooling_of_run, training_start, upgrade_description
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class PretrainedSource(Source):
             return folder.parent
         return folder
 
-    def load(self, weights: Weights) -> "Network":
+    def load(self, weights: Weights, size: int) -> "Network":
         from uwfmil.core.tensors import to_tensors
         from uwfmil.encoders.network import from_timm
 
@@ -61,12 +61,14 @@ class PretrainedSource(Source):
         description = upgrade_description(stored)
         model = create_vit(description)
         model.load_state_dict(to_tensors(arrays))
+        if size != TILE:
+            model.set_input_size(img_size=(size, size))  # which resamples its positions
 
         model_input = description["input"]
         normalisation = None
         if model_input["mean"] is not None:
             normalisation = (model_input["mean"], model_input["std"])
-        network = from_timm(model, normalisation, channels=model_input["channels"])
+        network = from_timm(model, normalisation, channels=model_input["channels"], size=size)
         network.pooling = description.get("pooling", network.pooling)
         return network
 

@@ -11,7 +11,7 @@ from uwfmil.encoders.sources.pretrained import PretrainedSource
 from uwfmil.encoders.sources.timm_hub import TimmSource
 from uwfmil.encoders.sources.torchvision_hub import TorchvisionSource
 from uwfmil.encoders.sources.transformers_hub import TransformersSource
-from uwfmil.encoders.weights import Weights
+from uwfmil.encoders.weights import TILE, Weights
 
 if TYPE_CHECKING:
     from uwfmil.encoders.network import Network
@@ -62,10 +62,10 @@ def parse_encoder(name: str, base: Path) -> Weights:
     raise InputError(f"{name} is not an encoder; {choices(name, PRESETS)}, {formats}.")
 
 
-def load_network(weights: Weights) -> "Network":
+def load_network(weights: Weights, size: int = TILE) -> "Network":
     """Frozen, and in evaluation mode."""
     try:
-        network = source_of(weights).load(weights)
+        network = source_of(weights).load(weights, size)
     except InputError:
         raise
     except (RuntimeError, ValueError, KeyError, OSError) as error:

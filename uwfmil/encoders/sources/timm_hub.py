@@ -45,10 +45,10 @@ class TimmSource(Source):
         # A network with no attention always gives its own embedding, at any size.
         return any(ATTENTION_TENSOR.search(name) for name in tensor_names(path))
 
-    def load(self, weights: Weights) -> "Network":
+    def load(self, weights: Weights, size: int) -> "Network":
         import timm
 
-        from uwfmil.encoders.network import create_at_tile_size, from_timm
+        from uwfmil.encoders.network import create_at_size, from_timm
 
         config = timm.models.get_pretrained_cfg(weights.architecture)
         if config is None:
@@ -56,8 +56,8 @@ class TimmSource(Source):
         # The classifier and pooling stay as published: changing either makes timm load loosely, or swap the norm.
         overlay = {"file": weights.path, "custom_load": False}
         create = partial(timm.create_model, weights.architecture, pretrained=True, pretrained_cfg_overlay=overlay)
-        model = create_at_tile_size(weights.architecture, create)
-        return from_timm(model, (config.mean, config.std))
+        model = create_at_size(weights.architecture, create, size)
+        return from_timm(model, (config.mean, config.std), size=size)
 
 
 def _repository(name: str) -> str:

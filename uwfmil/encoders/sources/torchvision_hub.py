@@ -38,12 +38,17 @@ class TorchvisionSource(Source):
         if not network.blocks:
             raise not_a_vit(weights.name)
 
-    def load(self, weights: Weights) -> "Network":
+    def load(self, weights: Weights, size: int) -> "Network":
         import torchvision
+        from torchvision.models.vision_transformer import VisionTransformer, interpolate_embeddings
 
         from uwfmil.encoders.checkpoints.read import read_tensors
         from uwfmil.encoders.network import from_torchvision
 
         model = torchvision.models.get_model(weights.architecture)
-        model.load_state_dict(read_tensors(Path(weights.path)))
-        return from_torchvision(model)
+        tensors = read_tensors(Path(weights.path))
+        if isinstance(model, VisionTransformer) and size != model.image_size:
+            model = torchvision.models.get_model(weights.architecture, image_size=size)
+            tensors = interpolate_embeddings(size, model.patch_size, tensors)
+        model.load_state_dict(tensors)
+        return from_torchvision(model, size)

@@ -64,14 +64,14 @@ class TransformersSource(Source):
     def needs_loading_to_check(self, weights: Weights) -> bool:
         return _read_config(Path(weights.path, CONFIG)).get("model_type") not in KNOWN_MODEL_TYPES
 
-    def load(self, weights: Weights) -> "Network":
+    def load(self, weights: Weights, size: int) -> "Network":
         from uwfmil.encoders.towers import from_transformers, load_tower
 
         preprocessing = _read_config(Path(weights.path, PREPROCESSING))
         normalisation = None
         if "image_mean" in preprocessing:
             normalisation = (preprocessing["image_mean"], preprocessing["image_std"])
-        return from_transformers(load_tower(weights), normalisation)
+        return from_transformers(load_tower(weights), normalisation, size)
 
 
 def _read_config(path: Path) -> Json:

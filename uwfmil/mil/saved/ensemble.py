@@ -15,6 +15,7 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
 from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.loading import load_encoder
 from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.registry import identity_of, source_of
 from uwfmil.encoders.weights import Weights
@@ -73,21 +74,23 @@ class _HeadResult(NamedTuple):
 
 
 class _LoadedHead:
-    """One trained head, with the encoder's blocks that were tuned with it."""
+    """One trained head, with any of the encoder that was tuned with it."""
 
     def __init__(self, arrays: Mapping[str, Array], card: ModelCard, encoder: Encoder) -> None:
         self.model = MilModel.from_arrays(arrays, card.method, card.target, encoder)
         self.detector = OodDetector.from_arrays(arrays)
         self.has_heatmaps = self.model.has_tile_scores
-        self.feature_kind = "tokens" if card.method.tunes_encoder else card.method.encode.kind(encoder.pooling)
+        self.frozen_kind = card.method.frozen_kind(encoder.pooling)  # which the detector reads
+        self.feature_kind = "pixels" if card.method.tunes_whole_encoder else self.frozen_kind
 
     def predict(self, images: Sequence[EncodedImage]) -> _HeadResult:
         bag = bag_of((features[self.feature_kind], layout.positions) for features, layout in images)
+        frozen = torch.cat([features[self.frozen_kind] for features, _ in images])
         result = self.model.predict([bag])
         return _HeadResult(
             outputs=result.outputs,
             tiles=result.tile_scores[0] if self.has_heatmaps else None,
-            ood_distance=self.detector.distance(mean_features(bag.tiles)).item() if self.detector else None,
+            ood_distance=self.detector.distance(mean_features(frozen)).item() if self.detector else None,
         )
 
 
@@ -181,8 +184,7 @@ def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str
     """From the model or its sweep if either holds it; else from the path that was `given`; else fetched."""
 
     def load(weights: Weights) -> Encoder:
-        encode = card.method.encode
-        return Encoder(weights, device, card.precision, encode.normalise, card.method.finetune.blocks, encode.depths)
+        return load_encoder(weights, device, card.precision, card.method.encoder_use)
 
     stored = stored_encoder(model)
     if stored:

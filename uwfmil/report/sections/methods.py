@@ -17,6 +17,7 @@ from uwfmil.report.results.operating import aim_of, levels
 from uwfmil.report.results.subgroups import tested_subgroups
 from uwfmil.report.sections.covariates import alone_method_text, joint_method_text
 from uwfmil.report.sections.survival import survival_sentences
+from uwfmil.report.sections.tuning import training_text
 
 COLOURS = {
     "grey": "converted to grey",
@@ -65,7 +66,12 @@ def method_text(data: TargetResults, arms: list[ArmResults]) -> str:
     """Of arms that differ in their encoders alone."""
     method = arms[0].method
     encoders = listed(dict.fromkeys(map(_weights_phrase, arms)), 50)
-    fitting = method.head.solver.methods_sentences(method.head, data.cohort.target, data.leaving_out)
+    solver = method.head.solver
+    target = data.cohort.target
+    if method.tunes_whole_encoder:
+        fitting = f"{training_text(arms, target)} {solver.decision_sentences(method.head, target)}".strip()
+    else:
+        fitting = solver.methods_sentences(method.head, target, data.leaving_out)
     return " ".join(
         [_images_sentence(method), _encoding_text(method, encoders), _pooling_sentence(method.head), fitting]
     )
@@ -108,13 +114,15 @@ def _images_sentence(method: Method) -> str:
     steps.append(COLOURS[images.colour])
     if method.encode.normalise == "paper":
         steps.append("normalised with mean 0.5 and standard deviation 0.5")
+    elif method.encode.normalise == "auto":
+        steps.append("normalised with each encoder's own statistics (0.5 and 0.5 if it gives none)")
     else:
         steps.append("normalised with each encoder's own statistics")
     return f"Images were {', '.join(steps)}, and {_tiling_phrase(method)}."
 
 
 def _tiling_phrase(method: Method) -> str:
-    if method.head.pool.whole_image:
+    if method.uses_whole_images:
         return "each used whole"
     tiles = method.tiles
     phrase = f"cut into {tiles.size} px tiles"
@@ -152,9 +160,11 @@ def _weights_phrase(arm: ArmResults) -> str:
 
 
 def _encoding_text(method: Method, encoders: str) -> str:
-    piece = "image" if method.head.pool.whole_image else "tile"
-    text = f"Each {piece} was encoded alone by {encoders}, with the encoder frozen"
-    if method.tunes_encoder:
+    piece = "image" if method.uses_whole_images else "tile"
+    text = f"Each {piece} was encoded alone by {encoders}"
+    if not method.tunes_whole_encoder:
+        text += ", with the encoder frozen"
+    if method.tunes_last_blocks:
         finetune = method.finetune
         blocks = "block" if finetune.blocks == 1 else f"{finetune.blocks} blocks"
         text += f" but for the last {blocks} (learning rate {finetune.learning_rate:g})"

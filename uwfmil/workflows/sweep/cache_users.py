@@ -38,6 +38,8 @@ class CacheUser(NamedTuple):
             images = method.images
             stores[prepared_store(cache, images).folder] = f"images, {images.colour} at size {images.size}"
 
+            if method.tunes_whole_encoder:  # it stores nothing else
+                continue
             weights = feature_set.weights
             if not weights.sha256:  # it was planned while they were training
                 with suppress(InputError, WorkError, OSError):

@@ -12,6 +12,7 @@ from uwfmil.core.machine import resolve_device, resolve_precision
 from uwfmil.core.messages import say
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.pinning import verified
+from uwfmil.encoders.settings import Use
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.cache import feature_recipe, feature_store, prepared_store
@@ -123,14 +124,11 @@ def missing_from(store: ArrayStore, sources: Mapping[str, str]) -> dict[str, str
 
 
 def _encoder_for(method: Method, weights: Weights, device: "torch.device", precision: str) -> "Encoder":
-    encode = method.encode
-    return _load_encoder(weights, device, precision, encode.normalise, method.finetune.blocks, encode.depths)
+    return _load_encoder(weights, device, precision, method.encoder_use)
 
 
 @lru_cache(maxsize=1)  # a worker's next task usually wants the same one
-def _load_encoder(
-    weights: Weights, device: "torch.device", precision: str, normalise: str, tuned_blocks: int, depths: int
-) -> "Encoder":
-    from uwfmil.encoders.encoder import Encoder
+def _load_encoder(weights: Weights, device: "torch.device", precision: str, use: Use) -> "Encoder":
+    from uwfmil.encoders.loading import load_encoder
 
-    return Encoder(weights, device, precision, normalise, tuned_blocks, depths)
+    return load_encoder(weights, device, precision, use)

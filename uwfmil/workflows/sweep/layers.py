@@ -3,10 +3,9 @@
 from uwfmil.core.config import merged, validated
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
-from uwfmil.encoders.settings import Finetune
 from uwfmil.encoders.weights import TILE
 from uwfmil.heads.pooling.registry import POOLINGS
-from uwfmil.method import RECIPES, Method
+from uwfmil.method import RECIPES, TUNED_CANVAS, Method
 from uwfmil.workflows.sweep.settings import Study, Variant
 
 
@@ -27,13 +26,24 @@ def method_of(study: Study, variant: Variant, where: str) -> Method:
     content = merged(content, variant.model_dump(include=set(Method.model_fields)))
 
     pooling = POOLINGS.get(str(content["head"].get("pooling")))
-    if pooling and pooling.whole_image:
+    is_global = bool(pooling and pooling.whole_image)
+    if content["finetune"].get("blocks") == "all":
+        content = _for_a_whole_encoder(content, is_global)
+    elif is_global:
         content = merged(content, {"images": {"size": TILE}, "tiles": {"size": TILE}, "head": {"position": 0}})
     method = validated(Method, content, where)
-    if method.finetune.blocks:
-        return method
-    # The other fine-tuning settings do nothing here, so they must not make this method look like another.
-    return method.model_copy(update={"finetune": Finetune()})
+    return method.model_copy(update={"finetune": method.finetune.without_unused()})
+
+
+def _for_a_whole_encoder(content: Json, is_global: bool) -> Json:
+    """Unless told otherwise, it sees the canvas as one tile, and trains to the end of its learning rate's decay."""
+    defaults = Method()
+    canvas = content["images"].get("size", defaults.images.size)
+    if is_global:
+        content = merged(content, {"tiles": {"size": canvas}, "head": {"position": 0}})
+    tile = TUNED_CANVAS if canvas == "native" else canvas  # a batch needs tiles of one size
+    epochs = content["head"].get("epochs", defaults.head.epochs)
+    return merged({"tiles": {"size": tile}, "head": {"patience": epochs}}, content)
 
 
 def given_settings(study: Study) -> dict[str, Json]:

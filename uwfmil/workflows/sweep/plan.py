@@ -231,7 +231,7 @@ class SweepPlanner:
         if not arm.method.tunes_encoder:
             return True
         setting = arm.method.finetune.cache
-        if setting is False:
+        if setting is False or arm.method.tunes_whole_encoder:  # which has no frozen blocks
             return False
         if size == 0:
             return True

@@ -14,7 +14,7 @@ from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.presets import preset
 from uwfmil.encoders.sources.pretrained import RUN_FILE
 from uwfmil.encoders.sources.registry import identity_of, source_of
-from uwfmil.encoders.trial import Use, checked_weights
+from uwfmil.encoders.trial import checked_weights
 from uwfmil.encoders.weights import Weights
 from uwfmil.method import Method
 from uwfmil.pretrain.probe.images import probe_behind
@@ -36,7 +36,7 @@ class PlannedEncoder(NamedTuple):
 
 def plan_encoder(wanted: Weights, methods: Iterable[Method], cache: Path) -> PlannedEncoder:
     """Fetches and hashes the weights, and refuses them if they cannot do what one of the methods needs."""
-    uses = [Use(method.encode, method.finetune.blocks, method.images.channels) for method in methods]
+    uses = [method.encoder_use for method in methods]
     source = source_of(wanted)
     if any(use.needs_tokens for use in uses):
         source.require_tokens(wanted)

@@ -1,8 +1,8 @@
 """The settings of a study file."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import Count, Seconds, Seeds, Settings
@@ -50,3 +50,8 @@ class Study(Method):
     grid: dict[str, Any] = {}
     clinical: Clinical = Clinical()
     report: Report = Report()
+
+    @model_validator(mode="after")
+    def _tiles_fit(self) -> Self:
+        """A recipe can change the tiles' size, so that is checked in each variant's method instead."""
+        return self

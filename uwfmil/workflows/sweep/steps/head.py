@@ -40,7 +40,7 @@ class HeadStep(SweepStep):
     data: str  # the split's data key
     split: str  # and its task's key
     features: FeatureSet
-    cached: bool  # false where fine-tuning recomputes the frozen blocks
+    cached: bool  # false where fine-tuning starts from the pixels
     target: str = ""  # where the data set has several
     labels_key: str = ""  # of the columns, map and drop that gave the labels, which the model's card records
     variant: str
@@ -86,7 +86,11 @@ class HeadStep(SweepStep):
         return ""
 
     def needs(self) -> Needs:
-        return self.default_needs._replace(gpu=self.device != "cpu")
+        needs = self.default_needs._replace(gpu=self.device != "cpu")
+        if self.features.method.tunes_whole_encoder:
+            # The cores read pixels ahead. The memory holds a checkpoint as it is written: four copies of the network.
+            return needs._replace(minutes=240, cpus=4, memory_gb=24)
+        return needs
 
     def key(self) -> str:
         inputs = key_of(REVISIONS["head"], self.data, self.features.key(), self._head_settings())

@@ -1,0 +1,15 @@
+"""Builds the encoder that one use of some weights needs."""
+
+import torch
+
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.settings import Use
+from uwfmil.encoders.weights import Weights
+from uwfmil.encoders.whole import PixelEncoder
+
+
+def load_encoder(weights: Weights, device: torch.device, precision: str, use: Use) -> Encoder:
+    encoding = use.encoding
+    if use.blocks == "all":
+        return PixelEncoder(weights, device, precision, encoding.normalise, use.size)
+    return Encoder(weights, device, precision, encoding.normalise, use.blocks, encoding.depths)
