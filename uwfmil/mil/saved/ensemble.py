@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from uwfmil.cohort.covariates.reading import values_of
 from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
@@ -104,9 +105,16 @@ class _LoadedModel:
         self.decision = card.target.stored_rule(card.decision)
         self.heads = [_LoadedHead(member_arrays(arrays, member), card, encoder) for member in card.members]
 
-    def combine(self, results: Sequence[_HeadResult]) -> Array:
-        is_softmax = has_softmax(self.card.method.head.solver.loss(self.card.target))
-        return combine_outputs(self.card.members, [result.outputs for result in results], is_softmax)
+    def combine(self, results: Sequence[_HeadResult], example: Example) -> Array:
+        loss = self.card.loss
+        outputs = []
+        for member, result in zip(self.card.members, results, strict=True):
+            if member.covariates:
+                values = values_of(example, [coding.covariate for coding in member.covariates.codings])
+                outputs.append(member.covariates.joint_outputs([values], result.outputs, loss))
+            else:
+                outputs.append(result.outputs)
+        return combine_outputs(self.card.members, outputs, has_softmax(loss))
 
 
 class Ensemble:
@@ -126,7 +134,7 @@ class Ensemble:
     def predict(self, examples: Iterable[LoadedExample]) -> Iterator[tuple[LoadedExample, Prediction]]:
         """Each example comes back, in order, with its prediction."""
         for loaded, images in self._encoded(examples):
-            yield loaded, self._predict_example(images)
+            yield loaded, self._predict_example(loaded.example, images)
 
     def _encoded(self, examples: Iterable[LoadedExample]) -> Iterator[tuple[LoadedExample, list[EncodedImage]]]:
         """The encoder's batches run across examples, so it reads a little ahead."""
@@ -136,13 +144,13 @@ class Ensemble:
         for loaded in ours:
             yield loaded, list(itertools.islice(images, len(loaded.canvases)))
 
-    def _predict_example(self, images: Sequence[EncodedImage]) -> Prediction:
+    def _predict_example(self, example: Example, images: Sequence[EncodedImage]) -> Prediction:
         every_result = []
         outputs = []
         probabilities = []
         for model in self.models:
             results = [head.predict(images) for head in model.heads]
-            combined = model.combine(results)
+            combined = model.combine(results, example)
             every_result += results
             outputs.append(combined)
             probabilities.append(model.decision.probabilities(combined)[0])
@@ -177,7 +185,8 @@ def _settings_key(card: ModelCard, from_grid: bool) -> str:
         features = (method.images, method.tiles, method.encode, method.finetune.blocks)
         settings = (features, method.head.objective, method.head.pool.shows)
     encoder = (identity_of(card.encoder), card.encoder.pooling, card.precision)
-    return key_of(settings, encoder, card.classes, card.task, card.referable, card.referral_threshold)
+    covariates = {coding.covariate.name: coding.covariate for coding in card.codings}
+    return key_of(settings, encoder, covariates, card.classes, card.task, card.referable, card.referral_threshold)
 
 
 def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:

@@ -15,6 +15,7 @@ from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import MIN_GROUPS
 
 MAX_IN_HEADLINE = 3
+CHANCE = {"auroc": 0.5, "c_index": 0.5, "qwk": 0.0}
 
 
 def covariate_names(data: TargetResults) -> str:
@@ -22,7 +23,11 @@ def covariate_names(data: TargetResults) -> str:
 
 
 def added_value_sentences(data: TargetResults) -> list[str]:
-    return [_in_words(data, added) for added in added_values(data)[:MAX_IN_HEADLINE]]
+    found = added_values(data)
+    sentences = [_in_words(data, added) for added in found[:MAX_IN_HEADLINE]]
+    if found and summarise(data, found[0].alone, data.primary)["mean"] <= CHANCE.get(data.primary, -np.inf):
+        sentences.append("The covariates alone do no better than chance, so a gain over them says little.")
+    return sentences
 
 
 def _in_words(data: TargetResults, added: AddedValue) -> str:
@@ -33,6 +38,8 @@ def _in_words(data: TargetResults, added: AddedValue) -> str:
     )
     if np.isnan(added.gain.low):
         return f"{text}, but there are too few test patients to say whether that is chance."
+    if not _runs_using_images(added.both):
+        return f"{text}: the images did not help on any run's held-out examples, and so were given no weight."
     if added.gain.low > 0:
         verdict = "The images add to the covariates."
     elif added.gain.high < 0:
@@ -40,6 +47,10 @@ def _in_words(data: TargetResults, added: AddedValue) -> str:
     else:
         verdict = "That does not show that the images add anything."
     return f"{text} (95% interval {interval_text(added.gain.low, added.gain.high)}). {verdict}"
+
+
+def _runs_using_images(joint: ArmResults) -> int:
+    return sum(any(run.about["image_weight"]) for run in joint.runs)
 
 
 def _mean_text(data: TargetResults, arm: ArmResults | None) -> str:
@@ -56,7 +67,7 @@ def _gain_table(data: TargetResults) -> TextTable:
     rows = []
     for alone, images, both, gain in added_values(data):
         means = [_mean_text(data, arm) for arm in (alone, images, both)]
-        used = sum(any(run.about["image_weight"]) for run in both.runs)
+        used = _runs_using_images(both)
         interval = interval_text(gain.low, gain.high)
         rows.append([both.label, *means, score_text(gain.value), interval, f"{used} of {len(both.runs)}"])
     header = ["Encoder", "Covariates", "Images", "Both", "Gain", "95% interval", "Runs that used the images"]
