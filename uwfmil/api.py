@@ -153,6 +153,8 @@ class Model:
         numbers = {"referable_probability", *(f"p_{name}" for name in card.classes)}
         if card.target.label_is_number:
             numbers |= {"predicted", "label"}
+        if card.target.needs_time:
+            numbers |= {"predicted", "risk", "horizon", "event_probability", "time"}
         blanks = {column: "" for column in table.columns if column not in numbers}
         return pd.DataFrame([blanks | row for row in table.rows], columns=table.columns)
 

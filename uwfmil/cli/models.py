@@ -124,6 +124,8 @@ def predict(
     # All that can be refused is checked before the encoder is loaded.
     spec = validated(Dataset, flags.settings(""), "Settings")
     chosen = choose_models(model, vars(choice))
+    if spec.horizon and chosen.card.target.needs_time:
+        chosen = chosen.at_horizon(spec.horizon)
     target = chosen.card.target
     settings = site_settings(chosen.card, referable or chosen.sweeps_referable, parse_assignments(changes or ()))
     listing = list_inputs(images, spec, chosen.labels, chosen.codings)

@@ -147,6 +147,8 @@ class LabelFlags(ImageFlags):
     """Those, and how one column of labels is read."""
 
     label_column: Annotated[str | None, name_option("The table's label column.")] = None
+    time_column: Annotated[str | None, name_option("For survival: the time to the event, or to censoring.")] = None
+    horizon: Annotated[float | None, Option(metavar="TIME", help="For survival: predict the event by then.")] = None
     map: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename or merge a label. Repeatable.")] = None
     drop: Annotated[list[str] | None, Option(metavar="LABEL", help="Leave a label's images out. Repeatable.")] = None
 
@@ -167,9 +169,7 @@ class CohortFlags(SiteFlags):
     fold_column: Annotated[str | None, name_option("The table's column of given folds.")] = None
     split_column: Annotated[str | None, name_option("The table's column of train, val and test.")] = None
     classes: Annotated[str | None, Option(metavar="A,B", help="In order, lowest or negative first.")] = None
-    task: Annotated[str | None, Option(metavar="KIND", help="The kind of target, like regression or multilabel.")] = (
-        None
-    )
+    task: Annotated[str | None, Option(metavar="KIND", help="The kind of target, like regression or survival.")] = None
     preset: Annotated[Literal["mmrdr", "deepdrid", "tumour"] | None, Option(help="A public data set's layout.")] = None
     folds: Annotated[int | None, count_option("Where the data has no split of its own (default: 5).")] = None
     group_repeats: Annotated[

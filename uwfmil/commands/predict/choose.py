@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from uwfmil.cohort.covariates.variants import ALONE, image_variant
@@ -46,8 +46,30 @@ class ChosenModels:
                     return merge.clinical.referable
         return None
 
+    def at_horizon(self, horizon: float) -> "ChosenModels":
+        """The same models of a time to an event, giving its probability by another time."""
+        longest = max(read_card(file).decision["times"][-1] for file in self.files)
+        if horizon > longest:
+            raise InputError(
+                f"The patients that this model was calibrated on were followed for {longest:g} at most, so it knows "
+                f"nothing of {horizon:g}; give --horizon in the unit of its times."
+            )
+        assert self.card.labels is not None
+        if horizon == self.card.labels.horizon:
+            return self
+        changes: dict[str, object] = {"labels": self.card.labels.model_copy(update={"horizon": horizon})}
+        if self.card.promise:  # its other figures are of its own horizon
+            figures = [figure for figure in self.card.promise.figures if figure.metric in self.card.target.metrics]
+            changes["promise"] = self.card.promise.model_copy(update={"figures": figures})
+        return replace(self, card=self.card.model_copy(update=changes))
+
     def load(self, device: str, weights: str | None) -> Ensemble:
-        return Ensemble(self.files, resolve_device(device), weights or _weights_in_sweep(self.files[0], self.card))
+        ensemble = Ensemble(self.files, resolve_device(device), weights or _weights_in_sweep(self.files[0], self.card))
+        # Every model answers for one horizon, which need not be the one in its file.
+        ensemble.card = self.card
+        for model in ensemble.models:
+            model.decision = self.card.target.stored_rule(model.card.decision)
+        return ensemble
 
 
 def choose_models(path: Path, choice: Choice) -> ChosenModels:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from uwfmil.cohort.entries import Entry, Listing
+from uwfmil.cohort.follow_up import refuse_inverted_events, with_times
 from uwfmil.cohort.listing import read_listing
 from uwfmil.cohort.outcomes import parsed_labels, written_labels
 from uwfmil.cohort.rows import NOT_FINDINGS
@@ -19,7 +20,7 @@ from uwfmil.core.errors import InputError, listed
 from uwfmil.mil.covariates.coding import Coding
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.targets.base import Label, Target
-from uwfmil.targets.labels import identity
+from uwfmil.targets.labels import identity, plain_flag
 
 DEFAULT_COLUMN = "label"
 
@@ -54,12 +55,29 @@ def _listing(sources: Sequence[Path], spec: Dataset, trained_on: LabelSource | N
         raise InputError("Give one table, one folder, or image files, and not a mixture.")
 
     own_columns = trained_on.columns if trained_on and not spec.label_column else []
+    if trained_on and not spec.time_column:
+        spec = spec.model_copy(update={"time_column": trained_on.time_column})
     return read_listing(spec.model_copy(update={"source": str(sources[0])}), labelled=False, optional=own_columns)
 
 
 def find_truth(listing: Listing, spec: Dataset, target: Target, trained_on: LabelSource | None) -> Truth:
-    """`spec` has the user's --label-column, --map and --drop."""
+    """`spec` has the user's --label-column, --time-column, --map and --drop."""
+    if (spec.time_column or spec.horizon) and not target.needs_time:
+        raise InputError(f"This is a {target.task} model, and takes no times; leave --time-column and --horizon out.")
     trained_on = trained_on or LabelSource()
+    truth = _find_labels(listing, spec, target, trained_on)
+    if not target.needs_time or not truth.labels:
+        return truth
+
+    column = spec.time_column or trained_on.time_column or ""
+    if not spec.time_column and not listing.entries[0].follow_up:
+        return Truth(note=f"Warning: nothing is scored, because this table has no {column}; see --time-column.")
+    events = [truth.labels.get(index) for index in range(len(listing.entries))]
+    timed = with_times(listing, events, column)
+    return Truth({index: timed[index] for index in truth.labels}, f"{truth.note} Their times are from {column}.")
+
+
+def _find_labels(listing: Listing, spec: Dataset, target: Target, trained_on: LabelSource) -> Truth:
     first = listing.entries[0]
     if not first.row:
         return _from_folders(listing, spec, target, trained_on)
@@ -98,7 +116,10 @@ def _from_column(
 ) -> Truth:
     cells = [entry.cells.get(column, entry.label) for entry in listing.entries]
     relabelling = _relabelling(cells, spec, target, trained_on, is_own=is_own)
-    return _truth(listing, relabelling.relabelled(cells), target, f"the column {column}", relabelling)
+    texts = relabelling.relabelled(cells)
+    if target.needs_time:
+        refuse_inverted_events(column, list(filter(None, texts)), str(listing.source), plain_flag)
+    return _truth(listing, texts, target, f"the column {column}", relabelling)
 
 
 def _from_flag_columns(listing: Listing, spec: Dataset, target: Target, trained_on: LabelSource) -> Truth:

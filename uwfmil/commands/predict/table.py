@@ -59,6 +59,7 @@ def predict_table(
     for cells, example in zip(rows, examples, strict=True):
         if example.label is not None:
             cells["label"] = card.target.cell(example.label)
+            cells |= card.target.label_cells(example.label)
     table = PredictionTable(examples, _columns(card, has_labels=any("label" in cells for cells in rows)), rows)
 
     rejected: dict[int, list[tuple[ImageFile, Reason]]] = {}
@@ -90,13 +91,19 @@ def _columns(card: ModelCard, *, has_labels: bool) -> list[str]:
     columns += ["seen_in_training", "rejected", "unfamiliar"]
     if card.referable:
         columns += ["referable", "referable_probability"]
+    if card.target.needs_time:
+        columns += ["risk", "horizon", "event_probability"]
+        if has_labels:
+            columns.append("time")
     return columns
 
 
 def _cells(card: ModelCard, prediction: Prediction) -> Json:
     cells: Json = {"predicted": card.target.cell(prediction.predicted), "unfamiliar": YES_NO[prediction.is_unfamiliar]}
-    for name, probability in zip(card.classes, prediction.probabilities.tolist(), strict=True):
-        cells[f"p_{name}"] = probability
+    probabilities = prediction.probabilities.tolist()
+    for number, name in enumerate(card.classes):
+        cells[f"p_{name}"] = probabilities[number]
+    cells |= card.target.prediction_cells(prediction.predicted, probabilities)
     if card.referable:
         cells |= _referral(card, prediction)
     return cells

@@ -108,7 +108,8 @@ class Site:
         card = self.card
         rows = self.scored_rows
         everyone = list(range(len(rows)))
-        cohort = Cohort(self.spec, card.classes, card.task, [self.examples[row] for row in rows])
+        horizon = card.labels.horizon if card.labels else None
+        cohort = Cohort(self.spec, card.classes, card.task, [self.examples[row] for row in rows], horizon=horizon)
         fold = {"train": [], "val": [], "test": everyone}
         audit = Audit(usable=everyone, groups=self.patients(rows).tolist(), folds=[fold])
         run = RunResult(
@@ -118,7 +119,7 @@ class Site:
             outputs=Path(),
             tested=Tested(np.array(everyone), self.scored),
             held_out=None,
-            about={"history": []},
+            about={"history": [], "decision": card.decision},
             answers=self.answers,
         )
         arm = ArmResults(card.encoder.name, "default", card.method, card.encoder, is_base=True, planned=1, runs=[run])

@@ -16,6 +16,7 @@ from uwfmil.report.sections.clinical import clinical_section
 from uwfmil.report.sections.diagnostics import errors_section
 from uwfmil.report.sections.items import Illustration, Item
 from uwfmil.report.sections.participants import UNKNOWN
+from uwfmil.report.sections.survival import survival_section
 from uwfmil.report.tables.site_tables import questions_table, referrals_table, scores_table
 from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import MIN_GROUPS
@@ -31,6 +32,10 @@ CAPTIONS = {
     "clinical-subgroups": f"{SMALL_GROUPS} The table of scores beside the predictions has the other levels.",
     "subgroups": SMALL_GROUPS,
     "confusion": "Shares of each true class, for the predicted column. A class that the site lacks has an empty row.",
+    "kaplan-meier": "By the thirds of the model's own cohort, with 95% intervals. The dotted line is the horizon.",
+    "thirds": "The observed share is Kaplan and Meier's, and the expected one the mean prediction.",
+    "horizon": "Allowing for censoring. The times must be in the unit that the model was trained with.",
+    "horizon-calibration": "In quantiles of the predicted probability, with 95% intervals.",
     "scatter": "The dotted line is a perfect prediction.",
 }
 
@@ -73,6 +78,12 @@ def _scores_section(site: Site) -> Iterator[Item]:
     yield scores_table(site)
 
 
+def _survival_section(site: Site) -> Iterator[Item]:
+    for item in survival_section(site.results, site.report):
+        if isinstance(item, TextTable | Illustration):
+            yield _with_own_caption(item)
+
+
 def _calibration_section(site: Site) -> Iterator[Item]:
     yield from _borrowed(site, "calibration")
     if site.answers:
@@ -106,12 +117,14 @@ def _borrowed(site: Site, *names: str) -> Iterator[Item]:
     items = [*clinical_section(site.results, site.report), *errors_section(site.results, site.report)]
     by_name = {item.name: item for item in items if isinstance(item, TextTable | Illustration)}
     for name in filter(by_name.__contains__, names):
-        item = by_name[name]
-        caption = CAPTIONS.get(name, item.caption)
-        if isinstance(item, TextTable):
-            yield replace(item, caption=caption)
-        else:
-            yield item._replace(caption=caption)
+        yield _with_own_caption(by_name[name])
+
+
+def _with_own_caption(item: TextTable | Illustration) -> Item:
+    caption = CAPTIONS.get(item.name, item.caption)
+    if isinstance(item, TextTable):
+        return replace(item, caption=caption)
+    return item._replace(caption=caption)
 
 
 def _worst_mistakes(site: Site) -> dict[str, list[Mistake]]:
@@ -156,6 +169,7 @@ SiteSection = Callable[[Site], Iterable[Item]]
 ALWAYS: dict[str, SiteSection] = {"The flow of images": _flow_section, "Referrals": _comparison_section}
 WITH_LABELS: dict[str, SiteSection] = {
     "Scores beside the card's": _scores_section,
+    "Time to the event": _survival_section,
     "Calibration": _calibration_section,
     "Subgroups": _subgroups_section,
     "Confusion and the worst mistakes": _mistakes_section,
