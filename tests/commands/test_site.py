@@ -1,6 +1,8 @@
 """A model at another site: `predict` holds it to its card and reports on it, and `recalibrate` fits it there."""
 
+import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +17,14 @@ from uwfmil.cohort.synthetic import GRADES
 from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.migrations.model import upgrade_card
-from uwfmil.mil.saved.model_file import read_card
+from uwfmil.mil.saved.model_file import read_card, read_model_arrays
 from uwfmil.mil.saved.site_distance import SiteDistance
 
 pytestmark = pytest.mark.xdist_group("site")
 QUICK = ("--recipe=strong", "--set=images.size=224", "--set=report.resamples=100", "--folds=2", "--device=cpu")
 FEW_RESAMPLES = "--set=report.resamples=100"
 QUESTION = "moderate or above"
+NEW = Path("new.safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +114,8 @@ def test_with_no_labels_it_gives_the_distance_and_the_referral_rate(model, site)
     rate = np.mean([row["referable"] == "yes" for row in read_csv(Path("p.csv"))])
     on_card = read_card(model).promise.referral_rate(QUESTION).value
     assert re.search(rf"{QUESTION} +{rate:.3f} \(.*\) +{on_card:.3f} \(.*lower here", ran.out)
-    assert "lower here" in Path("page/report.html").read_text()
+    assert "different site or camera" in ran.out
+    assert "different site or camera" in Path("page/report.html").read_text()
     assert not Path("p-scores.csv").exists()
 
 
@@ -171,8 +175,97 @@ def test_a_sweeps_ensemble_is_judged_on_the_sweeps_question(cohort, encoder, mod
         assert {row["question"] for row in read_csv(Path("p-scores.csv"))} == {"", f"{GRADES[grade]} or above"}
         called = [row["predicted"] in GRADES[grade:] for row in read_csv(Path("p.csv"))]
         assert sum(int(figures("p-scores.csv")[cell]["value"]) for cell in ("tp", "fp")) == sum(called)
+    assert "give one file" in uwfmil("recalibrate", "runs/sweep", part, "--out=new.safetensors", expect=2).err
 
 
 def test_an_earlier_cards_target_is_read_from_its_words():
     card = {"description": "It has heads. For a specificity of 0.95 by image, the threshold is 0.7 for yes."}
     assert upgrade_card(card, 2)["promise"] == {"aim": ["specificity", 0.95]}
+
+
+def test_a_recalibrated_model_meets_its_target_on_the_sites_other_patients(model, site):
+    rows = read_csv(site)
+    before = model.read_bytes()
+    ran = uwfmil("recalibrate", model, table_of(site, rows[:24] + rows[:1]), "--out", NEW, FEW_RESAMPLES)
+    assert "needs at least 4 positive patients" in ran.err and "1 image that another row has too" in ran.err
+    assert model.read_bytes() == before
+    old, new = read_model_arrays(model), read_model_arrays(NEW)
+    assert len(new.pop("seen")) == len(old.pop("seen")) + 2 * 24
+    np.testing.assert_equal(new, old)
+
+    card = uwfmil("card", NEW).out
+    assert ran.out in card and "24 images" in card and "32 images" in card
+    assert b"synthetic" not in NEW.read_bytes()
+    assert read_card(NEW).promise.aim == ("sensitivity", 0.8)
+
+    assert "not met" not in uwfmil("predict", NEW, site, "--out=p.csv", FEW_RESAMPLES).out
+    assert [row["seen_in_training"] for row in read_csv(Path("p.csv"))] == ["yes"] * 24 + [""] * 24
+    found = figures("p-scores.csv")
+    assert found["sensitivity"]["cases"] == "24"
+    assert float(found["sensitivity"]["value"]) >= 0.8 and float(found["specificity"]["value"]) >= 0.5
+    assert "start from the model" in uwfmil("recalibrate", NEW, "part.csv", "--out=x.safetensors", expect=2).err
+
+    # It replaces its own earlier file, here for another question and target.
+    uwfmil("recalibrate", model, "part.csv", "--out", NEW, "--referable=mild", "--specificity=0.6", FEW_RESAMPLES)
+    assert (read_card(NEW).referable, read_card(NEW).promise.aim) == ("mild", ("specificity", 0.6))
+
+
+def test_a_sample_of_positives_alone_sets_the_threshold_and_nothing_else(model, site):
+    positives = [row for row in read_csv(site) if row["label"] in GRADES[2:]]
+    ran = uwfmil("recalibrate", model, table_of(site, positives), "--out", NEW, FEW_RESAMPLES)
+    assert "specificity is unknown" in ran.err
+    assert read_card(NEW).decision == read_card(model).decision
+    assert read_card(NEW).referral_threshold < read_card(model).referral_threshold
+
+
+@pytest.mark.parametrize("kind", ["binary", "multilabel", "regression"])
+def test_other_kinds_of_target_are_judged_and_recalibrated(train, cohort, site, kind):
+    columns = {
+        "a": lambda row: int(row["label"] in GRADES[2:]),
+        "b": lambda row: int(row["label"] != "none"),
+        "size": lambda row: 100 + 10 * GRADES.index(row["label"]),
+    }
+    flags = {
+        "binary": ["--target=a", "--sensitivity=0.8"],
+        "multilabel": ["--target=a", "--target=b", "--task=multilabel", "--sensitivity=0.8"],
+        "regression": ["--target=size", "--task=regression"],
+    }
+    model = train(kind, *flags[kind], data=table_of(cohort, read_csv(cohort), "home.csv", **columns))
+    rows = read_csv(site)
+    others = table_of(site, rows[24:], "others.csv", **columns)
+    assert "promise is not met" in uwfmil("predict", model, others, "--out=before.csv", FEW_RESAMPLES).out
+    uwfmil("recalibrate", model, table_of(site, rows[:24], **columns), "--out", NEW, FEW_RESAMPLES)
+    uwfmil("predict", NEW, others, "--out=after.csv", FEW_RESAMPLES)
+
+    def values(name, metric):
+        rows = [row for row in read_csv(Path(f"{name}-scores.csv")) if row["level"] in ("", "image")]
+        return np.array(
+            [float(row["value"]) for row in rows if row["metric"] == metric and row["group"] in ("", "all")]
+        )
+
+    error = "mae" if kind == "regression" else "brier"
+    assert np.all(values("after", error) < 0.7 * values("before", error))
+    if kind != "regression":
+        assert values("after", "sensitivity").min() >= 0.75
+
+
+def test_recalibrate_refuses_with_the_cause_and_writes_nothing(model, site, cohort):
+    rows = read_csv(site)
+    few = table_of(site, rows[:12], "few.csv")
+    os.truncate(shutil.copy(model, "cut.safetensors"), 5000)
+    for arguments, message in [
+        ([model, few, "--sensitivity=0.9"], "needs at least 9 positive patients, and this sample has"),
+        ([model, table_of(site, rows, "odd.csv", label=lambda _: "R2")], "the label R2 is not one of"),
+        ([model, table_of(site, rows, "bare.csv", label=lambda _: "")], "gives no labels"),
+        ([model, table_of(site, rows, "gone.csv", image=lambda row: row["image"] + "x")], "there is no image"),
+        ([model, cohort], "already fitted to every one"),
+        ([model, site, "--referable=none"], "not one of this model's grades"),
+        ([model, site, "--sensitivity=0.9", "--specificity=0.9"], "two targets"),
+        (["cut.safetensors", site], "cut short"),
+    ]:
+        assert message in uwfmil("recalibrate", *arguments, "--out", NEW, expect=2).err
+    assert not NEW.exists()
+    assert "never changed" in uwfmil("recalibrate", model, site, "--out", model, expect=2).err
+    shutil.copy(model, NEW)
+    assert "choose another --out" in uwfmil("recalibrate", model, site, "--out", NEW, expect=2).err
+    assert NEW.read_bytes() == model.read_bytes()

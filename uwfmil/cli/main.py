@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from uwfmil.cli import caches, data, models, pretraining, project, runs, sweeps
+from uwfmil.cli import caches, data, models, pretraining, project, recalibration, runs, sweeps
 from uwfmil.cli.command import add_command
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.files import DISK_FULL, disk_full_message
@@ -33,6 +33,7 @@ COMMANDS = (
     models.card,
     models.bundle,
     models.predict,
+    recalibration.recalibrate,
     models.export,
     caches.cache,
 )

@@ -69,6 +69,8 @@ def predict_table(
             rows[loaded.row] |= _cells(card, prediction)
             rows[loaded.row]["seen_in_training"] = "yes" if is_seen else ""
             table.graded[loaded.row] = _graded(loaded, prediction, is_seen)
+            if prediction.offset is not None and not is_seen:
+                table.distance.add(loaded.example.patient.casefold() or loaded.row, prediction.offset)
             if on_prediction:
                 on_prediction(loaded, prediction)
             show(loaded.row + 1, "")
@@ -81,7 +83,7 @@ def predict_table(
 
 def _graded(loaded: LoadedExample, prediction: Prediction, is_seen: bool) -> Graded:
     facts = [{name: canvas.facts.get(name) for name in KEPT_FACTS} for canvas in loaded.canvases]
-    return Graded(prediction.predicted, prediction.probabilities, is_seen, loaded.images, facts)
+    return Graded(prediction.predicted, prediction.probabilities, prediction.outputs, is_seen, loaded.images, facts)
 
 
 def _columns(card: ModelCard, *, has_labels: bool) -> list[str]:

@@ -59,6 +59,8 @@ class Prediction(NamedTuple):
     tiles: Array | None  # [tiles of all its images]: attention or evidence. None where the model has no heatmaps
     is_unfamiliar: bool | None  # None where the model has no out-of-distribution detector
     layouts: list[Layout]  # one for each usable image
+    outputs: Array  # [outputs]: what the first model's decision rule read
+    offset: Array | None  # [width]: its features less the training images', by the first head's detector
 
     def tiles_by_image(self) -> list[Array]:
         assert self.tiles is not None
@@ -72,6 +74,7 @@ class _HeadResult(NamedTuple):
     outputs: Array  # [1, outputs]
     tiles: Array | None
     ood_distance: float | None
+    offset: Array | None
 
 
 class _LoadedHead:
@@ -86,12 +89,13 @@ class _LoadedHead:
 
     def predict(self, images: Sequence[EncodedImage]) -> _HeadResult:
         bag = bag_of((features[self.feature_kind], layout.positions) for features, layout in images)
-        frozen = torch.cat([features[self.frozen_kind] for features, _ in images])
+        frozen = mean_features(torch.cat([features[self.frozen_kind] for features, _ in images]))
         result = self.model.predict([bag])
         return _HeadResult(
             outputs=result.outputs,
             tiles=result.tile_scores[0] if self.has_heatmaps else None,
-            ood_distance=self.detector.distance(mean_features(frozen)).item() if self.detector else None,
+            ood_distance=self.detector.distance(frozen).item() if self.detector else None,
+            offset=self.detector.offset(frozen).numpy() if self.detector else None,
         )
 
 
@@ -163,6 +167,8 @@ class Ensemble:
             tiles=np.mean(tiles, axis=0) if self.has_heatmaps else None,
             is_unfamiliar=bool(np.mean(distances) > 1) if distances else None,
             layouts=[layout for _, layout in images],
+            outputs=outputs[0][0],
+            offset=every_result[0].offset,
         )
 
 

@@ -34,6 +34,7 @@ class Graded(NamedTuple):
 
     predicted: Label
     probabilities: Array  # [classes]
+    outputs: Array  # [outputs]: what the decision rule read
     is_seen: bool  # the model was fitted to one of its images
     images: list[ImageFile]  # the usable ones
     facts: list[Json]  # for each of those: its hashes, and whether text is burned into it
