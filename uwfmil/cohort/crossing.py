@@ -5,7 +5,7 @@ from dataclasses import replace
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.covariates.external import check_external
 from uwfmil.cohort.example import Example
-from uwfmil.cohort.patient_columns import is_made_up
+from uwfmil.cohort.patient_ids import is_made_up
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.messages import counted

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.eyes import side_of
-from uwfmil.cohort.patient_columns import (
+from uwfmil.cohort.id_signs import (
     MAX_IMAGES,
-    NO_PATIENTS,
     TYPICAL_MAX_IMAGES,
     is_date,
     is_named_as_id,
     look_like_patients,
     names_a_trait,
 )
+from uwfmil.cohort.patient_ids import NO_PATIENTS
 from uwfmil.core.errors import InputError
 from uwfmil.targets.labels import plain_flag
 

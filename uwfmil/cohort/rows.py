@@ -7,7 +7,8 @@ from uwfmil.cohort import given_splits, visits
 from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.eyes import EYE, SIDES, eyes_in_cells, names_for_side, side_in_name, side_of
 from uwfmil.cohort.folders import Finder
-from uwfmil.cohort.patient_columns import read_patients, refuse_rounded_ids
+from uwfmil.cohort.patient_columns import read_patients
+from uwfmil.cohort.patient_ids import refuse_rounded_ids
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import Table, column_key, read_table
 from uwfmil.core.errors import InputError

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Sequence
 from itertools import islice
 
 from uwfmil.cohort.entries import Entry, Listing
-from uwfmil.cohort.patient_columns import SAMPLE_ROWS, is_date
+from uwfmil.cohort.id_signs import SAMPLE_ROWS, is_date
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import Table
 from uwfmil.core.errors import InputError

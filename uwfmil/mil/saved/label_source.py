@@ -1,11 +1,12 @@
-"""Where a model's training labels came from, so that `predict` can score it against the same thing."""
+"""Where a model's training labels came from and what each was of, so that `predict` can read a table alike."""
 
 from uwfmil.cohort.cohort import Cohort
-from uwfmil.cohort.settings import Dataset, TargetSettings
+from uwfmil.cohort.settings import Dataset, TargetSettings, Unit
 from uwfmil.core.config import Settings, added
 
 # The tumour set has none: its labels are worked out from the names of diseases.
 PRESET_COLUMNS = {"mmrdr": ["grade"], "deepdrid": ["DR_level"], "tumour": []}
+GROUPING_COLUMNS = ("patient_column", "eye_column", "visit_column")
 
 
 class LabelSource(Settings):
@@ -17,6 +18,11 @@ class LabelSource(Settings):
     time_column: str | None = added(None)
     # It is kept here, and not with what a head is fitted to, so that another horizon needs no training.
     horizon: float | None = added(None)
+    unit: Unit = added("image")  # what one label, and one prediction, is of
+    # The names of the columns that grouped the images, where that mattered and they had to be named.
+    patient_column: str | None = added(None)
+    eye_column: str | None = added(None)
+    visit_column: str | None = added(None)
 
 
 def label_source_of(cohort: Cohort, target_name: str) -> LabelSource:
@@ -31,12 +37,17 @@ def label_source_of(cohort: Cohort, target_name: str) -> LabelSource:
         settings = targets[target_name or next(iter(targets))]
     else:
         settings = TargetSettings(columns=_label_columns(cohort, spec)).over(spec)
+    grouping = {}
+    if spec.unit != "image" or spec.visit_column:
+        grouping = {name: getattr(spec, name) or None for name in GROUPING_COLUMNS}
     return LabelSource(
         columns=settings.columns,
         map=settings.map,
         drop=settings.drop,
         time_column=settings.time_column,
         horizon=cohort.horizon,
+        unit=spec.unit,
+        **grouping,
     )
 
 

@@ -72,6 +72,11 @@ class ModelCard(Settings):
     recalibrated_from: str = added("")  # the SHA-256 of the file that `uwfmil recalibrate` made this one from
 
     @property
+    def unit(self) -> str:
+        """What it makes one prediction for: an image, an eye or a patient."""
+        return self.labels.unit if self.labels else "image"
+
+    @property
     def target(self) -> Target:
         return TARGETS[self.task](self.classes).with_horizon(self.labels.horizon if self.labels else None)
 
