@@ -68,6 +68,12 @@ class Method(Settings):
             return "tokens"
         return self.encode.kind(encoder_pooling)
 
+    def bag_kind(self, encoder_pooling: str) -> str:
+        """Which of the encoder's outputs the model takes."""
+        if self.tunes_whole_encoder:
+            return "pixels"
+        return self.frozen_kind(encoder_pooling)
+
     @model_validator(mode="after")
     def _tiles_fit(self) -> Self:
         if self.images.size == "native":

@@ -94,8 +94,7 @@ class Encoder:
         x = self.normalised(tiles)
         with computing_in(self.dtype, self.device):
             if self.blocks:
-                tokens = self._call_of(network.blocks[-self.blocks], x).args[0]
-                return {"tokens": tokens.to(self.dtype)}
+                return {"tokens": self.frozen_tokens(x)}
             if self.depths > 1:
                 return {"mean": self._joined_depths(x)}
             output = network.run(network.module, x)
@@ -106,6 +105,10 @@ class Encoder:
         if self.pooling not in kinds:
             kinds.append(self.pooling)
         return {kind: token_pool(network, kind, self.dtype)(output) for kind in kinds}
+
+    def frozen_tokens(self, x: Tensor) -> Tensor:
+        """From normalised tiles to the tokens that enter the tail."""
+        return self._call_of(self.network.blocks[-self.blocks], x).args[0].to(self.dtype)
 
     def normalised(self, tiles: Tensor) -> Tensor:
         # Sent as bytes, which is a quarter of the traffic of floats.

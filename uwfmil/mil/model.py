@@ -23,7 +23,10 @@ from uwfmil.mil.examples import Bag, in_batches
 from uwfmil.targets.base import Target
 
 PREDICTION_BATCH = 64  # bags through the head at once, and tiles through the tuned blocks
-MEAN_VECTOR = "usual"  # its name in a model's file
+# Names in a model's file.
+MEAN_VECTOR = "usual"
+OUTPUT_MEAN = "outputs.mean"
+OUTPUT_COVARIANCE = "outputs.covariance"
 
 
 class HeadInput(NamedTuple):
@@ -52,6 +55,9 @@ class MilModel(nn.Module):
         self.head = head
         self.tail = tail  # the encoder's last blocks or all of it, where it is tuned
         self.mean_vector: Array | None = None  # of the training bags; evidence is measured from it
+        # Of its outputs for held-out examples, which set the scale of its evidence maps. Releases kept neither.
+        self.output_mean: Array | None = None
+        self.output_covariance: Array | None = None
         self._prediction_backoff = MemoryBackoff("the tuned encoder", PREDICTION_BATCH)
 
     @classmethod
@@ -75,6 +81,8 @@ class MilModel(nn.Module):
         if model.tail is not None:
             model.tail.trained.load_state_dict(to_tensors(arrays, model.tail.array_prefix))
         model.mean_vector = arrays.get(MEAN_VECTOR)
+        model.output_mean = arrays.get(OUTPUT_MEAN)
+        model.output_covariance = arrays.get(OUTPUT_COVARIANCE)
         return model
 
     def arrays(self) -> dict[str, Array]:
@@ -82,9 +90,13 @@ class MilModel(nn.Module):
         arrays = to_arrays(self.head.state_dict(), "head.")
         if self.tail is not None:
             arrays |= to_arrays(self.tail.trained.state_dict(), self.tail.array_prefix)
-        if self.mean_vector is not None:
-            arrays[MEAN_VECTOR] = self.mean_vector
-        return arrays
+        kept = {MEAN_VECTOR: self.mean_vector, OUTPUT_MEAN: self.output_mean, OUTPUT_COVARIANCE: self.output_covariance}
+        return arrays | {name: array for name, array in kept.items() if array is not None}
+
+    def describe_outputs(self, held_out: Array) -> None:
+        """`held_out` is [examples, outputs]."""
+        self.output_mean = held_out.mean(axis=0).astype(np.float32)
+        self.output_covariance = np.atleast_2d(np.cov(held_out, rowvar=False, bias=True))
 
     @property
     def device(self) -> torch.device:

@@ -84,6 +84,7 @@ def execute(
     model = MilModel.untrained(method, run.problem.target, first_bag.tiles.shape[-1], encoder, run.device)
 
     fitted = fit(model, bags, run.problem, checkpointing)
+    model.describe_outputs(fitted.held_out.outputs)
 
     # A sample of the training examples tells what an ordinary one looks like.
     shuffled = np.random.default_rng(0).permutation(run.seen_rows)

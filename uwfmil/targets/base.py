@@ -249,6 +249,19 @@ class Target(ABC):
             kinds[f"{question} called falsely"] = cells["fp"]
         return kinds
 
+    # Evidence maps
+
+    @property
+    def evidence_for(self) -> str:
+        """What a higher score means, as in "evidence for ..."."""
+        return "a higher prediction"
+
+    def evidence_weights(self, outputs: int, probabilities: Array) -> Array:
+        """[outputs]: their weights in the score that is mapped, for an example with these probabilities."""
+        if outputs == 1:
+            return np.ones(1)
+        return np.eye(outputs)[probabilities.argmax()]
+
     # Clinical figures
 
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:

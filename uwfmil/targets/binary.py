@@ -49,6 +49,10 @@ class Binary(OneClass):
     def ranking_scores(self, scored: Scored, weights: Array) -> dict[str, Array]:
         return detection_scores(scored.truth == 1, scored.probabilities[:, 1], weights)
 
+    @property
+    def evidence_for(self) -> str:
+        return self.classes[1]
+
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
         positive = self.classes[1]
         return {positive: super().questions(scored)[positive]}

@@ -51,6 +51,17 @@ class Graded(OneClass):
     def kinds_of_mistake(self, scored: Scored) -> dict[str, Array]:
         return {"graded too low": scored.predicted < scored.truth, "graded too high": scored.predicted > scored.truth}
 
+    @property
+    def evidence_for(self) -> str:
+        return "a higher grade"
+
+    def evidence_weights(self, outputs: int, probabilities: Array) -> Array:
+        """With a logit for each grade, the score is the slope of the logits against the grades."""
+        if outputs == 1:
+            return np.ones(1)
+        centred = np.arange(outputs) - (outputs - 1) / 2
+        return centred / (centred @ centred)
+
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
         """Whether an example reaches the referable grade or, with none, each grade in turn."""
         truth, predicted, probabilities = scored

@@ -21,6 +21,15 @@ class Multiclass(OneClass):
             raise wrong_count(cls.task, classes)
         return cls(classes)
 
+    @property
+    def evidence_for(self) -> str:
+        return "the likeliest class"
+
+    def evidence_weights(self, outputs: int, probabilities: Array) -> Array:
+        """A softmax ignores what the logits have in common."""
+        weights = super().evidence_weights(outputs, probabilities)
+        return weights - weights.mean()
+
     def kinds_of_mistake(self, scored: Scored) -> dict[str, Array]:
         """By the true class alone, since to miss one class is to call another falsely."""
         return {f"{name} missed": answers.cells()["fn"] for name, answers in self.questions(scored).items()}

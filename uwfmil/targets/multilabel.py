@@ -202,6 +202,10 @@ class Multilabel(Target):
                 scores[f"{metric}_{name}"] = own[metric]
         return scores
 
+    @property
+    def evidence_for(self) -> str:
+        return "the likeliest finding"
+
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
         truth, predicted, probabilities = scored
         return {

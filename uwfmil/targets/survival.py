@@ -197,6 +197,10 @@ class Survival(Target):
         _, gradient = RiskSets(scored.truth).loss_and_gradient(scored.predicted)
         return {"risk too low": gradient < 0, "risk too high": gradient > 0}
 
+    @property
+    def evidence_for(self) -> str:
+        return "a higher risk"
+
     def title(self, metric: str) -> str:
         if metric in HORIZON_TITLES:
             return f"{HORIZON_TITLES[metric]} by {self.horizon:g}"
