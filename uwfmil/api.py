@@ -24,7 +24,7 @@ StrPath = str | PathLike[str]
 # In a sweep's tables. Every other column is a float.
 TEXT_COLUMNS = [
     *("dataset", "target", "encoder", "variant", "model", "chosen", "note", "metric"),
-    *("image", "label", "predicted", "patient", "split"),
+    *("image", "label", "predicted", "patient", "eye", "visit", "split"),
     *("encoder_a", "variant_a", "encoder_b", "variant_b", "distinguishable"),
 ]
 INTEGER_COLUMNS = ["seed", "fold", "n", "planned"]
@@ -147,7 +147,7 @@ class Model:
         examples = list_examples(listing, truth, card)
         for note in filter(None, [*listing.notes, truth.note]):
             say(note)
-        table = predict_table(self._ensemble, examples, card.method.images)
+        table = predict_table(self._ensemble, examples, listing.spec, card.method.images)
 
         # A missing number is NaN, and missing text is empty.
         numbers = {"referable_probability", *(f"p_{name}" for name in card.classes)}

@@ -138,11 +138,11 @@ def predict(
     ensemble = chosen.load(device, weights)
     drawing = heatmap_files.drawing(ensemble, settings.images) if heatmap_files else nullcontext()
     with drawing as draw:
-        table = predict_table(ensemble, examples, settings.images, draw)
-        site = table.site(chosen.card, spec, settings)
+        table = predict_table(ensemble, examples, listing.spec, settings.images, draw)
+        site = table.site(chosen.card, listing.spec, settings)
         table_files.write(table, site)
 
-    graded = counted(table.count("predicted"), "image")
+    graded = counted(table.count("predicted"), chosen.card.unit)
     say(f"Wrote {out}: {graded} graded by {counted(len(chosen.files), 'model')} on {chosen.card.encoder.name}.")
     for note in filter(None, [*listing.notes, truth.note]):
         say(note)
@@ -162,12 +162,13 @@ def _warn_of_images(table: "PredictionTable", site: "Site") -> None:
         consequence = "no fair test of it"
         if site.figures and not site.is_scored_on_seen:
             consequence = "the scores leave them out"
-        say(f"Warning: the model was trained on {seen:,} of these images (see seen_in_training): {consequence}.")
+        say(f"Warning: the model was trained on {seen:,} of these {site.noun}s (see seen_in_training): {consequence}.")
     unlike = table.count("unfamiliar", "yes")
     if unlike:
         say(
-            f"Warning: {unlike:,} of these images are unlike those it trained on (see unfamiliar). That shows another "
-            "camera or kind of picture. It does not show which answers are wrong, nor that the others are right."
+            f"Warning: {unlike:,} of these {site.noun}s are unlike those it trained on (see unfamiliar). That shows "
+            "another camera or kind of picture. It does not show which answers are wrong, nor that the others are "
+            "right."
         )
     if table.rejected:
         failed = counted(len(table.rejected), "image")

@@ -158,6 +158,7 @@ class SiteFlags(LabelFlags):
     """Those, and the other columns that scores are given by."""
 
     eye_column: Annotated[str | None, name_option("The table's eye column.")] = None
+    visit_column: Annotated[str | None, name_option("The table's visit or date column, or '' for one visit.")] = None
     by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Also score by this column. Repeatable.")] = None
 
 
@@ -166,6 +167,9 @@ class CohortFlags(SiteFlags):
     """Those, and the targets and the split of a data set that is trained on."""
 
     targets: Annotated[list[str] | None, Option("--target", metavar="COLUMN", help="To predict. Repeatable.")] = None
+    unit: Annotated[
+        Literal["image", "eye", "patient"] | None, Option(help="What gets one prediction (default: image).")
+    ] = None
     fold_column: Annotated[str | None, name_option("The table's column of given folds.")] = None
     split_column: Annotated[str | None, name_option("The table's column of train, val and test.")] = None
     classes: Annotated[str | None, Option(metavar="A,B", help="In order, lowest or negative first.")] = None

@@ -53,7 +53,8 @@ def recalibrate(
     for note in filter(None, [*listing.notes, truth.note]):
         say(note)
 
-    site = predict_table(chosen.load(device, weights), examples, settings.images).site(card, spec, settings)
+    predicted = predict_table(chosen.load(device, weights), examples, listing.spec, settings.images)
+    site = predicted.site(card, listing.spec, settings)
     sample = steps.local_sample(site)
     left_out = steps.left_out_text(site, sample)
     if left_out:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.cohort.folders import without_suffix
+from uwfmil.cohort.settings import Dataset
 from uwfmil.targets.base import Label
 
 
@@ -38,6 +39,7 @@ class Listing:
     root: Path  # the folder that the entries' files are relative to
     entries: list[Entry]
     notes: list[str] = field(default_factory=list)
+    spec: Dataset = field(default_factory=lambda: Dataset(source=""))  # for `predict`: how its images are grouped
 
     def path(self, entry: Entry) -> str:
         if entry.file.startswith("/"):

@@ -32,12 +32,17 @@ def read_listing(
         raise InputError(f"{spec.source} holds no images; give a table or a folder of JPEG, PNG, TIFF or DICOM files.")
     if labelled and spec.split_column is None and not listing.entries[0].split:
         _split_by_folders(listing)
+    settle_owners(listing, spec, labelled=labelled, patients_from_names=patients_from_names)
+    return listing
+
+
+def settle_owners(listing: Listing, spec: Dataset, *, labelled: bool, patients_from_names: bool = True) -> None:
+    """Gives each entry its patient, eye and visit, as far as they can be known."""
     if spec.patient_pattern:
         patients.apply_pattern(listing, spec.patient_pattern)
     elif spec.patient_column is None:
         patients.find_unnamed_patients(listing, use_names=patients_from_names, must_know=labelled)
     settle_eyes_and_visits(listing, spec)
-    return listing
 
 
 def settle_eyes_and_visits(listing: Listing, spec: Dataset) -> None:

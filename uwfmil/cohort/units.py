@@ -1,6 +1,7 @@
 """Joins the images of one eye, or of one patient, at one visit, into one example."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +15,18 @@ from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import counted
 from uwfmil.targets.base import Label, Target
 from uwfmil.targets.labels import identity, plain_flag
+from uwfmil.targets.wording import is_missing, words_of
 
 MIXED = "(mixed)"  # a covariate that differs among an example's images
 PATIENT_LABELS = ("patient label", "patient grade")  # columns that give a patient's own label
+
+
+class Clash(Enum):
+    """The ways in which an example's labels can disagree."""
+
+    WITHIN_EYE = "the labels of one eye's images disagree"
+    OWN_LABEL = "the labels of one patient's images disagree, in a column of the patient's own"
+    BETWEEN_EYES = "one patient's labels differ, and no label of this kind is worse than another"
 
 
 class JoinedLabel(NamedTuple):
@@ -24,7 +34,7 @@ class JoinedLabel(NamedTuple):
 
     label: Label | None
     clash: Sequence[Example] = ()  # images whose labels should agree, and do not
-    is_between_eyes: bool = False  # the clash is one of two eyes, of which neither is the worse
+    kind: Clash = Clash.WITHIN_EYE
 
 
 def patient_label_column(spec: Dataset) -> str | None:
@@ -54,8 +64,7 @@ def settle_units(listing: Listing, spec: Dataset) -> Dataset:
     if spec.unit == "image":
         return spec
     _require_patients(listing, spec.unit)
-    if spec.unit == "eye":
-        _require_eyes(listing)
+    _require_eyes(listing, spec.unit)
     if spec.visit_column is not None:
         return spec
 
@@ -95,20 +104,29 @@ def _require_patients(listing: Listing, unit: str) -> None:
     )
 
 
-def _require_eyes(listing: Listing) -> None:
+def _require_eyes(listing: Listing, unit: str) -> None:
+    """A patient needs no eyes. But among known eyes, a mistyped one would escape the check that its labels agree."""
     unknown = [entry for entry in listing.entries if not entry.eye]
+    if unit == "patient":
+        if len(unknown) == len(listing.entries):
+            return
+        unknown = [entry for entry in unknown if _names_an_eye(entry.covariates.get("eye", ""))]
     if not unknown:
         return
     first = unknown[0]
     if any(entry.covariates.get("eye") for entry in listing.entries):
         cell = first.covariates.get("eye")
         fault = f"{cell} is not an eye" if cell else "the eye is empty"
-        remedy = "write L or R"
+        remedy = "write L or R" if unit == "eye" else "write L or R, or leave it blank"
     else:
         fault = "nothing says which eye this image is of"
         remedy = "give a table with a column eye, of L and R, or name that column with --eye-column"
     count = f"{len(unknown):,} of {len(listing.entries):,} images have no known eye"
     raise InputError(f"{listing.where(first)}: {fault} ({count}); {remedy}.")
+
+
+def _names_an_eye(cell: str) -> bool:
+    return bool(cell) and not is_missing(cell)
 
 
 def _refuse_signs_of_visits(listing: Listing, owners: Sequence[Hashable], unit: str, visit_column: str = "") -> None:
@@ -129,8 +147,8 @@ def _refuse_signs_of_visits(listing: Listing, owners: Sequence[Hashable], unit: 
         fault = f"{title} differs among one {unit}'s images, so they may be of different visits"
         remedy = f"keep those apart with {plain_flag('visit-column', title)}"
     if visit_column:
-        remedy += f", or go by {visit_column} alone with {plain_flag('visit-column', visit_column)}"
-    raise InputError(f"{listing.where(differing)}: {fault}; {remedy}, or join them all with {ONE_VISIT}")
+        remedy += f" or, to go by {visit_column} alone, pass {plain_flag('visit-column', visit_column)}"
+    raise InputError(f"{listing.where(differing)}: {fault}; {remedy} or, to join them all, pass {ONE_VISIT}")
 
 
 def group_images(images: Sequence[Example], spec: Dataset) -> list[list[Example]]:
@@ -172,8 +190,13 @@ def _shared_cell(cells: list[str]) -> str:
     return next(iter(filled), "")
 
 
-def joined_label(members: Sequence[Example], labels: Sequence[Label | None], target: Target) -> JoinedLabel:
-    """An eye's images must agree, and a patient has the worse eye's label. After a clash it is the worst, if any is."""
+def joined_label(
+    members: Sequence[Example], labels: Sequence[Label | None], target: Target, column: str = ""
+) -> JoinedLabel:
+    """An eye's images must agree, and a patient has the worse eye's label. After a clash it is the worst, if any is.
+
+    `column` is where the labels are from. One that is named for the patient must agree in both eyes too.
+    """
     known = [(member, label) for member, label in zip(members, labels, strict=True) if label is not None]
     by_eye = grouped((member.eye, (member, label)) for member, label in known)
     if not known or by_eye.keys() != {member.eye for member in members}:  # the eye with no label may be the worse
@@ -183,11 +206,13 @@ def joined_label(members: Sequence[Example], labels: Sequence[Label | None], tar
         return JoinedLabel(first_label)
 
     worst = target.worst([label for _, label in known])
+    if "patient" in words_of(column):
+        return JoinedLabel(worst, [member for member, _ in known], Clash.OWN_LABEL)
     for eye, of_eye in by_eye.items():
         if eye and any(label != of_eye[0][1] for _, label in of_eye):
             return JoinedLabel(worst, [member for member, _ in of_eye])
     if worst is None:
-        return JoinedLabel(None, [member for member, _ in known], is_between_eyes=True)
+        return JoinedLabel(None, [member for member, _ in known], Clash.BETWEEN_EYES)
     return JoinedLabel(worst)
 
 
@@ -198,18 +223,15 @@ def clash_text(listing: Listing, clashes: Sequence[JoinedLabel], unit: str) -> s
     place = f"{listing.source}, rows {listed(rows, 8)}"
     if not rows[0]:
         place = f"{listing.source}, {listed([member.name for member in first.clash], 4)}"
-    count = f"{counted(len(clashes), unit)} in all"
-    if first.is_between_eyes:
-        return f"{place}: one patient's labels differ, and no label of this kind is worse than another ({count})"
-    return f"{place}: the labels of one eye's images disagree ({count})"
+    return f"{place}: {first.kind.value} ({counted(len(clashes), unit)} in all)"
 
 
 def _clash_remedy(clash: JoinedLabel, spec: Dataset) -> str:
     remedies = ["correct them"]
-    if clash.is_between_eyes:
-        remedies = ["predict each eye with --unit eye", "name a column of the patient's own label with --label-column"]
+    if clash.kind is Clash.BETWEEN_EYES:
+        remedies = ["predict each eye (--unit eye)", "name a column of the patient's own label (--label-column)"]
     if not spec.visit_column:
-        remedies.append("name their visits with --visit-column if they are of several")
+        remedies.append("name their visits if they are of several (--visit-column)")
     outcome = "leave those out" if clash.label is None else "take the worst label"
     return f"{', or '.join(remedies)}, or {outcome} with --allow conflicts"
 
@@ -221,10 +243,11 @@ def joined_examples(
     groups = group_images(images, spec)
     labels: list[dict[str, Label | None]] = [{} for _ in groups]
     for name, target in targets.items():
+        column = name if spec.targets else spec.label_column or ""
         joined = []
         for members in groups:
             own = [member.label[name] if len(targets) > 1 else member.label for member in members]
-            joined.append(joined_label(members, own, target))
+            joined.append(joined_label(members, own, target, column))
         _check_clashes(listing, [each for each in joined if each.clash], spec, name if len(targets) > 1 else "")
         for by_target, each in zip(labels, joined, strict=True):
             by_target[name] = each.label

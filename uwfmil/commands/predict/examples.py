@@ -6,6 +6,7 @@ from pathlib import Path
 
 from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.example import Example, ImageFile
+from uwfmil.commands.predict.grouping import grouped_examples
 from uwfmil.commands.predict.inputs import Truth
 from uwfmil.core.iterables import map_ahead
 from uwfmil.core.keys import hash_file
@@ -21,7 +22,11 @@ MAX_DECODERS = 8  # threads
 
 def list_examples(listing: Listing, truth: Truth, card: ModelCard) -> list[Example]:
     """In the listing's order. The label is None where the truth is not known, and a missing file has no path."""
-    return [listing.example(entry, truth.labels.get(index)) for index, entry in enumerate(listing.entries)]
+    images = [listing.example(entry, truth.labels.get(index)) for index, entry in enumerate(listing.entries)]
+    if listing.spec.unit == "image":
+        return images
+    own_columns = card.labels.columns if card.labels else []
+    return grouped_examples(listing, images, card.target, listing.spec.label_column or " ".join(own_columns))
 
 
 def load_examples(

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from uwfmil.cohort.entries import Entry, Listing
 from uwfmil.cohort.follow_up import refuse_inverted_events, with_times
-from uwfmil.cohort.listing import read_listing
+from uwfmil.cohort.listing import read_listing, settle_owners
 from uwfmil.cohort.outcomes import parsed_labels, written_labels
 from uwfmil.cohort.rows import NOT_FINDINGS
 from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.cohort.tables import TABLE_SUFFIXES, column_key, read_table
 from uwfmil.commands.predict.covariates import with_covariates
+from uwfmil.commands.predict.grouping import as_trained, with_units
 from uwfmil.core.errors import InputError, listed
 from uwfmil.mil.covariates.coding import Coding
 from uwfmil.mil.saved.label_source import LabelSource
@@ -38,7 +39,8 @@ def list_inputs(
 ) -> Listing:
     """One table, one folder, or any number of image files. `codings` say which covariates the models need."""
     spec = spec.model_copy(update={"covariates": [coding.covariate.name for coding in codings]})
-    return with_covariates(_listing(sources, spec, trained_on), codings)
+    spec = as_trained(sources[0], spec, trained_on or LabelSource())
+    return with_covariates(with_units(_listing(sources, spec, trained_on), spec), codings)
 
 
 def _listing(sources: Sequence[Path], spec: Dataset, trained_on: LabelSource | None) -> Listing:
@@ -50,7 +52,10 @@ def _listing(sources: Sequence[Path], spec: Dataset, trained_on: LabelSource | N
         raise InputError(f"{sources[0]} is no table, and has no columns; give a table, or leave {flag} out.")
     if not any(source.is_dir() or source.suffix.lower() in TABLE_SUFFIXES for source in sources):
         entries = [Entry(str(source), str(source.absolute()), 0) for source in sources]
-        return Listing(Path.cwd(), Path.cwd(), entries)
+        listing = Listing(Path.cwd(), Path.cwd(), entries)
+        if spec.unit != "image" or spec.patient_pattern:
+            settle_owners(listing, spec, labelled=False)
+        return listing
     if len(sources) > 1:
         raise InputError("Give one table, one folder, or image files, and not a mixture.")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.cohort.settings import Dataset
+from uwfmil.cohort.units import identifying_cells, identifying_columns
 from uwfmil.commands.predict.examples import load_examples
 from uwfmil.commands.predict.settings import SiteSettings
 from uwfmil.core.files import Json
@@ -51,16 +52,18 @@ class PredictionTable:
 def predict_table(
     ensemble: Ensemble,
     examples: Sequence[Example],
+    spec: Dataset,
     images: Images,
     on_prediction: Callable[[LoadedExample, Prediction], None] | None = None,
 ) -> PredictionTable:
     card = ensemble.card
-    rows: list[Json] = [{"image": example.name} for example in examples]
+    rows: list[Json] = [{"image": example.name, **identifying_cells(example, spec)} for example in examples]
     for cells, example in zip(rows, examples, strict=True):
         if example.label is not None:
             cells["label"] = card.target.cell(example.label)
             cells |= card.target.label_cells(example.label)
-    table = PredictionTable(examples, _columns(card, has_labels=any("label" in cells for cells in rows)), rows)
+    columns = _columns(card, has_labels=any("label" in cells for cells in rows))
+    table = PredictionTable(examples, columns + identifying_columns(spec), rows)
 
     rejected: dict[int, list[tuple[ImageFile, Reason]]] = {}
     with progress("Predicting", len(rows)) as show:

@@ -22,7 +22,7 @@ class LabelSource(Settings):
     # The names of the columns that grouped the images, where that mattered and they had to be named.
     patient_column: str | None = added(None)
     eye_column: str | None = added(None)
-    visit_column: str | None = added(None)
+    visit_column: str | None = added(None)  # empty where the user joined each patient's visits
 
 
 def label_source_of(cohort: Cohort, target_name: str) -> LabelSource:
@@ -40,6 +40,7 @@ def label_source_of(cohort: Cohort, target_name: str) -> LabelSource:
     grouping = {}
     if spec.unit != "image" or spec.visit_column:
         grouping = {name: getattr(spec, name) or None for name in GROUPING_COLUMNS}
+        grouping["visit_column"] = spec.visit_column
     return LabelSource(
         columns=settings.columns,
         map=settings.map,

@@ -61,7 +61,7 @@ class Site:
     @property
     def noun(self) -> str:
         """What an example is."""
-        return "image"
+        return self.card.unit
 
     @cached_property
     def new_rows(self) -> list[int]:
@@ -110,7 +110,8 @@ class Site:
         rows = self.scored_rows
         everyone = list(range(len(rows)))
         horizon = card.labels.horizon if card.labels else None
-        cohort = Cohort(self.spec, card.classes, card.task, [self.examples[row] for row in rows], horizon=horizon)
+        examples = [self.examples[row]._replace(images=tuple(self.graded[row].images)) for row in rows]
+        cohort = Cohort(self.spec, card.classes, card.task, examples, horizon=horizon)
         fold = {"train": [], "val": [], "test": everyone}
         audit = Audit(usable=everyone, groups=self.patients(rows).tolist(), folds=[fold])
         run = RunResult(
@@ -124,7 +125,7 @@ class Site:
             answers=self.answers,
         )
         arm = ArmResults(card.encoder.name, "default", card.method, card.encoder, is_base=True, planned=1, runs=[run])
-        facts = [self.graded[row].facts[0] for row in rows]
+        facts = [facts for row in rows for facts in self.graded[row].facts]
         return TargetResults("site", "", cohort, audit, facts, [arm], self.report.resamples, self.clinical)
 
     @cached_property
