@@ -95,6 +95,8 @@ class Method(Settings):
             )
         if self.encode.depths > 1:
             raise ValueError("encode.depths joins frozen features; leave it out to fine-tune")
+        if self.encode.multiscale:
+            raise ValueError("encode.multiscale joins frozen features; leave it out to fine-tune")
         return self
 
 

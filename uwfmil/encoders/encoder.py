@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from uwfmil.core.errors import InputError
 from uwfmil.core.messages import say
+from uwfmil.encoders.feature_blocks import FeatureBlock
 from uwfmil.encoders.network import Network
 from uwfmil.encoders.sources.base import CHANGE_THE_SETTING, no_cls, not_a_vit
 from uwfmil.encoders.sources.registry import load_network
@@ -59,16 +60,24 @@ class Encoder:
     """
 
     max_batch = sys.maxsize  # tiles that it should be given at once, whatever the device
+    feature_blocks: Sequence[FeatureBlock] = ()  # what its features are made of, where they are of several sorts
 
     def __init__(
-        self, weights: Weights, device: torch.device, precision: str, normalise: str, blocks: int = 0, depths: int = 1
+        self,
+        weights: Weights,
+        device: torch.device,
+        precision: str,
+        normalise: str,
+        blocks: int = 0,
+        depths: int = 1,
+        size: int = TILE,
     ) -> None:
         self.name = weights.name
         self.device = device
         self.dtype = DTYPES[precision]
         self.blocks = blocks
         self.depths = depths
-        self.network = load_network(weights)
+        self.network = load_network(weights, size)
         self.pooling = weights.pooling or self.network.pooling
 
         mean, std = self._normalisation(normalise)
@@ -174,7 +183,8 @@ class Encoder:
         """[tiles, the widths of all the depths]."""
         assert self.network.at_depths
         try:
-            return torch.cat(self.network.at_depths(self.network.module, x, self.depths), dim=1)
+            maps = self.network.at_depths(self.network.module, x, self.depths)
+            return torch.cat([each.mean(dim=(2, 3), dtype=torch.float32) for each in maps], dim=1)
         except (AssertionError, AttributeError, IndexError, TypeError):
             raise InputError(
                 f"{self.name} does not give features at {self.depths} depths; {CHANGE_THE_SETTING}."

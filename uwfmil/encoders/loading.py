@@ -3,6 +3,7 @@
 import torch
 
 from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.multiscale import MultiscaleEncoder
 from uwfmil.encoders.settings import Use
 from uwfmil.encoders.weights import Weights
 from uwfmil.encoders.whole import PixelEncoder
@@ -12,4 +13,6 @@ def load_encoder(weights: Weights, device: torch.device, precision: str, use: Us
     encoding = use.encoding
     if use.blocks == "all":
         return PixelEncoder(weights, device, precision, encoding.normalise, use.size)
+    if encoding.multiscale:
+        return MultiscaleEncoder(weights, device, precision, encoding.normalise, use.channels)
     return Encoder(weights, device, precision, encoding.normalise, use.blocks, encoding.depths)

@@ -1,6 +1,7 @@
 """One description of a loaded network for every library, and how timm's and torchvision's models get one."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from uwfmil.core.errors import InputError
 from uwfmil.encoders.weights import IMAGENET, TILE
 
-Depths = Callable[[Any, Tensor, int], list[Tensor]]  # a module, tiles and a count, to [tiles, width] at each depth
+# From a module, tiles and a count to a feature map at each depth: [tiles, width, rows, columns].
+Depths = Callable[[Any, Tensor, int], list[Tensor]]
 
 
 @dataclass
@@ -64,24 +66,29 @@ def _outputs_of(modules: Sequence[nn.Module], forward: Callable[[], object]) -> 
     return outputs
 
 
-def token_depths(network: Network) -> Depths:
-    """For a ViT. Each block's tokens go through the final norm, as the last block's do."""
+def tokens_at_depths(network: Network, module: Any, x: Tensor, count: int) -> list[Tensor]:
+    """A ViT's [tiles, tokens, width]. Each block's tokens go through the final norm, as the last block's do."""
+    blocks = [network.blocks[index] for index in _spaced_blocks(len(network.blocks), count)]
+    return [network.norm(tokens) for tokens in _outputs_of(blocks, lambda: network.run(module, x))]
 
+
+def patch_map(network: Network, tokens: Tensor) -> Tensor:
+    """[tiles, tokens, width] to the patches' [tiles, width, rows, columns]."""
+    patches = tokens[:, network.prefix :]
+    side = math.isqrt(patches.shape[1])
+    return patches.transpose(1, 2).unflatten(2, (side, side))
+
+
+def token_depths(network: Network) -> Depths:
     def at_depths(module: Any, x: Tensor, count: int) -> list[Tensor]:
-        blocks = [network.blocks[index] for index in _spaced_blocks(len(network.blocks), count)]
-        means = []
-        for tokens in _outputs_of(blocks, lambda: network.run(module, x)):
-            patches = network.norm(tokens)[:, network.prefix :]
-            means.append(patches.mean(dim=1, dtype=torch.float32))
-        return means
+        return [patch_map(network, tokens) for tokens in tokens_at_depths(network, module, x, count)]
 
     return at_depths
 
 
-def feature_map_means(maps: Sequence[Tensor], count: int) -> list[Tensor]:
-    """The last `count` maps, each from [tiles, width, rows, columns] to [tiles, width]."""
+def last_maps(maps: Sequence[Tensor], count: int) -> list[Tensor]:
     _require_depths(len(maps), count)
-    return [feature_map.mean(dim=(2, 3), dtype=torch.float32) for feature_map in maps[-count:]]
+    return list(maps[-count:])
 
 
 def create_at_size(architecture: str, create: Callable[..., Any], size: int) -> Any:
@@ -135,13 +142,13 @@ def _timm_embedding(model: Any, x: Tensor) -> Tensor:
 def _timm_stages(model: Any, x: Tensor, count: int) -> list[Tensor]:
     _require_depths(len(model.feature_info), count)
     maps = model.forward_intermediates(x, count, norm=False, intermediates_only=True)
-    return feature_map_means(maps, count)
+    return last_maps(maps, count)
 
 
 def _timm_blocks(vit: Any, x: Tensor, count: int) -> list[Tensor]:
     indices = _spaced_blocks(len(vit.blocks), count)
     maps = vit.forward_intermediates(x, indices, norm=True, intermediates_only=True)
-    return feature_map_means(maps, count)
+    return last_maps(maps, count)
 
 
 def from_torchvision(model: Any, size: int = TILE) -> Network:
@@ -166,7 +173,7 @@ def from_torchvision(model: Any, size: int = TILE) -> Network:
 
 def _resnet_stages(resnet: Any, x: Tensor, count: int) -> list[Tensor]:
     stages = [resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4]
-    return feature_map_means(_outputs_of(stages, lambda: resnet(x)), count)
+    return last_maps(_outputs_of(stages, lambda: resnet(x)), count)
 
 
 def _torchvision_tokens(vit: Any, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from uwfmil.encoders.sources.checkpoint import CheckpointSource
 from uwfmil.encoders.sources.registry import parse_encoder, source_of
 from uwfmil.encoders.weights import TILE, Weights
 
+MULTISCALE = "multiscale"  # the kind of output that encode.multiscale gives
 LAST_BLOCKS_RATE = 5e-5  # the paper's
 # How far augmentation goes, each as a share.
 MAX_ZOOM = 0.1
@@ -26,15 +27,20 @@ class Encoding(Settings):
     normalise: Literal["paper", "encoder", "auto"] = "paper"
     pooling: Literal["auto", "cls", "mean"] = "auto"
     depths: Annotated[int, Field(ge=1, le=12)] = added(1)
+    multiscale: bool = added(False)
 
     @model_validator(mode="after")
     def _depths_are_means(self) -> Self:
         if self.depths > 1 and self.pooling == "cls":
             raise ValueError('depths joins token means; leave out pooling = "cls"')
+        if self.multiscale and (self.depths > 1 or self.pooling != "auto"):
+            raise ValueError("multiscale, as in the recipe best, has every depth and pooling; leave those two out")
         return self
 
     def kind(self, encoder_pooling: str) -> str:
         """Which of an encoder's outputs is used, given the pooling that it has by default."""
+        if self.multiscale:
+            return MULTISCALE
         if self.depths > 1:
             return "mean"
         if self.pooling == "auto":
@@ -80,7 +86,7 @@ class Use(NamedTuple):
 
     @property
     def suits_any_encoder(self) -> bool:
-        if self.blocks or self.needs_tokens:
+        if self.blocks or self.needs_tokens or self.encoding.multiscale:
             return False
         return self.encoding.depths == 1 and self.encoding.normalise == "paper" and self.channels == 1
 

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from uwfmil.core.errors import InputError, listed
-from uwfmil.encoders.network import Network, feature_map_means, token_depths
+from uwfmil.encoders.network import Network, last_maps, token_depths
 from uwfmil.encoders.weights import TILE, Weights
 
 # Classifier checkpoints have no pooler layer, and a ViT's is never used here.
@@ -46,7 +46,7 @@ def from_transformers(tower: Any, normalisation: Any, wanted_size: int = TILE) -
         if prefix >= 0:
             return _vit_network(tower, normalisation, prefix, size)
     # It has stages, and no one set of tokens.
-    return Network(tower, _pooled_output, normalisation, at_depths=_stage_means, size=size)
+    return Network(tower, _pooled_output, normalisation, at_depths=_stage_maps, size=size)
 
 
 def _first_size_that_runs(tower: Any, wanted_size: int) -> tuple[int, Tensor]:
@@ -78,10 +78,10 @@ def _pooled_output(tower: Any, x: Tensor) -> Tensor:
     return _forward(tower, x).pooler_output.flatten(1)
 
 
-def _stage_means(tower: Any, x: Tensor, count: int) -> list[Tensor]:
+def _stage_maps(tower: Any, x: Tensor, count: int) -> list[Tensor]:
     output = _forward(tower, x, output_hidden_states=True)
     maps = getattr(output, "reshaped_hidden_states", None) or output.hidden_states
-    return feature_map_means(maps[1:], count)  # the first is the stem's
+    return last_maps(maps[1:], count)  # the first is the stem's
 
 
 def _vit_network(tower: Any, normalisation: Any, prefix: int, size: int) -> Network:

@@ -74,7 +74,7 @@ def _try_use(weights: Weights, use: Use) -> Json:
 
     encoder = load_encoder(weights, torch.device("cpu"), "fp32", use)
     network = encoder.untuned if isinstance(encoder, PixelEncoder) else encoder.network
-    if use.channels > network.channels:
+    if use.channels > network.channels and not use.encoding.multiscale:  # which then shows it grey
         raise InputError(f"{weights.name} takes one channel, and cannot use colour; {CHANGE_THE_SETTING}.")
     if use.encoding.pooling == "cls" and not network.has_cls:
         raise no_cls(weights.name) if network.blocks else not_a_vit(weights.name)

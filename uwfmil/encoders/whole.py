@@ -33,7 +33,7 @@ class PixelEncoder(Encoder):
 
     def __init__(self, weights: Weights, device: torch.device, precision: str, normalise: str, size: int) -> None:
         super().__init__(weights, device, precision, normalise)
-        self.untuned = load_network(weights, _in_whole_patches(size, self.network))
+        self.untuned = load_network(weights, in_whole_patches(size, self.network))
         _accept_colour(self.untuned)
 
     def __call__(self, tiles: Tensor) -> dict[str, Tensor]:
@@ -120,7 +120,7 @@ def _stem(network: Network) -> nn.Conv2d | None:
     return next((module for module in network.module.modules() if isinstance(module, nn.Conv2d)), None)
 
 
-def _in_whole_patches(size: int, network: Network) -> int:
+def in_whole_patches(size: int, network: Network) -> int:
     """The nearest size that a ViT's patches fill. At any other, it would not see the right and bottom edges."""
     stem = _stem(network)
     if not network.blocks or stem is None:

@@ -11,10 +11,12 @@ from torch import Tensor
 from uwfmil.core.arrays import Array
 from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.core.errors import WorkError
+from uwfmil.core.files import Json
 from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.feature_blocks import FeatureBlock
 from uwfmil.encoders.settings import Encoding
 from uwfmil.encoders.sources.base import no_cls
 from uwfmil.encoders.weights import Weights
@@ -151,7 +153,9 @@ def encode_to_store(
         bags = encode_prepared(encoder, prepared, hashes, tiling)
         for sha256, (features, layout) in zip(hashes, bags, strict=True):
             arrays = {kind: _to_array(values) for kind, values in features.items()}
-            about = {"pooling": encoder.network.pooling, "kinds": list(arrays)}
+            about: Json = {"pooling": encoder.network.pooling, "kinds": list(arrays)}
+            if encoder.feature_blocks:
+                about["blocks"] = encoder.feature_blocks
             keep(sha256, arrays | layout.to_arrays(), about)
             stop.check()
 
@@ -170,6 +174,12 @@ def stored_kind(store: ArrayStore, sha256: str, settings: Encoding, weights: Wei
     if kind not in about["kinds"]:
         raise no_cls(weights.name)
     return kind
+
+
+def stored_blocks(store: ArrayStore, sha256: str) -> list[FeatureBlock]:
+    """Empty where the features are all of one sort."""
+    _, about = store.read(sha256, ())
+    return [FeatureBlock(*block) for block in about.get("blocks", ())]
 
 
 def read_bag(store: ArrayStore, sha256: str, kind: str) -> tuple[Tensor, Array]:
