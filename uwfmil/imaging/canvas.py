@@ -9,15 +9,12 @@ from PIL import Image
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
+from uwfmil.imaging.field import BLACK, Box, find_field
 from uwfmil.imaging.pixels import open_picture
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.repeats import THUMBNAIL, signature_of
 from uwfmil.imaging.resize import resize_grey
 from uwfmil.imaging.settings import Images
-
-BLACK = 10  # this grey level or less is frame, not retina
-
-Box = tuple[int, int, int, int]  # left, top, right and bottom
 
 
 class Canvas(NamedTuple):
@@ -67,7 +64,19 @@ def load_canvas(path: Path, settings: Images) -> Canvas:
     }
     if burned_in is not None:
         facts["burned_in"] = burned_in
+    if settings.keeps_a_part:
+        # Last, so that copies and repeats are known by the whole image, whichever part is kept.
+        pixels = _kept_part(pixels, box, settings)
     return Canvas(pixels, signature_of(thumbnail, BLACK), facts)
+
+
+def _kept_part(pixels: Array, box: Box, settings: Images) -> Array:
+    """The rest is black, like the frame. What is kept stays where it was, at the same scale."""
+    distances = find_field(pixels, box).distances()
+    is_kept = distances >= settings.keep_beyond
+    if settings.keep_within is not None:
+        is_kept &= distances < settings.keep_within
+    return pixels * is_kept
 
 
 def _blank() -> Rejected:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from uwfmil.core.arrays import Array
-from uwfmil.imaging.canvas import BLACK, Box
 
+BLACK = 10  # this grey level or less is frame, not retina
 LETTERING = 1 / 64  # of the longer side: what is lit and thinner than this is a speck or text on the frame
+
+Box = tuple[int, int, int, int]  # left, top, right and bottom
 
 
 class Field(NamedTuple):

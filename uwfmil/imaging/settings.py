@@ -1,10 +1,10 @@
 """The settings that turn a file into a canvas, and a canvas into a bag of tiles."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from uwfmil.core.config import Settings, Share
+from uwfmil.core.config import Settings, Share, added
 
 PAPER_CANVAS = 1024
 PAPER_TILE = 224
@@ -26,12 +26,33 @@ class Images(Decoding):
     keep_aspect: bool = False
     crop_to_retina: bool = False
     colour: Literal["grey", "rgb", "red-green", "green"] = "grey"
+    # Shares of the field's radius: see `imaging/field.py`.
+    keep_within: Annotated[float, Field(gt=0, le=1)] | None = added(None)
+    keep_beyond: Annotated[float, Field(ge=0, lt=1)] = added(0.0)
 
     @property
     def channels(self) -> int:
         if self.colour in ("rgb", "red-green"):
             return 3
         return 1
+
+    @property
+    def keeps_a_part(self) -> bool:
+        """Whether only the centre, the periphery or a ring of the field is kept."""
+        return self.keep_within is not None or self.keep_beyond > 0
+
+    def uncut(self) -> "Images":
+        """The same canvas, with all of the field."""
+        return self.model_copy(update={"keep_within": None, "keep_beyond": 0.0})
+
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        if self.keep_within is not None and self.keep_within <= self.keep_beyond:
+            raise ValueError(
+                f"nothing lies both within {self.keep_within} and beyond {self.keep_beyond}; "
+                "set keep_within alone for the centre, or keep_beyond alone for the periphery"
+            )
+        return self
 
 
 class Tiles(Settings):

@@ -9,6 +9,7 @@ from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import counted, metric_title, share_text
 from uwfmil.encoders.sources.registry import describe
 from uwfmil.heads.settings import HeadSettings
+from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
 from uwfmil.report.results.clinical import clinical_rows
 from uwfmil.report.results.collected import ArmResults, TargetResults
@@ -112,6 +113,8 @@ def _images_sentence(method: Method) -> str:
     else:
         steps.append(f"resized to {images.size} × {images.size} px")
     steps.append(COLOURS[images.colour])
+    if images.keeps_a_part:
+        steps.append(_kept_part_phrase(images))
     if method.encode.normalise == "paper":
         steps.append("normalised with mean 0.5 and standard deviation 0.5")
     elif method.encode.normalise == "auto":
@@ -119,6 +122,18 @@ def _images_sentence(method: Method) -> str:
     else:
         steps.append("normalised with each encoder's own statistics")
     return f"Images were {', '.join(steps)}, and {_tiling_phrase(method)}."
+
+
+def _kept_part_phrase(images: Images) -> str:
+    removed = []
+    if images.keep_beyond:
+        removed.append(f"within {images.keep_beyond:g}")
+    if images.keep_within is not None:
+        removed.append(f"beyond {images.keep_within:g}")
+    return (
+        f"set to black {' and '.join(removed)} of the field's radius from its centroid "
+        "(the radius is that of a disc with the imaged retina's area)"
+    )
 
 
 def _tiling_phrase(method: Method) -> str:
