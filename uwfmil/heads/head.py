@@ -73,6 +73,8 @@ class Head(nn.Module):
 
 def _position_embedding(positions: Tensor, width: int) -> Tensor:
     """It is computed once for each distinct position: a grid has few, and a sine for every tile is slow."""
+    if torch.compiler.is_compiling():  # for ONNX, where a shape should not depend on values
+        return sine_cosine(positions, width)
     packed = positions[..., 0] * GRID_LIMIT + positions[..., 1]
     distinct, index = packed.unique(return_inverse=True)
     unpacked = torch.stack([distinct // GRID_LIMIT, distinct % GRID_LIMIT], dim=-1)

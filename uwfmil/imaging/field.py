@@ -52,8 +52,12 @@ def find_retina(pixels: Array) -> Array:
     from scipy import ndimage
 
     lit = pixels.max(axis=0) > BLACK
-    width = 2 * int(LETTERING * max(lit.shape) / 2) + 1  # odd, so that nothing shifts
-    retina = ndimage.grey_opening(lit, size=width)
+    retina = ndimage.grey_opening(lit, size=lettering_width(max(lit.shape)))
     if not retina.any():  # too dark, or too thin, to tell from the frame
         return np.ones_like(lit)
     return ndimage.binary_fill_holes(retina)
+
+
+def lettering_width(longer_side: int) -> int:
+    """In pixels. It is odd, so that nothing shifts."""
+    return 2 * int(LETTERING * longer_side / 2) + 1
