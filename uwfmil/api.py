@@ -130,9 +130,10 @@ class Model:
 
     def predict(self, images: StrPath | Sequence[StrPath]) -> pd.DataFrame:
         """The table of `uwfmil predict`, for a folder, a table, an image or a list of images."""
-        from uwfmil.commands.predict.examples import list_examples
-        from uwfmil.commands.predict.inputs import find_truth, list_inputs
-        from uwfmil.commands.predict.table import predict_table
+        from uwfmil.workflows.predict.examples import list_examples
+        from uwfmil.workflows.predict.inputs import find_truth, list_inputs
+        from uwfmil.workflows.predict.reading import ExampleReader
+        from uwfmil.workflows.predict.table import predict_table
 
         if isinstance(images, str | PathLike):
             images = [images]
@@ -147,7 +148,7 @@ class Model:
         examples = list_examples(listing, truth, card)
         for note in filter(None, [*listing.notes, truth.note]):
             say(note)
-        table = predict_table(self._ensemble, examples, listing.spec, card.method.images)
+        table = predict_table(ExampleReader(self._ensemble, card.method.images), examples, listing.spec)
 
         # A missing number is NaN, and missing text is empty.
         numbers = {"referable_probability", *(f"p_{name}" for name in card.classes)}
@@ -170,8 +171,10 @@ def load_model(
     target: str | None = None,
 ) -> Model:
     """A model's file, or the ensemble of a sweep's seeds and folds."""
-    from uwfmil.commands.predict.choose import choose_models
+    from uwfmil.workflows.predict.choose import choose_models
 
     choice = {"dataset": dataset, "encoder": encoder, "variant": variant, "target": target}
     chosen = choose_models(Path(path), choice)
-    return Model(chosen.load(device, str(weights) if weights else None), chosen.labels, chosen.codings)
+    ensemble = chosen.ensemble(device, str(weights) if weights else None)
+    _ = ensemble.networks  # loaded now, so that missing weights fail here and not at the first image
+    return Model(ensemble, chosen.labels, chosen.codings)

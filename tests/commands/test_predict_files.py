@@ -36,7 +36,7 @@ def refused(monkeypatch):
     def check(*arguments):
         before = files()
         with monkeypatch.context() as patch:
-            patch.setattr("uwfmil.commands.predict.choose.Ensemble", lambda *_: pytest.fail("it was loaded"))
+            patch.setattr("uwfmil.workflows.predict.choose.Ensemble", lambda *_: pytest.fail("it was loaded"))
             said = predict(*arguments, expect=2).err
         assert files() == before
         return said

@@ -7,10 +7,10 @@ import pytest
 from uwfmil.cohort.cohort import Cohort, read_cohort
 from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.settings import Dataset
-from uwfmil.commands.predict.inputs import find_truth, list_inputs
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.mil.saved.label_source import LabelSource, label_source_of
 from uwfmil.targets.registry import TARGETS
+from uwfmil.workflows.predict.inputs import find_truth, list_inputs
 
 LABEL = ["no", "no", "yes", "yes"]
 DME = ["no", "yes", "no", "yes"]

@@ -1,9 +1,8 @@
 """The commands that make and use models, and take features out of a sweep."""
 
 import shlex
-from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -24,10 +23,6 @@ from uwfmil.cli.options import (
 from uwfmil.cli.printing import site_text
 from uwfmil.core.errors import InputError
 from uwfmil.core.messages import counted, say
-
-if TYPE_CHECKING:
-    from uwfmil.commands.predict.table import PredictionTable
-    from uwfmil.report.results.site import Site
 
 
 def train(
@@ -100,9 +95,11 @@ def predict(
     out: Annotated[Path, Option(metavar="FILE.csv", help="The table to write.")],
     choice: ChoiceFlags,
     flags: SiteFlags,
+    launch_flags: LaunchFlags,
     report: Annotated[Path | None, Option(metavar="DIR", help="Also write the page of an external validation.")] = None,
     referable: Annotated[str | None, Option(metavar="GRADE", help="Score the screen for this grade or above.")] = None,
     heatmaps: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's heatmap.")] = None,
+    cache: Annotated[Path | None, Option(metavar="DIR", help="Keep the work here, or use a sweep's cache.")] = None,
     weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
     changes: Annotated[list[str] | None, set_option("images.bit_depth=12")] = None,
     device: Device = "auto",
@@ -111,68 +108,32 @@ def predict(
 
     uwfmil predict runs/sweep new-images --out graded.csv
     """
-    from uwfmil.cohort.settings import Dataset
-    from uwfmil.commands.predict.choose import choose_models
-    from uwfmil.commands.predict.examples import list_examples
-    from uwfmil.commands.predict.inputs import find_truth, list_inputs
-    from uwfmil.commands.predict.outputs import HeatmapFiles, TableFiles
-    from uwfmil.commands.predict.report import ReportFiles
-    from uwfmil.commands.predict.settings import site_settings
-    from uwfmil.commands.predict.table import predict_table
-    from uwfmil.core.config import parse_assignments, validated
+    from uwfmil.features.cache import named_cache
+    from uwfmil.workflows.predict.plan import run_prediction
+    from uwfmil.workflows.predict.run import Request
 
-    # All that can be refused is checked before the encoder is loaded.
-    spec = validated(Dataset, flags.settings(""), "Settings")
-    chosen = choose_models(model, vars(choice))
-    if spec.horizon and chosen.card.target.needs_time:
-        chosen = chosen.at_horizon(spec.horizon)
-    target = chosen.card.target
-    settings = site_settings(chosen.card, referable or chosen.sweeps_referable, parse_assignments(changes or ()))
-    listing = list_inputs(images, spec, chosen.labels, chosen.codings)
-    truth = find_truth(listing, spec, target, chosen.labels)
-    examples = list_examples(listing, truth, chosen.card)
-    table_files = TableFiles(out, listing, spec, truth, target)
-    heatmap_files = HeatmapFiles(heatmaps, listing) if heatmaps else None
-    report_files = ReportFiles(report) if report else None
-
-    ensemble = chosen.load(device, weights)
-    drawing = heatmap_files.drawing(ensemble, settings.images) if heatmap_files else nullcontext()
-    with drawing as draw:
-        table = predict_table(ensemble, examples, listing.spec, settings.images, draw)
-        site = table.site(chosen.card, listing.spec, settings)
-        table_files.write(table, site)
-
-    graded = counted(table.count("predicted"), chosen.card.unit)
-    say(f"Wrote {out}: {graded} graded by {counted(len(chosen.files), 'model')} on {chosen.card.encoder.name}.")
-    for note in filter(None, [*listing.notes, truth.note]):
+    request = Request(
+        model=model,
+        images=images,
+        out=out,
+        choice=vars(choice),
+        flags=flags.settings(""),
+        changes=changes or [],
+        referable=referable,
+        weights=weights,
+        report=report,
+        heatmaps=heatmaps,
+        cache=named_cache(cache),
+    )
+    summary = run_prediction(request, launch_flags.launch(device))
+    if summary is None:
+        return 0
+    for note in summary.notes:
         say(note)
-    print(site_text(site), end="")
-    _warn_of_images(table, site)
-    if report_files:
-        say(f"Wrote {report_files.write(site, chosen.files)}.")
-    has_faults = any(reason.is_fault for reason in table.rejected)
-    return int(has_faults or not table.count("predicted"))
-
-
-def _warn_of_images(table: "PredictionTable", site: "Site") -> None:
-    from uwfmil.imaging.reasons import by_reason
-
-    seen = table.count("seen_in_training")
-    if seen:
-        consequence = "no fair test of it"
-        if site.figures and not site.is_scored_on_seen:
-            consequence = "the scores leave them out"
-        say(f"Warning: the model was trained on {seen:,} of these {site.noun}s (see seen_in_training): {consequence}.")
-    unlike = table.count("unfamiliar", "yes")
-    if unlike:
-        say(
-            f"Warning: {unlike:,} of these {site.noun}s are unlike those it trained on (see unfamiliar). That shows "
-            "another camera or kind of picture. It does not show which answers are wrong, nor that the others are "
-            "right."
-        )
-    if table.rejected:
-        failed = counted(len(table.rejected), "image")
-        say(f"uwfmil: {failed} could not be graded ({by_reason(map(str, table.rejected))}); see the rejected column.")
+    print(site_text(summary), end="")
+    for warning in summary.warnings:
+        say(warning)
+    return int(summary.has_faults)
 
 
 def export(

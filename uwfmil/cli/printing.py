@@ -18,7 +18,7 @@ from uwfmil.core.messages import (
 from uwfmil.core.spreadsheet import read_csv
 
 if TYPE_CHECKING:
-    from uwfmil.report.results.site import Site
+    from uwfmil.workflows.predict.summary import Summary
 
 MAX_METRICS = 3  # more would not fit a terminal; summary.csv has them all
 COUNTS = ("tp", "fp", "fn", "tn")
@@ -118,18 +118,10 @@ def _figure_text(row: CsvRow | None) -> str:
     return estimate_text(_number(row["value"]), _number(row["low"]), _number(row["high"]))
 
 
-def site_text(site: "Site") -> str:
+def site_text(summary: "Summary") -> str:
     """What `predict` prints: the site's figures beside the card's, and then what they come to."""
-    from uwfmil.report.tables import site_tables
-
-    tables = [site_tables.scores_table(site), site_tables.questions_table(site), site_tables.referrals_table(site)]
-    parts = [text_table(table.header, table.rows, table.labels) for table in tables if table.rows]
-    sentences = [
-        site_tables.distance_sentence(site),
-        *site_tables.outcome_sentences(site),
-        *site_tables.verdict_sentences(site),
-    ]
-    parts.append("\n".join(_printable(sentence) for sentence in sentences if sentence))
+    parts = [text_table(table.header, table.rows, table.labels) for table in summary.tables]
+    parts.append("\n".join(map(_printable, summary.sentences)))
     return "\n".join(f"{part}\n" for part in parts if part)
 
 

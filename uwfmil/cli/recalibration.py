@@ -18,6 +18,7 @@ def recalibrate(
     referable: Annotated[str | None, Option(metavar="GRADE", help="Screen for this, not the card's grade.")] = None,
     sensitivity: Annotated[float | None, Option(metavar="SHARE", help="Aim for this, not the card's target.")] = None,
     specificity: Annotated[float | None, Option(metavar="SHARE", help="Or for this.")] = None,
+    cache: Annotated[Path | None, Option(metavar="DIR", help="The cache of predict, or of a sweep.")] = None,
     weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
     changes: Annotated[list[str] | None, set_option("images.bit_depth=12")] = None,
     device: Device = "auto",
@@ -28,16 +29,18 @@ def recalibrate(
     """
     from uwfmil.cohort.settings import Dataset
     from uwfmil.commands import recalibrate as steps
-    from uwfmil.commands.predict.choose import choose_models
-    from uwfmil.commands.predict.examples import list_examples
-    from uwfmil.commands.predict.inputs import find_truth, list_inputs
-    from uwfmil.commands.predict.settings import site_settings
-    from uwfmil.commands.predict.table import predict_table
     from uwfmil.core.config import parse_assignments, validated
+    from uwfmil.features.cache import named_cache
     from uwfmil.mil.saved.local_rule import needs_sentences
     from uwfmil.report.card import expected_scores_in
     from uwfmil.report.local_card import sample_warnings
     from uwfmil.report.settings import Clinical
+    from uwfmil.workflows.predict.choose import choose_models
+    from uwfmil.workflows.predict.examples import list_examples
+    from uwfmil.workflows.predict.inputs import find_truth, list_inputs
+    from uwfmil.workflows.predict.reading import ExampleReader
+    from uwfmil.workflows.predict.settings import site_settings
+    from uwfmil.workflows.predict.table import predict_table
 
     # All that can be refused is checked before the encoder is loaded.
     spec = validated(Dataset, flags.settings(""), "Settings")
@@ -53,8 +56,8 @@ def recalibrate(
     for note in filter(None, [*listing.notes, truth.note]):
         say(note)
 
-    predicted = predict_table(chosen.load(device, weights), examples, listing.spec, settings.images)
-    site = predicted.site(card, listing.spec, settings)
+    reader = ExampleReader(chosen.ensemble(device, weights), settings.images, named_cache(cache))
+    site = predict_table(reader, examples, listing.spec).site(card, listing.spec, settings)
     sample = steps.local_sample(site)
     left_out = steps.left_out_text(site, sample)
     if left_out:

@@ -11,7 +11,8 @@ from uwfmil.features.store import ArrayStore
 from uwfmil.migrations import cache_layout
 from uwfmil.workflows.sweep.cache_users import users_of
 
-CONTENTS = {"prepared": "images", "features": "features"}  # by folder, for a store that no study describes
+# By folder, for a store that no study describes.
+CONTENTS = {"prepared": "images", "features": "features", "outputs": "a model's outputs, from predict"}
 
 
 class StoreSummary(NamedTuple):
@@ -33,7 +34,7 @@ class StoreSummary(NamedTuple):
 def find_cache(given: Path) -> Path:
     """`given` is a cache, or a sweep that has its own."""
     for folder in (given, given / "cache"):
-        if (folder / "users").is_dir() or (folder / "features").is_dir():
+        if any((folder / part).is_dir() for part in ("users", "features", "outputs")):
             return folder.absolute()
     raise InputError(f"{given} is not a cache; give the folder that --cache named, or a sweep's folder.")
 

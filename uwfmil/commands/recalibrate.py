@@ -10,7 +10,6 @@ import numpy as np
 
 from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.example import Example
-from uwfmil.commands.predict.inputs import Truth
 from uwfmil.core.errors import InputError
 from uwfmil.core.keys import hash_file
 from uwfmil.core.messages import counted
@@ -26,6 +25,7 @@ from uwfmil.report.results.promises import promise_of
 from uwfmil.report.results.site import Site
 from uwfmil.report.settings import Clinical
 from uwfmil.stats.bootstrap import Tested
+from uwfmil.workflows.predict.inputs import Truth
 
 
 class RecalibratedFile:
@@ -142,8 +142,6 @@ def recalibrated_card(sample: Site, settings: RuleSettings, source_hash: str) ->
     card = sample.card
     rows = sample.scored_rows
     outputs = np.array([sample.graded[row].outputs for row in rows])
-    if not np.isfinite(outputs).all():
-        raise InputError("This model gives outputs that are not numbers, so its file is damaged; copy it again.")
     labels = sample.scored.truth
     patients = sample.patients(rows)
     require_enough(settings, labels, patients)

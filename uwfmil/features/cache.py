@@ -34,6 +34,11 @@ def feature_store(cache: Path, method: Method, weights: Weights, precision: str)
     return ArrayStore(cache / "features" / key_of(feature_recipe(method), identity_of(weights), precision))
 
 
+def outputs_store(cache: Path, networks: object) -> ArrayStore:
+    """What a saved model's heads gave for each example. `networks` is all that this depends on."""
+    return ArrayStore(cache / "outputs" / key_of(networks))
+
+
 def feature_recipe(method: Method) -> tuple[object, ...]:
     """Every setting that features depend on, but the precision, which only a worker can resolve.
 

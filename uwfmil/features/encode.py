@@ -21,7 +21,7 @@ from uwfmil.encoders.settings import Encoding
 from uwfmil.encoders.sources.base import no_cls
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.prepare import read_pixels
-from uwfmil.features.store import ArrayStore
+from uwfmil.features.store import ArrayStore, Keep
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import LAYOUT_ARRAYS, Layout, cut
 
@@ -152,12 +152,22 @@ def encode_to_store(
     with store.writing() as keep:
         bags = encode_prepared(encoder, prepared, hashes, tiling)
         for sha256, (features, layout) in zip(hashes, bags, strict=True):
-            arrays = {kind: _to_array(values) for kind, values in features.items()}
-            about: Json = {"pooling": encoder.network.pooling, "kinds": list(arrays)}
-            if encoder.feature_blocks:
-                about["blocks"] = encoder.feature_blocks
-            keep(sha256, arrays | layout.to_arrays(), about)
+            write_features(keep, sha256, encoder, features, layout)
             stop.check()
+
+
+def write_features(keep: Keep, sha256: str, encoder: Encoder, features: Features, layout: Layout) -> None:
+    arrays = {kind: _to_array(values) for kind, values in features.items()}
+    about: Json = {"pooling": encoder.network.pooling, "kinds": list(arrays)}
+    if encoder.feature_blocks:
+        about["blocks"] = encoder.feature_blocks
+    keep(sha256, arrays | layout.to_arrays(), about)
+
+
+def read_features(store: ArrayStore, sha256: str) -> tuple[Features, Layout]:
+    """Every kind of an image's features, as `encode_bags` gave them."""
+    arrays, about = store.read(sha256)
+    return {kind: _to_tensor(arrays[kind]) for kind in about["kinds"]}, Layout.from_arrays(arrays)
 
 
 def _to_array(values: Tensor) -> Array:
@@ -165,6 +175,13 @@ def _to_array(values: Tensor) -> Array:
     if values.dtype == torch.bfloat16:
         values = values.view(torch.int16)
     return values.numpy()
+
+
+def _to_tensor(array: Array) -> Tensor:
+    values = torch.from_numpy(array)
+    if values.dtype == torch.int16:
+        return values.view(torch.bfloat16)
+    return values
 
 
 def stored_kind(store: ArrayStore, sha256: str, settings: Encoding, weights: Weights) -> str:
@@ -185,10 +202,7 @@ def stored_blocks(store: ArrayStore, sha256: str) -> list[FeatureBlock]:
 def read_bag(store: ArrayStore, sha256: str, kind: str) -> tuple[Tensor, Array]:
     """One kind of an image's features, and each tile's position in the grid (tiles, 2)."""
     arrays, _ = store.read(sha256, (kind, "places"))
-    values = torch.from_numpy(arrays[kind])
-    if values.dtype == torch.int16:
-        values = values.view(torch.bfloat16)
-    return values, arrays["places"]
+    return _to_tensor(arrays[kind]), arrays["places"]
 
 
 def read_layout(store: ArrayStore, sha256: str) -> Layout:

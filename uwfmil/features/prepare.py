@@ -11,7 +11,7 @@ from uwfmil.core.errors import WorkError
 from uwfmil.core.files import DamagedFile, Json
 from uwfmil.core.keys import stamp_of
 from uwfmil.features.store import ArrayStore, Keep
-from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.canvas import Canvas, load_canvas
 from uwfmil.imaging.pixels import content_hash, is_dicom, unreadable_source
 from uwfmil.imaging.reasons import Rejected
 from uwfmil.imaging.repeats import SIGNATURE
@@ -72,9 +72,9 @@ def inspect_image(
     try:
         stamp = stamp_of(source)
         file_facts = {"path": source, "stamp": stamp, "sha256": content_hash(Path(source))}
-        cached = _from_store(store, file_facts) if store else None
+        cached = stored_canvas(store, file_facts["sha256"], Path(source)) if store else None
         if cached:
-            return cached
+            return Inspected({**cached.facts, **file_facts}, cached.signature)
         try:
             canvas = load_canvas(Path(source), settings)
         except Rejected as reason:
@@ -89,14 +89,15 @@ def inspect_image(
     return Inspected({**canvas.facts, **file_facts}, canvas.signature)
 
 
-def _from_store(store: ArrayStore, file_facts: Json) -> Inspected | None:
+def stored_canvas(store: ArrayStore, sha256: str, source: Path) -> Canvas | None:
+    """None if the store lacks it, or holds one that cannot be trusted. `sha256` is that of the file `source`."""
     try:
-        arrays, about = store.read(file_facts["sha256"])
+        arrays, about = store.read(sha256)
     except DamagedFile:
         return None
-    if not dicom_header_was_checked(about["facts"]) and is_dicom(Path(file_facts["path"])):
+    if not dicom_header_was_checked(about["facts"]) and is_dicom(source):
         return None
-    return Inspected({**about["facts"], **file_facts}, arrays["signature"])
+    return Canvas(arrays["pixels"], arrays["signature"], about["facts"])
 
 
 def read_pixels(store: ArrayStore, sha256: str) -> Array:

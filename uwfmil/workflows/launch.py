@@ -24,7 +24,7 @@ ALREADY_DONE = "Everything is already done."
 
 @dataclass(frozen=True)
 class Launch:
-    """Where and how a command's plan is run: the flags that sweep, train, pretrain and shard share."""
+    """Where and how a command's plan is run: the flags that sweep, train, predict, pretrain and shard share."""
 
     slurm: bool = False
     wait: bool = False

@@ -29,7 +29,7 @@ def find_ledger(folder: Path) -> Ledger:
     ledgers = _existing_ledgers(folder)
     if not ledgers:
         raise InputError(
-            f"{folder} is not the output of sweep, train, pretrain or shard; give the folder that --out named."
+            f"{folder} is not the output of sweep, train, predict, pretrain or shard; give the folder that --out named."
         )
     return ledgers[0]
 

@@ -1,6 +1,7 @@
 """The registry of stages. A stored plan names each task's stage, and its class is looked up here."""
 
 from uwfmil.cluster.step import Step
+from uwfmil.workflows.predict.steps import PredictStep, ScoreStep
 from uwfmil.workflows.pretrain.step import PretrainStep
 from uwfmil.workflows.shard.steps import IndexStep, PackStep, ScanStep, SelectStep
 from uwfmil.workflows.sweep.steps.covariates import CovariateStep
@@ -31,6 +32,9 @@ STEPS: list[type[Step]] = [
     CovariateStep,
     MergeStep,
     TrainStep,
+    # predict
+    PredictStep,
+    ScoreStep,
     # doctor
     TrialStep,
 ]

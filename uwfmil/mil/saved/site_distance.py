@@ -19,19 +19,18 @@ class SiteDistance:
     """Takes one example at a time, and keeps only each part's sum."""
 
     def __init__(self) -> None:
-        self._part_of: dict[str | int, int] = {}
         self._sums: dict[int, Array] = {}
         self._counts = np.zeros(PARTS)
 
-    def add(self, patient: str | int, offset: Array) -> None:
-        """`offset` is from `OodDetector.offset`."""
-        part = self._part_of.setdefault(patient, len(self._part_of) % PARTS)
+    def add(self, patient: int, offset: Array) -> None:
+        """Patients are numbered from 0. `offset` is from `OodDetector.offset`."""
+        part = patient % PARTS
         self._sums[part] = self._sums.get(part, 0) + offset.astype(np.float64)
         self._counts[part] += 1
 
     def value(self) -> float | None:
         """None where there are too few patients."""
-        if len(self._part_of) < MIN_PATIENTS:
+        if len(self._sums) < MIN_PATIENTS:
             return None
         sums = np.stack(list(self._sums.values()))  # [parts, width]
         products = np.square(sums.sum(axis=0)).sum() - np.square(sums).sum()

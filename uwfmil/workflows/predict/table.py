@@ -2,26 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.units import identifying_cells, identifying_columns
-from uwfmil.commands.predict.examples import load_examples
-from uwfmil.commands.predict.settings import SiteSettings
+from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.core.messages import progress
 from uwfmil.imaging.reasons import Reason
-from uwfmil.imaging.settings import Images
-from uwfmil.mil.saved.ensemble import Ensemble, LoadedExample, Prediction
+from uwfmil.mil.saved.ensemble import Prediction
 from uwfmil.mil.saved.model_file import ModelCard
 from uwfmil.mil.saved.site_distance import SiteDistance
 from uwfmil.report.results.site import Graded, Site
 from uwfmil.stats.metrics import Scored
+from uwfmil.workflows.predict.reading import ExampleReader, ReadExample
+from uwfmil.workflows.predict.settings import SiteSettings
 
 KEPT_FACTS = ("sha256", "digest", "burned_in")
 YES_NO = {True: "yes", False: "no", None: ""}
+
+Draw = Callable[[ReadExample], None]  # draws the heatmaps of an example that has a usable image
 
 
 @dataclass
@@ -36,12 +39,8 @@ class PredictionTable:
     graded: dict[int, Graded] = field(default_factory=dict)  # by row
     distance: SiteDistance = field(default_factory=SiteDistance)  # of the examples that are new to the model
 
-    def count(self, column: str, value: str | None = None) -> int:
-        """The rows that have this value, or that have any."""
-        cells = [row.get(column, "") for row in self.rows]
-        if value is None:
-            return len(cells) - cells.count("")
-        return cells.count(value)
+    def count(self, column: str, value: str) -> int:
+        return sum(row.get(column) == value for row in self.rows)
 
     def site(self, card: ModelCard, spec: Dataset, settings: SiteSettings) -> Site:
         """What is scored and reported."""
@@ -49,44 +48,80 @@ class PredictionTable:
         return Site(card, spec, self.examples, self.graded, self.first_reasons, distance, **settings._asdict())
 
 
+class _Usable(NamedTuple):
+    """What is kept of an example between the networks and the decision. Its pixels and features are not."""
+
+    head_outputs: Array  # [heads, outputs]
+    is_unfamiliar: bool | None
+    is_seen: bool
+    images: list[ImageFile]
+    facts: list[Json]
+
+
 def predict_table(
-    ensemble: Ensemble,
-    examples: Sequence[Example],
-    spec: Dataset,
-    images: Images,
-    on_prediction: Callable[[LoadedExample, Prediction], None] | None = None,
+    reader: ExampleReader, examples: Sequence[Example], spec: Dataset, draw: Draw | None = None
 ) -> PredictionTable:
-    card = ensemble.card
+    ensemble = reader.ensemble
+    table = _empty_table(ensemble.card, examples, spec)
+    usable = _run_networks(reader, table, draw)
+    if not usable:
+        return table
+
+    rows = sorted(usable)
+    head_outputs = np.array([usable[row].head_outputs for row in rows])
+    for row, prediction in zip(rows, ensemble.predict([examples[row] for row in rows], head_outputs), strict=True):
+        own = usable[row]
+        table.rows[row] |= _cells(ensemble.card, prediction)
+        table.rows[row]["unfamiliar"] = YES_NO[own.is_unfamiliar]
+        table.rows[row]["seen_in_training"] = "yes" if own.is_seen else ""
+        table.graded[row] = Graded(
+            prediction.predicted, prediction.probabilities, prediction.outputs, own.is_seen, own.images, own.facts
+        )
+    return table
+
+
+def _empty_table(card: ModelCard, examples: Sequence[Example], spec: Dataset) -> PredictionTable:
     rows: list[Json] = [{"image": example.name, **identifying_cells(example, spec)} for example in examples]
     for cells, example in zip(rows, examples, strict=True):
         if example.label is not None:
             cells["label"] = card.target.cell(example.label)
             cells |= card.target.label_cells(example.label)
     columns = _columns(card, has_labels=any("label" in cells for cells in rows))
-    table = PredictionTable(examples, columns + identifying_columns(spec), rows)
-
-    rejected: dict[int, list[tuple[ImageFile, Reason]]] = {}
-    with progress("Predicting", len(rows)) as show:
-        for loaded, prediction in ensemble.predict(load_examples(examples, images, rejected)):
-            is_seen = any(ensemble.trained_on(canvas.facts) for canvas in loaded.canvases)
-            rows[loaded.row] |= _cells(card, prediction)
-            rows[loaded.row]["seen_in_training"] = "yes" if is_seen else ""
-            table.graded[loaded.row] = _graded(loaded, prediction, is_seen)
-            if prediction.offset is not None and not is_seen:
-                table.distance.add(loaded.example.patient.casefold() or loaded.row, prediction.offset)
-            if on_prediction:
-                on_prediction(loaded, prediction)
-            show(loaded.row + 1, "")
-    for row, faults in rejected.items():
-        rows[row]["rejected"] = _rejection_text(examples[row], faults)
-        table.rejected += [reason for _, reason in faults]
-        table.first_reasons[row] = faults[0][1]
-    return table
+    return PredictionTable(examples, columns + identifying_columns(spec), rows)
 
 
-def _graded(loaded: LoadedExample, prediction: Prediction, is_seen: bool) -> Graded:
-    facts = [{name: canvas.facts.get(name) for name in KEPT_FACTS} for canvas in loaded.canvases]
-    return Graded(prediction.predicted, prediction.probabilities, prediction.outputs, is_seen, loaded.images, facts)
+def _run_networks(reader: ExampleReader, table: PredictionTable, draw: Draw | None) -> dict[int, _Usable]:
+    """By row. The images that cannot be used, and the site's distance, are noted in `table`."""
+    patients = _patient_numbers(table.examples)
+    usable = {}
+    faults = {}
+    with progress("Predicting", len(table.examples)) as show:
+        for done, read in enumerate(reader.read(table.examples, needs_canvases=bool(draw)), start=1):
+            show(done, "")
+            if read.faults:
+                faults[read.row] = read.faults
+            results = read.reading.results
+            if results is None:
+                continue
+            facts = [{name: image.get(name) for name in KEPT_FACTS} for image in read.reading.facts]
+            is_seen = any(map(reader.ensemble.trained_on, facts))
+            usable[read.row] = _Usable(results.outputs, results.is_unfamiliar, is_seen, read.images, facts)
+            if results.offset is not None and not is_seen:
+                table.distance.add(patients[read.row], results.offset)
+            if draw:
+                draw(read)
+
+    for row, own in sorted(faults.items()):
+        table.rows[row]["rejected"] = _rejection_text(table.examples[row], own)
+        table.rejected += [reason for _, reason in own]
+        table.first_reasons[row] = own[0][1]
+    return usable
+
+
+def _patient_numbers(examples: Sequence[Example]) -> list[int]:
+    """In the order of the rows, which is not that in which they are read. One with no id is a patient to itself."""
+    numbers: dict[str | int, int] = {}
+    return [numbers.setdefault(example.patient.casefold() or row, len(numbers)) for row, example in enumerate(examples)]
 
 
 def _columns(card: ModelCard, *, has_labels: bool) -> list[str]:
@@ -104,7 +139,7 @@ def _columns(card: ModelCard, *, has_labels: bool) -> list[str]:
 
 
 def _cells(card: ModelCard, prediction: Prediction) -> Json:
-    cells: Json = {"predicted": card.target.cell(prediction.predicted), "unfamiliar": YES_NO[prediction.is_unfamiliar]}
+    cells: Json = {"predicted": card.target.cell(prediction.predicted)}
     probabilities = prediction.probabilities.tolist()
     for number, name in enumerate(card.classes):
         cells[f"p_{name}"] = probabilities[number]

@@ -9,13 +9,13 @@ from uwfmil.cohort.covariates.variants import ALONE, image_variant
 from uwfmil.core.choice import Choice, select_rows
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import DamagedFile
-from uwfmil.core.machine import resolve_device
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.mil.covariates.coding import Coding
+from uwfmil.mil.saved.encoder_weights import fetched_weights
 from uwfmil.mil.saved.ensemble import Ensemble, require_alike
 from uwfmil.mil.saved.label_source import LabelSource, label_source_of
 from uwfmil.mil.saved.locations import MODELS, sweeps_holding
-from uwfmil.mil.saved.model_file import ModelCard, read_card
+from uwfmil.mil.saved.model_file import ModelCard, read_card, stored_encoder
 from uwfmil.report.results.selection import SELECTED
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
@@ -63,13 +63,15 @@ class ChosenModels:
             changes["promise"] = self.card.promise.model_copy(update={"figures": figures})
         return replace(self, card=self.card.model_copy(update=changes))
 
-    def load(self, device: str, weights: str | None) -> Ensemble:
-        ensemble = Ensemble(self.files, resolve_device(device), weights or _weights_in_sweep(self.files[0], self.card))
-        # Every model answers for one horizon, which need not be the one in its file.
-        ensemble.card = self.card
-        for model in ensemble.models:
-            model.decision = self.card.target.stored_rule(model.card.decision)
-        return ensemble
+    def ensemble(self, device: str, weights: str | None) -> Ensemble:
+        return Ensemble(self.files, self.card, device, weights or _weights_in_sweep(self.files[0], self.card))
+
+    def weights_on_disk(self, given: str | None) -> str | None:
+        """Their encoder's, fetched now if need be. None where the models or their sweep hold it."""
+        if stored_encoder(self.files[0]):
+            return None
+        weights = fetched_weights(self.card, given or _weights_in_sweep(self.files[0], self.card))
+        return str(Path(weights.path).absolute())
 
 
 def choose_models(path: Path, choice: Choice) -> ChosenModels:

@@ -1,6 +1,6 @@
 """The files that `predict` writes: its table, its scores and its heatmaps. None replaces a file that is not its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,6 @@ from PIL import Image
 from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.folders import make_picture_folder, without_suffix
 from uwfmil.cohort.settings import Dataset
-from uwfmil.commands.predict.inputs import Truth
-from uwfmil.commands.predict.table import PredictionTable
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json, file_name
 from uwfmil.core.keys import key_of
@@ -19,10 +17,13 @@ from uwfmil.core.ownership import OwnFiles
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.imaging.settings import Images
 from uwfmil.migrations.predictions import is_heatmap, is_predictions_table, is_scores_table
-from uwfmil.mil.saved.ensemble import Ensemble, LoadedExample, Prediction
+from uwfmil.mil.saved.ensemble import Ensemble
 from uwfmil.report.results.promises import estimate_of
 from uwfmil.report.results.site import Site
 from uwfmil.targets.base import Target
+from uwfmil.workflows.predict.inputs import Truth
+from uwfmil.workflows.predict.reading import ReadExample
+from uwfmil.workflows.predict.table import Draw, PredictionTable
 
 SCORE_COLUMNS = (
     *("metric", "value", "low", "high", "images", "seen_in_training"),
@@ -61,7 +62,8 @@ class TableFiles:
         with path.open("rb") as file:
             return file.read(len(start)) == start
 
-    def write(self, table: PredictionTable, site: Site) -> None:
+    def write(self, table: PredictionTable, site: Site) -> list[Path]:
+        """Returns the files that it wrote."""
         with self.own.writing() as drafts:
             write_csv(drafts / self.table.name, table.columns, table.rows)
             if site.figures:
@@ -69,6 +71,7 @@ class TableFiles:
         # An earlier table's scores must not be left beside this one.
         if not site.figures and self.own.owns(self.scores.name) and self._has_our_header(self.scores):
             self.scores.unlink()
+        return [self.table, self.scores] if site.figures else [self.table]
 
 
 def _score_rows(site: Site) -> Iterator[Json]:
@@ -102,9 +105,9 @@ class HeatmapFiles:
         self.own.require_replaceable(_heatmap_name(entry.name) for entry in listing.entries)
 
     @contextmanager
-    def drawing(self, ensemble: Ensemble, images: Images) -> Iterator[Callable[[LoadedExample, Prediction], None]]:
+    def drawing(self, ensemble: Ensemble, images: Images) -> Iterator[Draw]:
         """Yields a function that draws an example's heatmaps. They all reach the folder when the block ends."""
-        if not ensemble.has_heatmaps:
+        if not ensemble.networks.has_heatmaps:
             cause = "has no tiles"
             if ensemble.card.method.head.pool.shows:
                 cause = "has no attention, and is from a release that drew nothing else"
@@ -113,14 +116,14 @@ class HeatmapFiles:
         with self.own.writing() as drafts:
             yield partial(self._draw, drafts, ensemble, images)
 
-    def _draw(
-        self, folder: Path, ensemble: Ensemble, images: Images, loaded: LoadedExample, prediction: Prediction
-    ) -> None:
+    def _draw(self, folder: Path, ensemble: Ensemble, images: Images, read: ReadExample) -> None:
         """A picture for each image, with its views side by side, each over its legend."""
         from uwfmil.report.drawing.heatmaps import TileValues, heatmap_picture
 
         method = ensemble.card.method
-        for image, layout, values in zip(loaded.images, prediction.layouts, prediction.tiles_by_image(), strict=True):
+        results = read.reading.results
+        assert results
+        for image, layout, values in zip(read.images, results.layouts, results.tiles_by_image(), strict=True):
             tiles = TileValues(values, layout.coords, method.tiles.size, layout.canvas)
             picture = heatmap_picture(image.path, images, tiles, method.head.pool.shows, HEATMAP_SIZE)
             Image.fromarray(picture).save(folder / _heatmap_name(image.name), "PNG")

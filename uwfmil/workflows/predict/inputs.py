@@ -15,13 +15,13 @@ from uwfmil.cohort.outcomes import parsed_labels, written_labels
 from uwfmil.cohort.rows import NOT_FINDINGS
 from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.cohort.tables import TABLE_SUFFIXES, column_key, read_table
-from uwfmil.commands.predict.covariates import with_covariates
-from uwfmil.commands.predict.grouping import as_trained, with_units
 from uwfmil.core.errors import InputError, listed
 from uwfmil.mil.covariates.coding import Coding
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.targets.base import Label, Target
 from uwfmil.targets.labels import identity, plain_flag
+from uwfmil.workflows.predict.covariates import with_covariates
+from uwfmil.workflows.predict.grouping import as_trained, with_units
 
 DEFAULT_COLUMN = "label"
 

@@ -1,0 +1,98 @@
+"""The encoder and the heads of saved models, loaded onto a device. They run by the same path that the sweep took."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from uwfmil.core.arrays import Array
+from uwfmil.core.errors import InputError
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.loading import load_encoder
+from uwfmil.features.encode import Features, encode_bags
+from uwfmil.imaging.canvas import Canvas
+from uwfmil.imaging.tiles import Layout, cut
+from uwfmil.mil.examples import bag_of
+from uwfmil.mil.model import MilModel
+from uwfmil.mil.saved.encoder_weights import fetched_weights
+from uwfmil.mil.saved.head_results import HeadResults
+from uwfmil.mil.saved.model_file import (
+    ENCODER_BYTES,
+    ModelCard,
+    member_arrays,
+    read_card,
+    read_model_arrays,
+    stored_encoder,
+)
+from uwfmil.mil.saved.out_of_distribution import OodDetector, mean_features
+
+EncodedImage = tuple[Features, Layout]
+
+
+class LoadedHead:
+    """One trained head, with any of the encoder that was tuned with it."""
+
+    def __init__(self, arrays: Mapping[str, Array], card: ModelCard, encoder: Encoder) -> None:
+        self.model = MilModel.from_arrays(arrays, card.method, card.target, encoder)
+        self.detector = OodDetector.from_arrays(arrays)
+        self.frozen_kind = card.method.frozen_kind(encoder.pooling)  # which the detector reads
+        self.bag_kind = card.method.bag_kind(encoder.pooling)
+
+    def run(self, images: Sequence[EncodedImage]) -> HeadResults:
+        bag = bag_of((features[self.bag_kind], layout.positions) for features, layout in images)
+        frozen = mean_features(torch.cat([features[self.frozen_kind] for features, _ in images]))
+        result = self.model.predict([bag])
+        return HeadResults(
+            outputs=result.outputs,
+            tiles=result.tile_scores[0] if self.model.has_tile_scores else None,
+            ood_distance=self.detector.distance(frozen).numpy() if self.detector else None,
+            offset=self.detector.offset(frozen).numpy() if self.detector else None,
+            layouts=[layout for _, layout in images],
+        )
+
+
+class Networks:
+    """The heads of some models' files, and the one encoder that runs for them all."""
+
+    def __init__(self, paths: Sequence[Path], device: torch.device, weights: str | None) -> None:
+        """The models must have passed `require_alike`. `weights` is a copy on disk of their encoder's."""
+        first = read_card(paths[0])
+        self.tiling = first.method.tiles
+        self.encoder = _load_encoder(paths[0], first, device, weights)
+        self.heads: list[LoadedHead] = []
+        for path in paths:
+            card = read_card(path)
+            arrays = read_model_arrays(path)
+            self.heads += [LoadedHead(member_arrays(arrays, member), card, self.encoder) for member in card.members]
+        self.has_heatmaps = all(head.model.has_tile_scores for head in self.heads)
+
+    def encode(self, canvases: Iterable[Canvas]) -> Iterator[EncodedImage]:
+        """In order. The encoder's batches run across images, so it reads a little ahead."""
+        return encode_bags(self.encoder, (cut(canvas.pixels, self.tiling) for canvas in canvases))
+
+    def run_heads(self, images: Sequence[EncodedImage]) -> HeadResults:
+        """`images` are those of one example."""
+        results = [head.run(images) for head in self.heads]
+        outputs = np.concatenate([result.outputs for result in results])
+        if not np.isfinite(outputs).all():
+            raise InputError("This model gives outputs that are not numbers, so its file is damaged; copy it again.")
+        tiles = [result.tiles for result in results if result.tiles is not None]
+        distances = [result.ood_distance for result in results if result.ood_distance is not None]
+        return results[0]._replace(
+            outputs=outputs,
+            tiles=np.mean(tiles, axis=0) if self.has_heatmaps else None,
+            ood_distance=np.array(np.mean(distances, dtype=np.float64)) if distances else None,
+        )
+
+
+def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:
+    """From the model or its sweep if either holds it; else from the path that was `given`; else fetched."""
+    use = card.method.encoder_use
+    stored = stored_encoder(model)
+    if not stored:
+        return load_encoder(fetched_weights(card, given), device, card.precision, use)
+    with tempfile.NamedTemporaryFile() as file:
+        stored.pop(ENCODER_BYTES).tofile(file.name)
+        return load_encoder(card.encoder.model_copy(update={"path": file.name}), device, card.precision, use)
