@@ -122,5 +122,5 @@ def test_a_patient_is_one_example_unless_their_times_differ():
     events = [event for event in EVENTS[:6] for _ in "LR"]
     times = [time for time in TIMES[:6] for _ in "LR"]
     assert read(events, times, **settings).labels() == LABELS[:6]
-    with pytest.raises(InputError, match=r"rows 4.{1,4} 5: .*differ"):
+    with pytest.raises(InputError, match=r"rows 4.{1,4} 5: .*times or events differ"):
         read(events, [*times[:3], 2, *times[4:]], **settings)

@@ -24,9 +24,9 @@ PATIENT_LABELS = ("patient label", "patient grade")  # columns that give a patie
 class Clash(Enum):
     """The ways in which an example's labels can disagree."""
 
-    WITHIN_EYE = "the labels of one eye's images disagree"
-    OWN_LABEL = "the labels of one patient's images disagree, in a column of the patient's own"
-    BETWEEN_EYES = "one patient's labels differ, and no label of this kind is worse than another"
+    WITHIN_EYE = "the {labels} of one eye's images disagree"
+    OWN_LABEL = "the {labels} of one patient's images disagree, in a column of the patient's own"
+    BETWEEN_EYES = "one patient's {labels} differ, and no label of this kind is worse than another"
 
 
 class JoinedLabel(NamedTuple):
@@ -35,6 +35,7 @@ class JoinedLabel(NamedTuple):
     label: Label | None
     clash: Sequence[Example] = ()  # images whose labels should agree, and do not
     kind: Clash = Clash.WITHIN_EYE
+    noun: str = "labels"  # what a message calls them
 
 
 def patient_label_column(spec: Dataset) -> str | None:
@@ -206,13 +207,14 @@ def joined_label(
         return JoinedLabel(first_label)
 
     worst = target.worst([label for _, label in known])
+    noun = "times or events" if target.needs_time else "labels"
     if "patient" in words_of(column):
-        return JoinedLabel(worst, [member for member, _ in known], Clash.OWN_LABEL)
+        return JoinedLabel(worst, [member for member, _ in known], Clash.OWN_LABEL, noun)
     for eye, of_eye in by_eye.items():
         if eye and any(label != of_eye[0][1] for _, label in of_eye):
-            return JoinedLabel(worst, [member for member, _ in of_eye])
+            return JoinedLabel(worst, [member for member, _ in of_eye], Clash.WITHIN_EYE, noun)
     if worst is None:
-        return JoinedLabel(None, [member for member, _ in known], Clash.BETWEEN_EYES)
+        return JoinedLabel(None, [member for member, _ in known], Clash.BETWEEN_EYES, noun)
     return JoinedLabel(worst)
 
 
@@ -223,7 +225,7 @@ def clash_text(listing: Listing, clashes: Sequence[JoinedLabel], unit: str) -> s
     place = f"{listing.source}, rows {listed(rows, 8)}"
     if not rows[0]:
         place = f"{listing.source}, {listed([member.name for member in first.clash], 4)}"
-    return f"{place}: {first.kind.value} ({counted(len(clashes), unit)} in all)"
+    return f"{place}: {first.kind.value.format(labels=first.noun)} ({counted(len(clashes), unit)} in all)"
 
 
 def _clash_remedy(clash: JoinedLabel, spec: Dataset) -> str:

@@ -31,6 +31,13 @@ GENERAL_LIMITS = [
     "The `unfamiliar` column marks images that are far from those it trained on. It does not mark its mistakes.",
 ]
 
+# By the model's unit: how the wider levels are scored.
+WORST_OF = {
+    "image": "An eye or a patient counts as its worst image. ",
+    "eye": "A patient counts as the worse eye. ",
+    "patient": "",
+}
+
 
 class CardEvidence(NamedTuple):
     """The held-out predictions that a card reports, and the thresholds in the model's file."""
@@ -92,12 +99,14 @@ def _joining_text(data: TargetResults, points: Mapping[str, OperatingPoint]) -> 
     aim = aim_of(data)
     if aim:
         thresholds = ", ".join(f"{point.threshold:.4g} for {question}" for question, point in points.items())
-        text += f" For a {aim[0]} of {aim[1]:g} by image, the threshold is {thresholds}."
+        text += f" For a {aim[0]} of {aim[1]:g} by {data.cohort.unit}, the threshold is {thresholds}."
     return text
 
 
 def _evaluation_text(data: TargetResults) -> str:
-    text = f"From {describe_split(data.cohort)}. Each image was scored by the one head that had never seen it"
+    text = (
+        f"From {describe_split(data.cohort)}. Each {data.cohort.unit} was scored by the one head that had never seen it"
+    )
     if data.cohort.target.has_classes:
         text += f", with the calibration and thresholds fitted again to other {data.unit} only"
     return (
@@ -109,7 +118,8 @@ def _evaluation_text(data: TargetResults) -> str:
 def scores_table(data: TargetResults, tested: Tested) -> TextTable:
     resampled = data.resampled(tested)
     rows = []
-    for metric in data.metrics:
+    # Those of a time to an event include the figures at its horizon, which no question's table gives.
+    for metric in resampled if data.cohort.target.needs_time else data.metrics:
         estimate = data.resampler.interval(resampled[metric])
         title = data.cohort.target.title(metric)
         rows.append([title, score_text(estimate.value), interval_text(estimate.low, estimate.high)])
@@ -130,9 +140,9 @@ def clinical_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]
         return []
     table = TextTable("", "", ["Positive", "By", "Positives", *titles.values()], rows, labels=2)
     caption = (
-        "Every row is for the model's own thresholds, as `predict` applies them to each image. "
+        f"Every row is for the model's own thresholds, as `predict` applies them to each {data.cohort.unit}. "
         "Each AUROC is its question's own. "
-        "An eye or a patient counts as its worst image. "
+        f"{WORST_OF[data.cohort.unit]}"
         "The interval of a figure of 0 or 1 is Clopper and Pearson's, which is wider."
     )
     return [table.markdown(), caption]
@@ -152,6 +162,10 @@ def _limits(data: TargetResults, points: Mapping[str, OperatingPoint]) -> list[s
     own = [f"For {question}, {point.note}." for question, point in points.items() if point.note]
     if not data.has_patients:
         own.append("The cohort had no patient ids, so its scores may flatter, and a threshold may miss its target.")
+    if data.cohort.unit != "image":
+        own.append(f"It reads all of one {data.cohort.unit}'s images together. With fewer views it may do worse.")
+    if data.cohort.target.needs_time:
+        own.append("It assumes proportional hazards, and censoring that says nothing of the risk.")
     return [*map(markdown_text, own), *GENERAL_LIMITS]
 
 
