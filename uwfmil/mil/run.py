@@ -142,6 +142,7 @@ def _test(run: Run, model: MilModel, bags: BagSource, fitted: Fitted) -> dict[st
         layouts = bags.layouts(run.test_rows)
         # All the bags' tiles lie end to end, and `counts` parts them again.
         arrays["counts"] = np.array([len(scores) for scores in tile_scores])
+        arrays["image_counts"] = np.array([len(layout.coords) for layout in layouts])  # and this, by image
         arrays[run.problem.method.head.pool.shows] = np.concatenate(tile_scores)
         arrays["coords"] = np.concatenate([layout.coords for layout in layouts])
         arrays["black"] = np.concatenate([layout.black for layout in layouts])
