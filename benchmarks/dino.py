@@ -20,7 +20,7 @@ from uwfmil.pretrain.backbone.adapters import choose_what_trains
 from uwfmil.pretrain.backbone.build import new_backbone
 from uwfmil.pretrain.backbone.vit import fuse_attention
 from uwfmil.pretrain.loop.step import make_optimiser
-from uwfmil.pretrain.methods.dino import KOLEO_WEIGHT, Distillation
+from uwfmil.pretrain.methods.dino import KOLEO_WEIGHT, SelfDistillation
 from uwfmil.pretrain.methods.pretext import Batch
 from uwfmil.pretrain.settings import Pretraining
 
@@ -34,7 +34,7 @@ STEPS = 10_000  # of the run that the timed steps are the first of
 
 
 class Lightly(nn.Module):
-    def __init__(self, ours: Distillation) -> None:
+    def __init__(self, ours: SelfDistillation) -> None:
         super().__init__()
         vit = timm.create_model(ours.recipe["architecture"], **ours.recipe["arguments"], dynamic_img_size=True)
         vit.load_state_dict(ours.encoder.state_dict())
@@ -69,14 +69,14 @@ def _heads(ours: Any) -> dict[str, nn.Module]:
     return heads
 
 
-def _batch(dino: Distillation, setup: Setup, size: int, device: torch.device) -> Batch:
+def _batch(dino: SelfDistillation, setup: Setup, size: int, device: torch.device) -> Batch:
     rng, canvases = np.random.default_rng(0), [load_canvas(path, Images()).pixels for path in setup.images()]
     rows = [views for pixels in canvases for views in dino.draw_views(pixels, rng)][:size]
     views = {name: torch.from_numpy(np.stack([row[name] for row in rows])).to(device) for name in rows[0]}
     return Batch(views, torch.ones(len(rows), device=device), torch.arange(len(rows), device=device), len(rows))
 
 
-def _our_step(dino: Distillation, batch: Batch, precision: str) -> Callable[[], Tensor]:
+def _our_step(dino: SelfDistillation, batch: Batch, precision: str) -> Callable[[], Tensor]:
     device = batch.weight.device
     dino.to(device).suit_attention_to(device, precision)
     optimiser = make_optimiser(dino)
@@ -117,7 +117,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     precision, backbone = resolve_precision("auto", device), new_backbone("small", 1, "cls")
     start = copy.deepcopy(backbone)._replace(is_new=False)
     choose_what_trains(start.vit, SETTINGS)
-    ours, adapting = Distillation(backbone, SETTINGS).eval(), Distillation(start, SETTINGS).eval()
+    ours, adapting = SelfDistillation(backbone, SETTINGS).eval(), SelfDistillation(start, SETTINGS).eval()
     theirs, unfused = Lightly(ours), Lightly(ours)
     fuse_attention(unfused, False)
     batch = _batch(ours, setup, ours.group_size, device)  # lightly's KoLeo takes the batch as one group

@@ -20,7 +20,7 @@ from uwfmil.pretrain.backbone.build import SIZES, Size
 from uwfmil.pretrain.loop.cuda_graph import GraphedSums, PlainSums
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.methods.pretext import Pretext, build_pretext
-from uwfmil.pretrain.methods.registry import PRETEXTS
+from uwfmil.pretrain.methods.registry import METHODS_FROM_SCRATCH
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
@@ -87,7 +87,7 @@ def _operations(step: Callable[[], object]) -> int:
 
 def measure(setup: Setup) -> Iterator[Row]:
     torch.set_num_threads(1)
-    for method in PRETEXTS:
+    for method in METHODS_FROM_SCRATCH:
         steps = [_step(method, resolve_device(setup.device).type, graph) for graph in (True, False)]
         ours, plain = (1000 * min(timeit.repeat(step, number=1, repeat=40)) for step in steps)
         yield Row(f"The host's time for a step of {method}, against no graph", ours, "ms", plain)

@@ -57,9 +57,15 @@ def batch_of(pretext, images=2, seed=0):
     return Batch(views, torch.ones(len(rows)), torch.arange(len(rows)), len(rows), len(rows))
 
 
-def trainer_for(shards, settings, folder="out", start=None, stop=None, probe=None):
+def trainer_for(shards, settings, folder="out", start=None, stop=None, probe=None, teacher=None):
     ranks = Ranks(settings, "cpu", 1, Path(folder))
-    return Pretrainer(Path(folder), read_index(shards), settings, start, ranks, stop or Stop(), probe)
+    return Pretrainer(Path(folder), read_index(shards), settings, start, ranks, stop or Stop(), probe, teacher)
+
+
+def distilling(shards, student, teacher):
+    """A command that saves after each of its 16 steps."""
+    command = ("pretrain", "--shards", shards, "--method=distil", "--init", student, "--teacher", teacher)
+    return (*command, "--epochs=2", "--batch-size=6", "--set=crops=2", "--set=checkpoint_seconds=0", "--device=cpu")
 
 
 @pytest.fixture
@@ -76,6 +82,13 @@ def history(folder):
     """Without the speeds, which are never the same twice."""
     timings = ("images_per_second", "data_wait")
     return [[value or 0 for name, value in line.items() if name not in timings] for line in metrics(folder)]
+
+
+def assert_same_run(one, other):
+    assert history(one) == history(other)
+    assert Path(one, "encoder.safetensors").read_bytes() == Path(other, "encoder.safetensors").read_bytes()
+    ours, theirs = (read_arrays(Path(run, "checkpoint.safetensors"), kind="checkpoint")[0] for run in (one, other))
+    assert all(ours[name].tobytes() == theirs[name].tobytes() for name in theirs)
 
 
 def progress(folder="out"):

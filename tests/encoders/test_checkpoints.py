@@ -27,6 +27,7 @@ from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.settings import Encoding, OwnEncoder
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.trial import Use, checked_weights
+from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images, Tiles
 from uwfmil.imaging.tiles import cut
@@ -310,8 +311,15 @@ def test_retfound_in_its_makers_layout(name, monkeypatch):
     encoder = Encoder(weights := pinned(name), CPU, "fp32", "encoder")
     assert (asked[0][0], asked[0][1]["allow_patterns"]) == ((f"YukunZhou/{name}",), [f"{name}.pth"])
     mean, std = (torch.tensor(v).view(3, 1, 1) for v in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
-    tokens = model.forward_features((TILES[:1] / 255 - mean) / std)
-    expected = tokens[:, 1:].mean(dim=1) if is_mae else tokens[:, 0]
+    tile = (TILES[:1] / 255 - mean) / std
+    tokens = model.forward_features(tile)
+    expected = tokens[:, 0]
+    if is_mae:
+        # A model that an earlier release stored has no such field, and keeps the trained norm.
+        stored = Encoder(Weights(**weights.model_dump(exclude={"norm_after_pooling"})), CPU, "fp32", "encoder")
+        torch.testing.assert_close(stored(TILES[:1])["mean"], tokens[:, 1:].mean(dim=1), atol=1e-3, rtol=1e-3)
+        model.norm = nn.Identity()
+        expected = nn.functional.layer_norm(model.forward_features(tile)[:, 1:].mean(dim=1), [1024], eps=1e-6)
     torch.testing.assert_close(encoder(TILES[:1])[encoder.pooling], expected, atol=1e-3, rtol=1e-3)
     assert source_of(weights).packed(weights) is None  # its licence is its makers' to grant
 

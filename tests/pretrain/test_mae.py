@@ -79,8 +79,6 @@ def test_the_defaults_suit_the_run():
     adapting = Schedule(Pretraining(init="vit-b-dinov3", epochs=1), 1600)
     shares = [adapting.encoder_rate(step) / adapting.learning_rate(step) for step in (0, 9, 10, 19, 99)]
     assert shares == pytest.approx([0, 0, 0.01, 0.1, 0.1])
-    long = Schedule(Pretraining(init="vit-b-dinov3"), 80_000)
-    assert long.encoder_rate(400) == pytest.approx(0.1 * long.learning_rate(400))
 
 
 def test_crops_that_are_over_30_percent_black_are_drawn_again():

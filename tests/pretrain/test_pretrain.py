@@ -14,7 +14,7 @@ import pytest
 import webdataset
 from PIL import Image
 from pretexts import (
-    history,
+    assert_same_run,
     in_this_process,  # noqa: F401
     metrics,
     progress,
@@ -114,10 +114,7 @@ def test_killed_twice_once_during_a_save_it_ends_bit_identical(whole):
     assert list(Path("out").glob(".*.part"))
 
     uwfmil(*command)
-    assert history("out") == history(unbroken)
-    assert Path("out/encoder.safetensors").read_bytes() == (unbroken / "encoder.safetensors").read_bytes()
-    ours, theirs = (read_arrays(Path(run, "checkpoint.safetensors"), kind="checkpoint")[0] for run in ("out", unbroken))
-    assert all(ours[name].tobytes() == theirs[name].tobytes() for name in theirs)
+    assert_same_run("out", unbroken)
     assert not list(Path("out").glob(".*.part"))
 
 
@@ -157,7 +154,8 @@ def test_it_stops_early_with_black_images_and_more_ranks_than_crops():
         pixels[30:] *= number >= 2
         Image.fromarray(pixels).save(f"images/{number}.png")
     uwfmil("shard", "images", "--set=size=224", "--workers=1")
-    still = ("--set=learning_rate=1e-30", "--set=patience=2", "--set=crops=1", "--set=precision=bf16")
+    still = ("--set=learning_rate=1e-30", "--set=patience=1", "--set=crops=1", "--set=precision=bf16")
+    still += ("--epochs=4", "--set=warmup_epochs=0")
     ran = uwfmil("pretrain", "--model=tiny", "--batch-size=1", "--processes=2", *still)
     assert "Best of 3 epochs: epoch 1" in ran.out
 
@@ -185,6 +183,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shards, cohor
         (["--shards", "nowhere"], "uwfmil shard"),
         (["--set=epoch=1"], "did you mean epochs"),
         (["--init", "resnet18"], "takes a ViT"),
+        (["--method", "distil"], "needs a ViT to train"),
         (["--method", "dinov2"], "did you mean dino"),
         (["--set=batch_size=0"], "batch_size cannot be 0"),
         (["--set=colour=rgb"], "has its own colour"),
@@ -328,18 +327,6 @@ def test_a_copied_run_on_copied_shards_is_not_trained_again(unbroken, shards):
     shutil.copytree(unbroken, "run", copy_function=shutil.copy)  # with new times
     shutil.copytree(shards, "shards", copy_function=shutil.copy)
     assert "already done" in uwfmil("pretrain", *RECIPE, "--out", "run").err
-
-
-def test_a_short_dino_runs_teacher_gets_a_momentum_that_lets_it_move(shards):
-    def momentum(*flags):
-        with mock.patch("uwfmil.workflows.pretrain.plan.start", return_value=False) as start:
-            uwfmil("pretrain", "--shards", shards, "--method=dino", "--dry-run", *flags)
-        return start.call_args.args[2].tasks[0].step.settings.teacher_momentum
-
-    # Each epoch is one step, and the momentum rises to 1 along a cosine.
-    momenta = 1 - (1 - momentum("--epochs=40")) * (1 + np.cos(np.pi * np.arange(40) / 40)) / 2
-    assert momenta.prod() == pytest.approx(0.5, abs=0.02)
-    assert momentum("--epochs=300") == momentum("--epochs=40", "--set=teacher_momentum=0.994") == 0.994
 
 
 def test_a_setting_that_the_run_does_not_read_is_pointed_out(shards):

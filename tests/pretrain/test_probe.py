@@ -130,20 +130,52 @@ def weights_of(path):
 @pytest.mark.parametrize(
     ("scores", "best", "said"),
     [
-        ([0.5, 0.6, 0.8, 0.7, 0.6], 2, "0.500 at the start, 0.600 at the end, and 0.800 at its best, a gain of 0.300"),
-        ([0.5, 0.51, 0.4, 0.4], 1, "has not been shown to beat its start"),
-        ([0.5, 0.4, 0.5], 0, "0.500 at the start, 0.500 at the end. This run is no better than its start"),
+        (
+            [0.5, 0.6, 0.8, 0.7, 0.7, 0.6],
+            2,
+            "0.500 at the start, 0.600 at the end, and 0.800 at its best, a gain of 0.300",
+        ),
+        ([0.5, 0.51, 0.4, 0.4, 0.4, 0.4], 1, "has not been shown to beat its start"),
+        (
+            [0.5, 0.4, 0.4, 0.4, 0.4, 0.5],
+            0,
+            "0.500 at the start, 0.500 at the end. This run is no better than its start",
+        ),
     ],
 )
 def test_the_best_epoch_is_exported_and_the_last_message_is_honest(shards, probe, monkeypatch, scores, best, said):
     scripted(monkeypatch, scores)
-    summary = trainer_for(shards, tiny(epochs=9, patience=2, crops=1, learning_rate=1e-3), probe=probe).run()
+    settings = tiny(epochs=6, warmup_epochs=0, patience=2, crops=1, learning_rate=1e-3)
+    summary = trainer_for(shards, settings, probe=probe).run()
     assert said in describe_run(summary)
     assert ("confirm the gain" in describe_run(summary)) == (best == 2)
     assert [(line["epoch"], line["probe"]) for line in metrics("out")] == list(enumerate(scores))
     exported = weights_of("out/encoder.safetensors")
     same = [np.array_equal(exported, weights_of(path)) for path in sorted(Path("out/epochs").iterdir())]
     assert same == [epoch == best for epoch in range(best + 1)]
+
+
+@pytest.mark.parametrize(
+    ("scores", "pooling"),
+    [([0.5, 0.4, 0.6, 0.7], "cls"), ([0.5, 0.8, 0.6, 0.4], "cls"), ([0.5, 0.6, 0.7, 0.7], "mean")],
+)
+def test_both_poolings_are_probed_and_the_best_epochs_better_one_is_exported(
+    shards, probe, monkeypatch, scores, pooling
+):
+    """The scores are those of the mean and the CLS token at the start, and then after the one epoch."""
+    readings, seen = iter(scores), []
+
+    def read(_, vectors):
+        seen.append(vectors)
+        return np.full(1 + RESAMPLES, next(readings))
+
+    monkeypatch.setattr("uwfmil.pretrain.probe.score.ridge_scores", read)
+    summary = trainer_for(shards, tiny(epochs=1, crops=1), probe=probe).run()
+    assert not np.allclose(seen[0], seen[1])
+    assert [line[f"probe_{name}"] for line in metrics("out") for name in ("mean", "cls")] == scores
+    assert summary["probe"]["start"] == max(scores[:2]) and summary["probe"]["best"] == max(scores)
+    for name in ("out", "out/best.safetensors"):
+        assert Encoder(pinned(name), CPU, "fp32", "paper").pooling == pooling
 
 
 def test_the_best_so_far_stays_what_a_sweep_pinned_while_the_run_goes_on(shards, probe, monkeypatch):

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from pretexts import history, progress
-from support import CLASSES, SMALL, status, uwfmil, wait_for
+from pretexts import assert_same_run, distilling, progress
+from support import CLASSES, SMALL, status, uwfmil, wait_for, write_encoder
 
 from uwfmil.core.arrays import read_arrays
 from uwfmil.shards.index import read_index
@@ -101,11 +101,23 @@ def test_a_real_start_adapts_to_real_images_on_two_nodes_and_survives_two_kills(
         wait_for(lambda: status("out")["failed"], "the job to end")
         assert progress() < (2, 0)
     uwfmil(*command, "--nodes", 2, "--slurm", "--wait", "--out", "out")
-    assert history("out") == history("local")
-    assert Path("out/encoder.safetensors").read_bytes() == Path("local/encoder.safetensors").read_bytes()
-    ours, theirs = (read_arrays(Path(run, "checkpoint.safetensors"), kind="checkpoint")[0] for run in ("out", "local"))
-    assert all(ours[name].tobytes() == theirs[name].tobytes() for name in theirs)
+    assert_same_run("out", "local")
+    ours, _ = read_arrays(Path("out/checkpoint.safetensors"), kind="checkpoint")
     assert ours["model.encoder.blocks.0.attn.qkv.parametrizations.weight.0.up"].any()
+
+
+def test_distillation_on_two_nodes_survives_a_kill_bit_for_bit(cluster, shards, encoder, monkeypatch):
+    monkeypatch.setenv("UWFMIL_CORES", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = distilling(shards, encoder, write_encoder(Path("teacher"), seed=1))
+    uwfmil(*command, "--processes=2", "--out", "local")
+    job = uwfmil(*command, "--nodes", 2, "--slurm", "--out", "out").out.strip()
+    wait_for(lambda: progress() >= (0, 1), "the first step")
+    cluster.kill_task(job)
+    wait_for(lambda: status("out")["failed"], "the job to end")
+    assert progress() < (2, 0)
+    uwfmil(*command, "--nodes", 2, "--slurm", "--wait", "--out", "out")
+    assert_same_run("out", "local")
 
 
 def test_doctor_tries_the_fast_paths_in_a_job(cluster):

@@ -27,13 +27,14 @@ def pretrain(
     labels: ProbeFlags,
     recipe: Annotated[Path | None, Argument(metavar="RECIPE", help="A file of settings, if not the paper's.")] = None,
     shards: Annotated[Path, Option(metavar="DIR", help="A WebDataset: a folder, or 'a/{0..9}.tar'.")] = Path("shards"),
-    method: Annotated[str | None, Option(metavar="NAME", help="mae (the default) or dino.")] = None,
+    method: Annotated[str | None, Option(metavar="NAME", help="mae, dino or distil (default: by --init).")] = None,
     probe: Annotated[str | None, Option(metavar="DATA", help="Labelled images to score after each epoch.")] = None,
     gpus: Annotated[int | None, count_option("GPUs on each node (default: 1).", limit=1024)] = None,
     nodes: Annotated[int, count_option("Nodes, with --slurm.", limit=1024)] = 1,
     processes: Annotated[int | None, count_option("Ranks on each node, on the CPU.", limit=1024)] = None,
     model: Annotated[Literal["tiny", "small", "base", "large"] | None, Option(help="The ViT (default: small).")] = None,
     init: Annotated[str | None, Option(metavar="ENCODER", help="Adapt this ViT, named as for a sweep.")] = None,
+    teacher: Annotated[str | None, Option(metavar="ENCODER", help="For distil (default: DINOv2-base).")] = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="A copy on disk of what --init names.")] = None,
     epochs: Annotated[int | None, count_option("The maximum number of passes over the images.")] = None,
     batch_size: Annotated[int | None, count_option("Crops a step, over all ranks.")] = None,
@@ -44,13 +45,14 @@ def pretrain(
 ) -> None:
     """Pretrain an encoder on shards, or adapt one to them. The flags for columns and labels describe --probe.
 
-    uwfmil pretrain --method dino --init vit-b-dinov3 --probe grades.csv --gpus 4 --slurm
+    uwfmil pretrain --init vit-b-dinov3 --probe grades.csv --gpus 4 --slurm
     """
     from uwfmil.core.config import merged, nested, parse_assignments
     from uwfmil.pretrain.verdicts import describe_run
     from uwfmil.workflows.pretrain.plan import Hardware, load_recipe, run_pretraining
 
-    flags = given(method=method, model=model, init=init, epochs=epochs, batch_size=batch_size, tracker=tracker)
+    flags = given(method=method, model=model, init=init, teacher=teacher)
+    flags |= given(epochs=epochs, batch_size=batch_size, tracker=tracker)
     probe_settings = labels.settings(probe)
     if probe_settings:
         flags["probe"] = probe_settings

@@ -15,6 +15,7 @@ def _retfound(name: str, architecture: str, part: str, pooling: Literal["cls", "
         part=part,
         pooling=pooling,
         normalisation=IMAGENET,
+        norm_after_pooling=pooling == "mean",
     )
 
 

@@ -25,3 +25,4 @@ class Weights(Settings):
     part: str | None = added(None)  # the key or prefix that holds it in a checkpoint file
     heads: int | None = added(None)
     normalisation: Normalisation | None = added(None)  # where a study or a preset gives one
+    norm_after_pooling: bool = added(False)  # a plain layer norm of the pooled tokens replaces the trained final norm

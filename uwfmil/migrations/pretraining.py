@@ -1,18 +1,23 @@
-"""Pretrain runs of release 8465f5d, whose checkpoints are of format 1.
+"""Pretrain runs of earlier releases, which resume as they began.
 
-It had only the MAE. A run that it began resumes with the settings, the start and the order of images that it had.
+8465f5d wrote checkpoints of format 1. It had only the MAE, and its own kind of start and order of images.
+c35ff6e wrote format 2. Its encoder waited for few steps, `patience` counted from the first epoch, the probe tried one
+pooling, and RETFound's MAE kept its final norm. All of that holds for format 1 too.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from pydantic import BaseModel
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 
-# The settings that have been added since, as such a run had them.
-ADDED_SETTINGS = {
+Start = TypeVar("Start", bound=BaseModel)
+
+# The settings that have been added since each format, as its runs had them.
+ADDED_SINCE_FIRST = {
     "method": "mae",
     "local_views": 8,
     "prototypes": 8192,
@@ -27,27 +32,40 @@ ADDED_SETTINGS = {
     "colour": None,
     "the probe's images": None,
 }
+ADDED_SINCE_SECOND = {"teacher": None, "keep_teacher": False, "zoom_out": 1.0, "teacher weights": None}
 SHARDS_MIXED_AT_ONCE = 8
+SECOND_FORMAT_FROZEN_STEPS = 200  # at most
 
 
 def upgrade_run(run: Json) -> Json:
     """run.json. It gains `kept_settings`: those that a command which does not name them takes from the run."""
-    if not run or "method" in run["identity"]:
+    if not run or "teacher" in run["identity"]:
         return run
-    identity = ADDED_SETTINGS | run["identity"]
+    identity = ADDED_SINCE_FIRST | ADDED_SINCE_SECOND | run["identity"]
     # Their defaults have changed, so the command that began the run would no longer describe it.
-    kept = ["warmup_epochs", "learning_rate"]
-    if identity["init"]:
-        identity["adapt"] = "full"
-        kept += ["epochs", "adapt", "encoder_rate", "frozen_share"]
+    kept = ["teacher_momentum"]
+    if identity["init"] and identity["method"] == "mae":
+        kept.append("method")
+    if "method" not in run["identity"]:
+        kept += ["warmup_epochs", "learning_rate"]
+        if identity["init"]:
+            identity["adapt"] = "full"
+            kept += ["epochs", "adapt", "encoder_rate", "frozen_share"]
     return run | {"identity": identity, "kept_settings": kept}
 
 
 def upgrade_checkpoint(about: Json) -> Json:
-    """A checkpoint's description. The mark is saved again with every later checkpoint of the run."""
-    if about["version"] >= 2:
-        return about
-    return about | {"progress": about["progress"] | {"first_format": True}}
+    """A checkpoint's description. The marks are saved again with every later checkpoint of the run."""
+    marks = {}
+    if about["version"] <= 1:
+        marks["first_format"] = True
+    if about["version"] <= 2:
+        marks["second_format"] = True
+    return about | {"progress": about["progress"] | marks}
+
+
+def second_format_start(weights: Start) -> Start:
+    return weights.model_copy(update={"norm_after_pooling": False})
 
 
 def first_format_start(recipe: Json, stem_weight: Any) -> tuple[Json, Any]:

@@ -2,7 +2,7 @@
 
 loop/      the epochs (trainer.py), one gradient step (step.py), checkpoints and logs
 feed/      shards to batches of views
-methods/   the objectives: MAE and DINO
+methods/   the objectives: MAE, DINO and distillation
 backbone/  the ViT that is trained
 probe/     its score on labelled images
 """

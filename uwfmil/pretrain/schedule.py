@@ -7,23 +7,20 @@ is accumulated over one or more passes, in each of which all the ranks take some
 import math
 from dataclasses import dataclass
 
+from uwfmil.migrations.pretraining import SECOND_FORMAT_FROZEN_STEPS
 from uwfmil.pretrain.settings import Pretraining
 
-MAX_FROZEN_STEPS = 200  # so that a long run's first epoch already shows where the encoder is going
+# DINOv2's ViT-L had this momentum for its teacher, at this batch.
+REFERENCE_MOMENTUM = 0.994
+REFERENCE_BATCH = 3072
+TEACHER_RENEWALS = 10  # how often in a run, at the least, a teacher should catch up with its student
+MIN_MOMENTUM = 0.9  # a teacher that averages fewer than ten steps is hardly steadier than its student
+
 Span = tuple[int, int]  # the number of its first crop in the epoch, and of the one after its last
 
 
 def cut_into_spans(start: int, end: int, size: int) -> list[Span]:
     return [(first, min(first + size, end)) for first in range(start, end, size)]
-
-
-def short_run_momentum(total_steps: int) -> float:
-    """The momentum with which a teacher can move half of the way to its student in so many steps.
-
-    The momentum rises to 1 along a cosine, so on average a step moves the teacher by half of (1 − momentum).
-    """
-    momentum = 1 - 2 * math.log(2) / total_steps
-    return max(0.0, round(momentum, 4))  # rounded, since a resumed run must get exactly the same on any machine
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,7 @@ class Schedule:
 
     settings: Pretraining
     images: int
+    second_format: bool = False  # the run's checkpoint began in that format or before, and it keeps those rules
 
     @property
     def batch(self) -> int:
@@ -83,8 +81,27 @@ class Schedule:
     def encoder_rate(self, step: int) -> float:
         """New heads give noise for gradients, so the encoder waits for them, and then takes as long to speed up."""
         rate = self.learning_rate(step) * self.settings.encoder_rate
-        frozen_steps = min(int(self.settings.frozen_share * self.total_steps), MAX_FROZEN_STEPS)
+        frozen_steps = int(self.settings.frozen_share * self.total_steps)
+        if self.second_format:
+            frozen_steps = min(frozen_steps, SECOND_FORMAT_FROZEN_STEPS)
         if not frozen_steps:
             return rate
         ramp = (step + 1 - frozen_steps) / frozen_steps
         return rate * min(1, max(0, ramp))
+
+    def is_out_of_patience(self, epoch: int, best_epoch: int) -> bool:
+        """After so many epochs. A score often stalls while the rate is high, and gains as it falls.
+
+        So only the epochs that begin after the rate has fallen to half of its peak are counted.
+        """
+        half_rate_epoch = math.ceil((self.settings.warmup_epochs + self.settings.epochs) / 2)
+        counted_from = best_epoch if self.second_format else max(best_epoch, half_rate_epoch)
+        return epoch - counted_from >= self.settings.patience
+
+    def suitable_momentum(self) -> float:
+        """For DINO's teacher. It averages over as many crops as DINOv2's did, unless the run is too short for that."""
+        for_batch = REFERENCE_MOMENTUM ** (self.batch / REFERENCE_BATCH)
+        # The momentum rises to 1 along a cosine, so on average a step moves the teacher by half of (1 − momentum).
+        for_length = 1 - 2 * TEACHER_RENEWALS / self.total_steps
+        momentum = max(MIN_MOMENTUM, min(for_batch, for_length))
+        return round(momentum, 6)  # since a resumed run must get exactly the same on any machine

@@ -7,10 +7,12 @@ from pydantic import Field
 
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import Count, Rate, Seconds, Seed, Settings, Share, SmallCount, one_of
+from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.methods.registry import PRETEXTS, MethodDefaults
 from uwfmil.shards.settings import Colour, Side
 
 WARMUP_SHARE = 0.1
+DEFAULT_TEACHER = "hf:facebook/dinov2-base"
 ADAPTING_SETTINGS = ("adapt", "tuned_blocks", "lora_rank", "normalise")
 FREE_ON_RESUME = {"precision", "micro_batch", "workers", "compile", "cuda_graph", "checkpoint_seconds", "tracker"}
 
@@ -18,7 +20,9 @@ FREE_ON_RESUME = {"precision", "micro_batch", "workers", "compile", "cuda_graph"
 def _defaults(earlier: dict[str, Any]) -> MethodDefaults:
     """pydantic gives a default's factory the settings that are declared before it."""
     method = PRETEXTS[earlier["method"]]
-    return method.from_a_start if earlier["init"] else method.from_scratch
+    if earlier["init"] or method.from_scratch is None:
+        return method.from_a_start
+    return method.from_scratch
 
 
 def _default_learning_rate(earlier: dict[str, Any]) -> float:
@@ -45,7 +49,7 @@ class Pretraining(Settings):
     learning_rate: Rate = Field(default_factory=_default_learning_rate)
     weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.05
     crops: SmallCount = Field(default_factory=lambda earlier: _defaults(earlier).crops)
-    max_black: Share = 0.3
+    max_black: Share = Field(default_factory=lambda earlier: _defaults(earlier).max_black)
     seed: Seed = 0
 
     # MAE
@@ -55,22 +59,29 @@ class Pretraining(Settings):
     # DINO
     local_views: SmallCount = 8
     prototypes: Annotated[int, Field(ge=2, le=1_000_000)] = 8192
-    teacher_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.994  # the planner lowers this default for a short run
+    teacher_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.994  # the planner suits this default to the run
+
+    # Distillation
+    teacher: str | None = Field(
+        default_factory=lambda earlier: DEFAULT_TEACHER if earlier["method"] == "distil" else None
+    )
+    keep_teacher: bool = False  # the planner suits this default to the run
+    zoom_out: Annotated[float, Field(ge=1, le=32)] = 1.0
 
     # Starting from an encoder
-    adapt: Literal["lora", "full"] = "lora"
+    adapt: Literal["lora", "full"] = Field(default_factory=lambda earlier: _defaults(earlier).adapt)
     tuned_blocks: Annotated[int, Field(ge=0, le=100)] = 1
     lora_rank: SmallCount = 64
     normalise: Literal["paper", "encoder"] = "paper"
-    encoder_rate: Rate = Field(default_factory=lambda earlier: 0.1 if earlier["init"] else 1.0)
+    encoder_rate: Rate = Field(default_factory=lambda earlier: _defaults(earlier).encoder_rate)
     frozen_share: Annotated[float, Field(ge=0, lt=1)] = Field(
-        default_factory=lambda earlier: 0.1 if earlier["init"] else 0.0
+        default_factory=lambda earlier: _defaults(earlier).frozen_share
     )
 
     probe: Dataset | None = None
     probe_images: Annotated[int, Field(ge=8, le=1_000_000)] = 1000
 
-    # For shards that another tool wrote
+    # The canvas that crops are cut from, if not that of the shards
     size: Side | None = None
     colour: Colour | None = None
 
@@ -82,6 +93,10 @@ class Pretraining(Settings):
     cuda_graph: bool = True
     checkpoint_seconds: Seconds = 600
     tracker: Literal["tensorboard", "wandb"] | None = None
+
+    def canvas(self, stored: Images) -> Images:
+        """The canvas that the run trains and probes on, given that of its shards."""
+        return stored.model_copy(update=self.model_dump(include={"size", "colour"}, exclude_none=True))
 
     def identity(self) -> dict[str, Any]:
         """The settings that must not change when a run resumes. The probe's are left out, as its paths are private."""
@@ -97,4 +112,5 @@ class Pretraining(Settings):
             names += ADAPTING_SETTINGS
         if not self.probe:
             names.append("probe_images")
-        return [name for name in names if getattr(self, name) != Pretraining.model_fields[name].default]
+        defaults = Pretraining(method=self.method, init=self.init)
+        return [name for name in names if getattr(self, name) != getattr(defaults, name)]

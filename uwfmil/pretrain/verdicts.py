@@ -12,6 +12,7 @@ EPOCH_PHRASES = {
     "train_loss": "training loss {:.5f}",
     "val_loss": "validation loss {:.5f}",
     "probe": "probe {:.3f}",
+    "pooling": "{} pooling",
     "effective_rank": "effective rank {:.1f}",
 }
 
@@ -43,7 +44,12 @@ def describe_run(summary: Json) -> str:
     choice = f"Best of {epochs}: epoch {summary['best_epoch']}"
     if summary.get("chosen_by") == "nothing":
         choice = f"The last of {epochs} is kept"
-    return f"{choice}{_describe_losses(summary)}.\n{_describe_probe(summary)}"
+    return f"{choice}{_describe_losses(summary)}.\n{_describe_probe(summary)}{_describe_pooling(summary)}"
+
+
+def _describe_pooling(summary: Json) -> str:
+    pooling = (summary.get("probe") or {}).get("pooling")
+    return f" It is exported with {pooling} pooling, which the probe scored best." if pooling else ""
 
 
 def _describe_losses(summary: Json) -> str:

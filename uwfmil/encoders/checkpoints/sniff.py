@@ -31,6 +31,17 @@ def tensor_names(path: Path) -> list[str]:
         return list(file.keys())
 
 
+def mentions(path: Path, word: str) -> bool:
+    """Whether the word is in a key of a safetensors file, or anywhere but in the tensors of one that torch saved."""
+    with suppress(SafetensorError, zipfile.BadZipFile):
+        if is_safetensors(path):
+            return any(word in name for name in tensor_names(path))
+        with zipfile.ZipFile(path) as archive:
+            pickles = [name for name in archive.namelist() if name.endswith("data.pkl")]
+            return any(word.encode() in archive.read(name) for name in pickles)
+    return False
+
+
 def require_weights(path: Path) -> None:
     """Refuses, by its cause, a file that cannot be weights."""
     fault = _fault(path)

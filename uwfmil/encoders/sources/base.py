@@ -1,5 +1,6 @@
 """What uwfmil asks of a source of encoders. Planning uses sources, so they import torch only to load."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 
 CHANGE_THE_SETTING = "change the setting, or limit the variant's encoders"
+DINO_FAMILY = re.compile(r"dino|ibot", re.IGNORECASE)  # in a model's name
 
 
 class Source(ABC):
@@ -55,6 +57,10 @@ class Source(ABC):
     def packed(self, weights: Weights) -> bytes | None:
         """A file that `load` takes, for a model to carry. None where the weights can be fetched again."""
         return None
+
+    def learnt_from_a_teacher(self, weights: Weights) -> bool:
+        """Whether it was trained to match another network, as DINO's family was. It fetches nothing."""
+        return bool(DINO_FAMILY.search(weights.architecture or Path(weights.path).name))
 
     def run_folder(self, weights: Weights) -> Path | None:
         """The folder of the pretrain run that writes these weights, if one does."""

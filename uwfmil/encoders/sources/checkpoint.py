@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from uwfmil.core.keys import key_of
-from uwfmil.encoders.checkpoints.sniff import own_description
+from uwfmil.encoders.checkpoints.sniff import mentions, own_description
 from uwfmil.encoders.sources.base import Source, absolute_path, from_hub
 from uwfmil.encoders.weights import Weights
 
@@ -47,16 +47,25 @@ class CheckpointSource(Source):
     def needs_loading_to_check(self, weights: Weights) -> bool:
         return True
 
+    def learnt_from_a_teacher(self, weights: Weights) -> bool:
+        path = Path(weights.path)
+        return super().learnt_from_a_teacher(weights) or (path.is_file() and mentions(path, "teacher"))
+
     def packed(self, weights: Weights) -> bytes | None:
         if weights.repository:
             return None
         return _encoder_alone(weights)
 
     def load(self, weights: Weights, size: int) -> "Network":
+        from torch import nn
+
         from uwfmil.encoders.checkpoints.build import build
         from uwfmil.encoders.network import from_timm
 
         built = build(weights, size)
+        if weights.norm_after_pooling:
+            built.model.fc_norm = nn.LayerNorm(built.model.embed_dim, built.model.norm.eps)
+            built.model.norm = nn.Identity()
         # The first convolution is [outputs, input channels, height, width].
         stem = next((parameter for parameter in built.model.parameters() if parameter.ndim == 4), None)
         is_grey = stem is not None and stem.shape[1] == 1

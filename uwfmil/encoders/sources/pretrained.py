@@ -47,6 +47,10 @@ class PretrainedSource(Source):
     def packed(self, weights: Weights) -> bytes:
         return Path(weights.path).read_bytes()
 
+    def learnt_from_a_teacher(self, weights: Weights) -> bool:
+        method, _ = training_start(_description(Path(weights.path)))
+        return method != "mae"
+
     def run_folder(self, weights: Weights) -> Path:
         folder = Path(weights.path).parent
         if folder.name == EPOCHS and (folder.parent / RUN_FILE).is_file():

@@ -35,6 +35,8 @@ def identity_of(weights: Weights) -> tuple[object, ...]:
         identity.append("own")
     if weights.normalisation:
         identity.append(weights.normalisation)
+    if weights.norm_after_pooling:
+        identity.append("norm after pooling")
     return tuple(identity)
 
 

@@ -64,6 +64,10 @@ class TransformersSource(Source):
     def needs_loading_to_check(self, weights: Weights) -> bool:
         return _read_config(Path(weights.path, CONFIG)).get("model_type") not in KNOWN_MODEL_TYPES
 
+    def learnt_from_a_teacher(self, weights: Weights) -> bool:
+        model_type = _read_config(Path(weights.path, CONFIG)).get("model_type", "") if weights.path else ""
+        return "dino" in model_type or super().learnt_from_a_teacher(weights)
+
     def load(self, weights: Weights, size: int) -> "Network":
         from uwfmil.encoders.towers import from_transformers, load_tower
 

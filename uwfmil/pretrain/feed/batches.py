@@ -109,9 +109,10 @@ class Feed:
 
     def _draw_views(self, content: bytes, epoch: int, image: int) -> list[Views] | None:
         """None for an image that cannot be read, which only another tool's shards can hold."""
-        if self.index.is_foreign:
+        canvas = self.pretext.settings.canvas(self.index.canvas)
+        if self.index.is_foreign or canvas != self.index.canvas:
             try:
-                pixels = foreign_canvas(content, self.index.canvas)
+                pixels = foreign_canvas(content, canvas)
             except Rejected:
                 return None
         else:

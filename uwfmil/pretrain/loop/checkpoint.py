@@ -34,13 +34,12 @@ class Progress:
     ranks: int = 0
     precision: str = ""
 
-    first_format: bool = False  # see migrations/pretraining.py
+    # It began in that format, or before. See migrations/pretraining.py
+    first_format: bool = False
+    second_format: bool = False
 
     def best_line(self) -> Json:
         return next((line for line in self.history if line["epoch"] == self.best_epoch), {})
-
-    def has_ended(self, epochs: int, patience: int) -> bool:
-        return self.collapsed or self.epoch >= epochs or self.epoch - self.best_epoch >= patience
 
     def start_next_epoch(self) -> None:
         self.epoch += 1

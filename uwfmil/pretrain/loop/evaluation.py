@@ -1,4 +1,4 @@
-"""Measures a model on the validation or test split, with the same views each time."""
+"""Shows a model a split outside its training steps, with the same views each time."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ EFFECTIVE_RANK_CROPS = 2048
 
 
 class Evaluation:
-    """One held-out split, shared out among the ranks."""
+    """One split, shared out among the ranks."""
 
     def __init__(self, feed: Feed, schedule: Schedule, ranks: Ranks, stop: Stop) -> None:
         self.feed = feed
@@ -55,6 +55,9 @@ class Evaluation:
             gram += features.T @ features
         gram = self.ranks.sum_tensor(gram.cpu())
         return self.ranks.from_first_rank([effective_rank(gram.numpy())])[0]
+
+    def prepare_method(self) -> None:
+        self.pretext.prepare(self._batches(self.pretext.preparing_crops), self.ranks)
 
     def _batches(self, max_crops: int) -> Iterator[Batch]:
         """Every rank gets the same number, so that they can agree to stop after any."""

@@ -13,26 +13,28 @@ from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import Index
 
 
-def write_encoder(pretext: Pretext, index: Index, path: Path) -> None:
+def write_encoder(pretext: Pretext, index: Index, path: Path, pooling: str | None = None) -> None:
+    """`pooling` is the one that a probe preferred, if one did."""
     about = dict(pretext.recipe)
-    about["input"] = {"canvas": index.canvas.size, **pretext.recipe["input"]}
+    about["pooling"] = pooling or about["pooling"]
+    about["input"] = {"canvas": pretext.settings.canvas(index.canvas).size, **pretext.recipe["input"]}
     about["settings"] = pretext.settings.identity()
     about["shards"] = index.key
     write_arrays(path, to_arrays(merged_state(pretext.exported)), about, "encoder", durable=True)
 
 
-def write_best(pretext: Pretext, index: Index, folder: Path, epoch: int) -> None:
+def write_best(pretext: Pretext, index: Index, folder: Path, epoch: int, pooling: str | None) -> None:
     """Each best has a file of its own, so that a sweep of one is not disturbed by the next."""
     name = Path(EPOCHS, f"epoch-{epoch:03}.safetensors")
     remove_partial_files(folder / EPOCHS)
-    write_encoder(pretext, index, folder / name)
+    write_encoder(pretext, index, folder / name, pooling)
     with suppress(OSError), atomic_write(folder / BEST_FILE) as draft:  # some file systems have no links
         draft.symlink_to(name)
 
 
 def sweep_settings(settings: Pretraining, index: Index) -> Json:
     """The settings with which a sweep shows the encoder its images as they were shown here."""
-    canvas = index.canvas.model_dump(include={"size", "colour"}, exclude_defaults=True)
+    canvas = settings.canvas(index.canvas).model_dump(include={"size", "colour"}, exclude_defaults=True)
     changes = {f"images.{name}": value for name, value in canvas.items()}
     if settings.init and settings.normalise != "paper":
         changes["encode.normalise"] = settings.normalise

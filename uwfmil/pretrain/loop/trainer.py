@@ -18,6 +18,7 @@ from uwfmil.core.stop import Stop
 from uwfmil.core.tensors import to_arrays, to_tensors
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE, would_overwrite
 from uwfmil.encoders.weights import Weights
+from uwfmil.migrations.pretraining import second_format_start
 from uwfmil.pretrain.feed.batches import Feed
 from uwfmil.pretrain.feed.loaders import loader_count
 from uwfmil.pretrain.loop.attention import choose_attention
@@ -27,6 +28,7 @@ from uwfmil.pretrain.loop.export import sweep_settings, write_best, write_encode
 from uwfmil.pretrain.loop.monitor import Monitor, Steps
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.methods.pretext import build_pretext
+from uwfmil.pretrain.methods.teacher import KEPT_OUTPUTS, Teacher
 from uwfmil.pretrain.probe.images import ProbeSet
 from uwfmil.pretrain.probe.score import EncoderScore, Prober, gain_over_start
 from uwfmil.pretrain.ranks import Ranks
@@ -51,6 +53,7 @@ class Pretrainer:
         ranks: Ranks,
         stop: Stop,
         probe: ProbeSet | None = None,
+        teacher: Weights | None = None,
     ) -> None:
         self.folder = folder
         self.index = index
@@ -59,16 +62,25 @@ class Pretrainer:
         self.stop = stop
         self.probe = probe
         self.progress = read_progress(folder)
-        self.schedule = Schedule(settings, index.count("train"))
+        self.schedule = Schedule(settings, index.count("train"), self.progress.second_format)
+        canvas = settings.canvas(index.canvas)
+        if init and self.progress.second_format:
+            init = second_format_start(init)
 
+        self.teacher = None
+        if teacher:
+            kept_in = folder / KEPT_OUTPUTS if settings.keep_teacher else None
+            self.teacher = Teacher(teacher, ranks.device, ranks.precision, kept_in)
         torch.manual_seed(settings.seed)
-        self.pretext = build_pretext(settings, init, index.canvas.channels, self.progress.first_format)
+        self.pretext = build_pretext(settings, init, canvas.channels, self.progress.first_format, self.teacher)
         self.pretext.to(ranks.device)
 
         self.feed = self._feed("train")
         self.val = Evaluation(self._feed("val"), self.schedule, ranks, stop)
         self.test = Evaluation(self._feed("test"), self.schedule, ranks, stop)
-        self.prober = Prober(probe, index.canvas, settings.normalise, ranks, stop) if probe else None
+        self.prober = None
+        if probe:
+            self.prober = Prober(probe, canvas, settings.normalise, ranks, stop, self.progress.second_format)
         self.monitor = Monitor(folder, ranks, self.schedule, self.val.feed, probe)
         self.monitor.start()
 
@@ -105,13 +117,14 @@ class Pretrainer:
 
     def score_the_start(self) -> None:
         """The start is the best encoder until an epoch beats it."""
+        Evaluation(self.feed, self.schedule, self.ranks, self.stop).prepare_method()
         score = self._score_encoder()
         self.progress.start_rank = score.effective_rank
         self.state.scores["start"] = score.probe
-        self._keep_as_best(score)
         if self.probe:
             line = {"epoch": 0, "train_loss": None, "val_loss": None, **score.metrics()}
             self.progress.history.append(line)
+        self._keep_as_best(score)
         self._save()
         if self.probe:
             self.monitor.epoch_ended(self.progress)
@@ -173,7 +186,10 @@ class Pretrainer:
         return Feed(self.index, split, self.pretext, self.ranks.rank, self.ranks.count, self.progress.first_format)
 
     def _has_ended(self) -> bool:
-        return self.progress.has_ended(self.settings.epochs, self.settings.patience)
+        progress = self.progress
+        if progress.collapsed or progress.epoch >= self.settings.epochs:
+            return True
+        return self.schedule.is_out_of_patience(progress.epoch, progress.best_epoch)
 
     def _steps_left(self) -> Steps:
         numbers = range(self.progress.step, self.schedule.steps)
@@ -240,7 +256,7 @@ class Pretrainer:
         self.state.best = to_arrays(self.pretext.trained_state())
         self.state.scores["best"] = score.probe
         if self.ranks.rank == 0 and (epoch > 0 or self.probe):
-            write_best(self.pretext, self.index, self.folder, epoch)
+            write_best(self.pretext, self.index, self.folder, epoch, self.progress.best_line().get("pooling"))
 
     def _save(self) -> None:
         if not self.state.is_finite():
@@ -267,7 +283,9 @@ class Pretrainer:
         if self.ranks.rank == 0:
             self.monitor.draw(progress)
             if not is_whole(self.folder / ENCODER_FILE, "encoder"):
-                write_encoder(self.pretext, self.index, self.folder / ENCODER_FILE)
+                write_encoder(self.pretext, self.index, self.folder / ENCODER_FILE, best.get("pooling"))
+            if self.teacher:
+                self.teacher.delete_kept()
         self.ranks.barrier()
         self.ranks.accelerator.end_training()
         return summary
@@ -281,6 +299,7 @@ class Pretrainer:
             "images": len(probe.paths),
             "start": start[0],
             "best": best[0],
+            "pooling": self.progress.best_line().get("pooling"),
             "end": self.progress.history[-1]["probe"],
             "interval": [None if math.isnan(end) else end for end in (gain.low, gain.high)],
         }

@@ -22,7 +22,6 @@ from uwfmil.pretrain.methods.dino_views import MAX_MASKED_SHARE, block_mask, glo
 from uwfmil.pretrain.methods.pretext import Batch, Pretext, Sums, Views
 from uwfmil.pretrain.pictures import draw_rows
 from uwfmil.pretrain.ranks import sum_on_device
-from uwfmil.pretrain.schedule import short_run_momentum
 from uwfmil.pretrain.settings import Pretraining
 
 GLOBAL_VIEWS = 2
@@ -51,7 +50,7 @@ class Prototypes(nn.Module):
         return F.linear(projected, F.normalize(self.directions, dim=-1))
 
 
-class Distillation(Pretext):
+class SelfDistillation(Pretext):
     """A student encoder and its teacher, each with one head for whole views and one for patches.
 
     A crop's views are two `global` ones, some `local` ones, and `masked`, which marks patches of the second global
@@ -208,9 +207,9 @@ class Distillation(Pretext):
         return [teacher for teacher, _ in pairs], [student for _, student in pairs]
 
     def warnings(self, total_steps: int) -> list[str]:
-        if self.settings.teacher_momentum <= short_run_momentum(total_steps):
-            return []
         moved = 1 - math.exp(-total_steps * (1 - self.settings.teacher_momentum) / 2)
+        if moved >= 0.5:
+            return []
         return [
             f"in {counted(total_steps, 'step')} the teacher, which is what is exported, moves at most {moved:.0%} of "
             "the way to the student; use more epochs or crops, a smaller batch or a lower teacher_momentum"

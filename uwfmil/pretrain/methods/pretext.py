@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -26,6 +26,8 @@ from uwfmil.pretrain.backbone.vit import (
     with_positions,
 )
 from uwfmil.pretrain.methods.registry import PRETEXTS
+from uwfmil.pretrain.methods.teacher import Teacher
+from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.settings import Pretraining
 
 TRIES_PER_CROP = 12
@@ -58,6 +60,7 @@ class Pretext(nn.Module, ABC):
     group_size: ClassVar[int] = 1  # so many neighbouring crops must share a pass
     betas: ClassVar[tuple[float, float]] = (0.9, 0.999)  # AdamW's
     clip_norm: ClassVar[float | None] = None  # of the gradients
+    preparing_crops: ClassVar[int] = 0  # how many training crops `prepare` is shown
 
     # A byte of an image becomes `byte / scale - shift`.
     scale: Tensor
@@ -108,6 +111,9 @@ class Pretext(nn.Module, ABC):
         """Draws what the model is shown, or what it makes of that."""
 
     # What a method may add.
+
+    def prepare(self, batches: Iterable[Batch], ranks: Ranks) -> None:
+        """Once, before a run's first step. Every rank calls it at once, with its share of the crops."""
 
     def add_cross_rank_terms(self, sums: Sums, batch: Batch) -> Sums:
         """Adds any part of the loss that needs the other ranks' crops. Every rank calls it at once."""
@@ -188,15 +194,22 @@ class Pretext(nn.Module, ABC):
             raise WorkError(f"The checkpoint is not this model's ({listed(wrong, 3)}); choose another --out.")
 
 
-def build_pretext(settings: Pretraining, start: Weights | None, channels: int, first_format: bool = False) -> Pretext:
+def build_pretext(
+    settings: Pretraining,
+    start: Weights | None,
+    channels: int,
+    first_format: bool = False,
+    teacher: Teacher | None = None,
+) -> Pretext:
     """`first_format` is for a run whose checkpoint began in that format."""
-    method: type[Pretext] = pkgutil.resolve_name(PRETEXTS[settings.method].class_path)
+    method = pkgutil.resolve_name(PRETEXTS[settings.method].class_path)
     if start:
         backbone = backbone_from(start, channels, first_format)
         choose_what_trains(backbone.vit, settings)
     else:
         backbone = new_backbone(settings.model, channels, method.pooling)
-    return method(backbone, settings).eval()
+    pretext = method(backbone, settings, teacher) if teacher else method(backbone, settings)
+    return pretext.eval()
 
 
 def find_crops(pixels: Array, count: int, max_black: float, rng: np.random.Generator) -> list[tuple[int, int]]:

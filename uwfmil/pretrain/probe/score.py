@@ -37,18 +37,25 @@ class EncoderScore(NamedTuple):
 
     effective_rank: float
     probe: Array  # [1 + RESAMPLES]: the metric on the probe's images, then on each resample. Empty with no probe
+    by_pooling: dict[str, float] | None = None  # the metric under each pooling that was tried. `probe` is the best's
 
     def metrics(self) -> Json:
         """Its part of a line of metrics.jsonl."""
-        probe = {"probe": self.probe[0]} if len(self.probe) else {}
-        return probe | {"effective_rank": self.effective_rank}
+        line: Json = {"probe": self.probe[0]} if len(self.probe) else {}
+        if self.by_pooling:
+            line |= {f"probe_{pooling}": score for pooling, score in self.by_pooling.items()}
+            line["pooling"] = max(self.by_pooling, key=self.by_pooling.__getitem__)
+        return line | {"effective_rank": self.effective_rank}
 
 
 class Prober:
     """One rank's share of the probe's images, which it encodes after each epoch."""
 
-    def __init__(self, images: ProbeSet, canvas: Images, normalise: str, ranks: Ranks, stop: Stop) -> None:
+    def __init__(
+        self, images: ProbeSet, canvas: Images, normalise: str, ranks: Ranks, stop: Stop, keeps_pooling: bool = False
+    ) -> None:
         self.images = images
+        self.keeps_pooling = keeps_pooling
         self.canvas = canvas
         self.normalise = normalise
         self.ranks = ranks
@@ -59,23 +66,36 @@ class Prober:
         """It scores the file that would be exported, through the code that a sweep runs."""
         encoder = self._load_exported(write_encoder)
         # Each rank fills its own rows, so a sum over the ranks gathers them.
-        vectors = torch.zeros(len(self.images.paths), 2 * width, dtype=torch.float64)
+        shape = (len(self.images.paths), 2 * width)
+        vectors = {pooling: torch.zeros(shape, dtype=torch.float64) for pooling in self._poolings(encoder)}
         gram = torch.zeros(width, width, dtype=torch.float64)
         bags = encode_bags(encoder, (cut(pixels, Tiles()) for pixels in self.canvases))
         for row, (features, layout) in zip(self.rows, bags, strict=True):
             if self.stop.requested:
                 break
-            tiles = features[encoder.pooling].double()  # [tiles, width]
-            vectors[row] = torch.cat([tiles.mean(dim=0), tiles.amax(dim=0)])
-            retina = tiles[torch.from_numpy(layout.black < 1)]  # the frame's tiles are all alike under any encoder
+            for pooling, by_image in vectors.items():
+                tiles = features[pooling].double()  # [tiles, width]
+                by_image[row] = torch.cat([tiles.mean(dim=0), tiles.amax(dim=0)])
+            # The frame's tiles are all alike under any encoder.
+            retina = features[encoder.pooling][torch.from_numpy(layout.black < 1)].double()
             gram += retina.T @ retina
         if self.ranks.on_any_rank(self.stop.requested):
             raise Interrupted
 
-        rank_of_features = effective_rank(self.ranks.sum_tensor(gram).numpy())
-        scores = ridge_scores(self.images, self.ranks.sum_tensor(vectors).numpy())
-        agreed = self.ranks.from_first_rank([rank_of_features, *scores])
-        return EncoderScore(agreed[0], np.array(agreed[1:]))
+        (rank_of_features,) = self.ranks.from_first_rank([effective_rank(self.ranks.sum_tensor(gram).numpy())])
+        scores = {}
+        for pooling, by_image in vectors.items():
+            own_scores = ridge_scores(self.images, self.ranks.sum_tensor(by_image).numpy())
+            scores[pooling] = np.array(self.ranks.from_first_rank(own_scores.tolist()))
+        best = max(scores.values(), key=lambda each: each[0])
+        return EncoderScore(rank_of_features, best, {pooling: each[0] for pooling, each in scores.items()})
+
+    def _poolings(self, encoder: Encoder) -> list[str]:
+        """A loss can favour the CLS token or the patches, and one pass gives both. Its own is first, to win ties."""
+        if self.keeps_pooling:
+            return [encoder.pooling]
+        others = ["cls", "mean"] if encoder.network.has_cls else ["mean"]
+        return list(dict.fromkeys([encoder.pooling, *others]))
 
     def _load_exported(self, write_encoder: Callable[[Path], None]) -> Encoder:
         device = self.ranks.device

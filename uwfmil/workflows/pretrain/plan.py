@@ -21,9 +21,9 @@ from uwfmil.encoders.trial import checked_weights
 from uwfmil.encoders.weights import Weights
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.loop.compiling import compile_fault
+from uwfmil.pretrain.methods.registry import METHODS_FROM_SCRATCH
 from uwfmil.pretrain.probe.images import Probed, record_probed
-from uwfmil.pretrain.schedule import Schedule, short_run_momentum
-from uwfmil.pretrain.settings import Pretraining
+from uwfmil.pretrain.settings import DEFAULT_TEACHER, Pretraining
 from uwfmil.shards.foreign import find_tars, index_foreign
 from uwfmil.shards.index import (
     STATE_FOLDER,
@@ -36,6 +36,7 @@ from uwfmil.shards.index import (
 )
 from uwfmil.workflows.launch import Launch, raise_if_failed, start
 from uwfmil.workflows.outputs import ledger_for
+from uwfmil.workflows.pretrain.defaults import default_method, suited_to_length
 from uwfmil.workflows.pretrain.probing import choose_probe
 from uwfmil.workflows.pretrain.run_folder import (
     begun_run,
@@ -70,6 +71,8 @@ def load_recipe(path: Path | None, overrides: Mapping[str, Any], out: Path | Non
     run = begun_run(out) if out and out.is_dir() else {}
     for name in run.get("kept_settings", ()):
         content.setdefault(name, run["identity"][name])
+    if "method" not in content:
+        content["method"] = default_method(content)
     return validated(Pretraining, content, where)
 
 
@@ -91,20 +94,25 @@ def run_pretraining(
         require_extra(settings.tracker, settings.tracker, f"The tracker {settings.tracker}")
     if settings.unused():
         say(f"Warning: this run does not read {listed(settings.unused())}; check --method, --init and --probe.")
-    settings = _with_momentum_for_length(settings, index, out)
+    settings = suited_to_length(settings, index.count("train"))
     init = _initial_weights(settings, weights)
+    teacher = _teacher_weights(settings)
+    if init:
+        taught = f", from the teacher {teacher.name}" if teacher else ""
+        say(f"{init.name} is trained by the method {settings.method}{taught}.")
 
     probe = None
     probed = []
     if settings.probe:
-        probe, own_probed = choose_probe(settings.probe, settings.probe_images, index.canvas)
+        probe, own_probed = choose_probe(settings.probe, settings.probe_images, settings.canvas(index.canvas))
         probe = with_groups_of_run(out, probe)
         probed.append(own_probed)
-    inherited = Probed.read(source_of(init).run_folder(init)) if init else None
-    if inherited:
-        probed.append(inherited)
+    for earlier in filter(None, (init, teacher)):
+        inherited = Probed.read(source_of(earlier).run_folder(earlier))
+        if inherited:
+            probed.append(inherited)
 
-    identity = run_identity(settings, index.key, init, probe)
+    identity = run_identity(settings, index.key, init, teacher, probe)
     run_id = choose_run_id(out, identity, launch.dry_run)
     if index.is_foreign and has_begun(out):
         _require_same_foreign_shards(out, index)
@@ -118,6 +126,7 @@ def run_pretraining(
         ranks=hardware.gpus or hardware.processes or 1,
         nodes=hardware.nodes,
         probe=probe,
+        teacher=teacher,
     )
 
     def before_start(to_do: list[Task]) -> None:
@@ -177,7 +186,7 @@ def _open_shards(shards: Path, settings: Pretraining, foreign_index_folder: Path
         say(f"{tars} of another tool: {index.describe_counts()}; {index.canvas.size} px, {index.canvas.colour}.")
         remedy = "names like test, val, dev, eval and holdout keep a tar out of training, so add or rename some"
     else:
-        index = _open_own_shards(shards, canvas)
+        index = _open_own_shards(shards, settings.colour)
         remedy = "shard more of them"
     for split in ("train", "val"):
         if not index.count(split):
@@ -185,16 +194,15 @@ def _open_shards(shards: Path, settings: Pretraining, foreign_index_folder: Path
     return index
 
 
-def _open_own_shards(shards: Path, canvas: Json) -> Index:
+def _open_own_shards(shards: Path, colour: str | None) -> Index:
     index = read_index(shards)
     if _is_being_sharded(shards):
         raise InputError(f"`uwfmil shard` is still at work in {shards}, and may replace its shards; wait for it.")
     damage = find_damage(index, thorough=False)
     if damage:
         raise InputError(describe_damage(damage))
-    for name, value in canvas.items():
-        if value != getattr(index.canvas, name):
-            raise InputError(f"{shards} has its own {name}; change that with `uwfmil shard --set {name}=...`.")
+    if colour and index.canvas.colour not in (colour, "rgb"):  # any colour can be made from rgb, and from no other
+        raise InputError(f"{shards} has its own colour; change that with `uwfmil shard --set colour=...`.")
     return index
 
 
@@ -221,28 +229,31 @@ def _require_same_foreign_shards(out: Path, index: Index) -> None:
         raise InputError(f"The images in these tars have changed since the run in {out} began; choose another --out.")
 
 
-def _with_momentum_for_length(settings: Pretraining, index: Index, out: Path) -> Pretraining:
-    """DINO exports its teacher, which at the default momentum would hardly move in a short run."""
-    if settings.method != "dino" or "teacher_momentum" in settings.model_fields_set:
-        return settings
-    if begun_run(out).get("identity", {}).get("teacher_momentum") == settings.teacher_momentum:
-        return settings
-    total_steps = Schedule(settings, index.count("train")).total_steps
-    momentum = min(settings.teacher_momentum, short_run_momentum(total_steps))
-    return settings.model_copy(update={"teacher_momentum": momentum})
-
-
 def _initial_weights(settings: Pretraining, path: str | None) -> Weights | None:
     """Those that --init names. `path` is a copy of them on disk."""
-    if not settings.init:
-        if path:
-            raise InputError("--weights are those of the model that --init names; give both.")
+    if settings.init:
+        return _pinned_vit("--init", settings.init, path)
+    if settings.method not in METHODS_FROM_SCRATCH:
+        raise InputError(
+            f"--method {settings.method} needs a ViT to train; name a small one, like --init hf:facebook/dinov2-small."
+        )
+    if path:
+        raise InputError("--weights are those of the model that --init names; give both.")
+    return None
+
+
+def _teacher_weights(settings: Pretraining) -> Weights | None:
+    if settings.method != "distil":
         return None
-    wanted = parse_encoder(settings.init, Path.cwd())
+    return _pinned_vit("--teacher", settings.teacher or DEFAULT_TEACHER, None)
+
+
+def _pinned_vit(flag: str, name: str, path: str | None) -> Weights:
+    wanted = parse_encoder(name, Path.cwd())
     try:
         source_of(wanted).require_tokens(wanted)
     except InputError:
-        raise InputError(f"--init takes a ViT, and {settings.init} is not one; try vit-b-dinov3.") from None
+        raise InputError(f"{flag} takes a ViT, and {name} is not one; try vit-b-dinov3.") from None
     if path:
         wanted = wanted.model_copy(update={"path": str(Path(path).absolute())})
     return checked_weights(pin(wanted), [], None)

@@ -1,6 +1,6 @@
 """The folder that `uwfmil pretrain --out` names, and the identity of the run in it.
 
-A run's identity is all that must stay the same for it to resume: its settings, its shards, its start and its probe.
+A run's identity is all that must stay the same for it to resume: its settings, shards, start, teacher and probe.
 """
 
 import json
@@ -20,15 +20,22 @@ from uwfmil.pretrain.probe.images import PROBED_FILE, ProbeSet
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.workflows.pretrain.step import planned_run
 
-HASHED_INPUTS = ("shards", "init weights", "the probe's images")
+HASHED_INPUTS = ("shards", "init weights", "teacher weights", "the probe's images")
 OUTPUTS = (
     *(RUN_FILE, CHECKPOINT, ENCODER_FILE, BEST_FILE, str(PROBED_FILE)),
     *("metrics.jsonl", "loss.png", "reconstructions.png", "views.png"),
 )
 
 
-def run_identity(settings: Pretraining, shards_key: str, init: Weights | None, probe: ProbeSet | None) -> Json:
-    hashes = (shards_key, init.sha256 if init else None, probe.key() if probe else None)
+def run_identity(
+    settings: Pretraining, shards_key: str, init: Weights | None, teacher: Weights | None, probe: ProbeSet | None
+) -> Json:
+    hashes = (
+        shards_key,
+        init.sha256 if init else None,
+        teacher.sha256 if teacher else None,
+        probe.key() if probe else None,
+    )
     return settings.identity() | dict(zip(HASHED_INPUTS, hashes, strict=True))
 
 
@@ -47,7 +54,7 @@ def begun_run(out: Path) -> Json:
     step = planned_run(out)  # the plan has both too
     if step is None or not step.id:
         return {}
-    return {"id": step.id, "identity": run_identity(step.settings, step.index, step.init, step.probe)}
+    return {"id": step.id, "identity": run_identity(step.settings, step.index, step.init, step.teacher, step.probe)}
 
 
 def with_groups_of_run(out: Path, probe: ProbeSet) -> ProbeSet:

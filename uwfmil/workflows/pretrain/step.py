@@ -30,6 +30,7 @@ class PretrainStep(Step):
     ranks: int = 1  # on each node
     nodes: int = 1
     probe: ProbeSet | None = None
+    teacher: Weights | None = None
 
     def key(self) -> str:
         return self.id
@@ -47,7 +48,8 @@ class PretrainStep(Step):
             raise InputError(f"The shards in {self.shards} changed after this run was submitted; use a new --out.")
         ranks = Ranks(self.settings, self.device, self.ranks * self.nodes, out)
         init = verified(self.init) if self.init else None
-        summary = Pretrainer(out, index, self.settings, init, ranks, context.stop, self.probe).run()
+        teacher = verified(self.teacher) if self.teacher else None
+        summary = Pretrainer(out, index, self.settings, init, ranks, context.stop, self.probe, teacher).run()
         if ranks.rank != 0:
             return Outcome()
         return Outcome([out / ENCODER_FILE], result={**summary, "sha256": hash_file(out / ENCODER_FILE)})

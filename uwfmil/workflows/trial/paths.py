@@ -35,7 +35,7 @@ from uwfmil.mil.problem import Checkpointing, Part, Problem
 from uwfmil.mil.trainer import WINDOW, Trainer
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.methods.pretext import build_pretext
-from uwfmil.pretrain.methods.registry import PRETEXTS
+from uwfmil.pretrain.methods.registry import METHODS_FROM_SCRATCH
 from uwfmil.pretrain.ranks import Ranks
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
@@ -196,7 +196,7 @@ def try_paths(device_name: str) -> Iterator[Finding]:
             yield _compared("Encoding", f"{architecture} tiles", partial(trial.encoding, architecture))
         yield _compared("Head", "steps", trial.head)
         yield _compared("Fine-tuning", "bags", trial.tuning)
-        for method in PRETEXTS:
+        for method in METHODS_FROM_SCRATCH:
             yield _compared("Pretraining", f"{method} crops", partial(trial.pretraining, method))
 
 
