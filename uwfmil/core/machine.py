@@ -35,13 +35,22 @@ def reuse_freed_memory() -> None:
 
     glibc otherwise returns each large tensor to the kernel and faults the next one in, which can be a third of a step.
     """
+    _set_malloc(largest_block=256 << 20, most_kept=512 << 20)
+
+
+def keep_all_freed_memory() -> None:
+    """For steps that each free gigabytes, and take them again at once."""
+    _set_malloc(largest_block=1 << 30, most_kept=-1)
+
+
+def _set_malloc(largest_block: int, most_kept: int) -> None:
     if platform.libc_ver()[0] != "glibc":
         return
     m_trim_threshold = -1  # from malloc.h
     m_mmap_threshold = -3
     libc = ctypes.CDLL(None)
-    libc.mallopt(m_mmap_threshold, 256 << 20)
-    libc.mallopt(m_trim_threshold, 512 << 20)
+    libc.mallopt(m_mmap_threshold, largest_block)
+    libc.mallopt(m_trim_threshold, most_kept)
 
 
 def collect_garbage_less_often() -> None:

@@ -16,7 +16,7 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.core.tensors import to_arrays, to_tensors
 from uwfmil.encoders.encoder import Encoder, TunedPart
-from uwfmil.encoders.whole import EVERY_FLIP, WholeNetwork
+from uwfmil.encoders.whole import EVERY_FLIP, NO_FLIPS, WholeNetwork
 from uwfmil.heads.head import Head, Pooled
 from uwfmil.method import Method
 from uwfmil.mil.examples import Bag, in_batches
@@ -70,8 +70,10 @@ class MilModel(nn.Module):
         if encoder is None or not method.tunes_encoder:
             return cls(head)
         tail = encoder.tail(method.encode.pooling)
-        if isinstance(tail, WholeNetwork) and method.averages_flips:
-            tail.flips = EVERY_FLIP
+        if isinstance(tail, WholeNetwork):
+            tail.flips = EVERY_FLIP if method.averages_flips else NO_FLIPS
+            # The gradients of a random output layer would undo what the encoder has learnt, before it learns anything.
+            nn.init.zeros_(head.classifier.weight)
         return cls(head, tail)
 
     @classmethod

@@ -20,6 +20,7 @@ from uwfmil.core.messages import metric_title, say
 from uwfmil.core.tensors import optimiser_arrays, restore_optimiser, to_arrays
 from uwfmil.encoders.whole import WholeNetwork
 from uwfmil.migrations.head_checkpoints import upgrade_head_checkpoint
+from uwfmil.mil import cpu_tuning
 from uwfmil.mil.examples import Bag, BagSource, drop_tiles, in_batches
 from uwfmil.mil.learning_rates import encoder_rates, parameter_groups, share_of_peak
 from uwfmil.mil.model import MilModel, count_tiles
@@ -70,6 +71,9 @@ class Trainer:
         self.loss_scaler: torch.amp.GradScaler | None = None  # in fp16
         self.optimiser = self.make_optimiser()
         self.backoff = MemoryBackoff("fine-tuning", sys.maxsize)
+        if self.whole_encoder and model.device.type == "cpu":
+            cpu_tuning.speed_up(self.whole_encoder)
+            self.backoff.max_tiles = cpu_tuning.tiles_that_fit(self.whole_encoder)
 
         self.progress = FitProgress()
         self.epoch_loss = torch.zeros((), device=model.device)
@@ -208,6 +212,8 @@ class Trainer:
         if not self.progress.best_epoch:
             return True
         best = self.progress.history[self.progress.best_epoch - 1]["val_score"]
+        if self.whole_encoder and score == best:
+            return True  # a small validation set can be perfect before the warm-up has ended
         if self.problem.target.higher_is_better(self.problem.target.primary):
             return score > best
         return score < best
