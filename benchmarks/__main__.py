@@ -7,7 +7,19 @@ from pathlib import Path
 
 from benchmarks.timing import run_one
 
-STAGES = ("machine", "decoding", "encoding", "heads", "tuning", "whole_encoder", "mae", "dino", "host", "whole", "planning")
+STAGES = (
+    "machine",
+    "decoding",
+    "encoding",
+    "heads",
+    "tuning",
+    "whole_encoder",
+    "mae",
+    "dino",
+    "host",
+    "whole",
+    "planning",
+)
 SLOW = ("scale", "resolution")
 
 

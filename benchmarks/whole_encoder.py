@@ -50,7 +50,9 @@ def _training(title: str, network: str, size: int, paths: list[Path], device: to
     workers = cores() if device.type == "cuda" else 0
     flags = f"--network={network} --size={size} --precision={precision} --device={device.type} --workers={workers}"
     theirs = plain_tuned.Script(table, plain_tuned.parser().parse_args(["unused", "unused", *flags.split()]))
-    ours = _trainer(network, _pixels(list(table.image), _method(size), device, scratch), table.label.to_numpy(), scratch)
+    ours = _trainer(
+        network, _pixels(list(table.image), _method(size), device, scratch), table.label.to_numpy(), scratch
+    )
 
     their_seconds, our_seconds = in_turns([theirs.train_epoch, ours.train_epoch], ROUNDS)
     name = f"Tuning a whole {title} at {size} px in {precision}, an image"

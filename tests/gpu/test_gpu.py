@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from bag_files import parameters, trainer, write_bags
+from pixel_files import CNN, VIT, generated, whole_trainer
 from pretexts import metrics
 from support import CLASSES, SMALL, cosine, noise, pinned, uwfmil
 
@@ -54,8 +55,35 @@ def test_dino_on_every_gpu_gives_the_cpus_losses(shards, encoder, cohort, settin
     np.testing.assert_allclose(*([line["val_loss"] for line in metrics(run)[1:]] for run in ("gpu", "cpu")), rtol=0.05)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("architecture", [CNN, VIT])
+def test_a_whole_encoder_learns_as_on_the_cpu(architecture, precision):
+    weights, _ = generated(architecture)
+    cpu = whole_trainer(weights, head={"epochs": 4}).fit()
+    gpu = whole_trainer(weights, device="cuda", precision=precision, head={"epochs": 4}).fit()
+    cpu_losses, gpu_losses = ([epoch["train_loss"] for epoch in each.about["history"]] for each in (cpu, gpu))
+    assert gpu_losses[-1] < gpu_losses[0]
+    assert gpu_losses == pytest.approx(cpu_losses, abs=0.05)
+
+
+def test_a_whole_encoder_backs_off_when_the_memory_really_runs_out(capsys):
+    ours = whole_trainer(generated("vit_small_patch16_224")[0], device="cuda", images={"size": 512})
+    window = np.arange(16), np.arange(16) % 3, np.random.default_rng(0)
+    torch.cuda.reset_peak_memory_stats()
+    ours.train_window(*window)
+    allowed = 0.6 * torch.cuda.max_memory_allocated()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        assert ours.train_window(*window).isfinite()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "fine-tuning now takes" in capsys.readouterr().err
+
+
 def test_a_sweep_and_its_models(cohort, encoder):
     variants = ("--set=variants.tuned.finetune.blocks=1", "--set=variants.strong.recipe=strong")
+    variants += ("--set=variants.whole.recipe=tuned",)
     uwfmil(
         "sweep",
         "--data",

@@ -14,7 +14,8 @@ from uwfmil.core.errors import InputError
 @pytest.mark.pretend_gpu
 @pytest.mark.slow
 def test_the_cuda_branches(tmp_path):
-    command = [sys.executable, "-m", "pytest", "--tb=short", f"--basetemp={tmp_path}/own", "tests/gpu/pretended.py"]
+    files = sorted(ROOT.glob("tests/gpu/pretended*.py"))
+    command = [sys.executable, "-m", "pytest", "--tb=short", f"--basetemp={tmp_path}/own", *files]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert ran.returncode == 0, ran.stdout[-6000:]
 

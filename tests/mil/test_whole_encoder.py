@@ -14,6 +14,7 @@ from torchvision.transforms import functional as vision
 from uwfmil.core.errors import Interrupted
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.whole import WholeNetwork
+from uwfmil.mil import cpu_tuning
 from uwfmil.mil.augmentation import augmented, draw_colours, draw_moves, moved, recoloured
 from uwfmil.mil.learning_rates import encoder_rates
 
@@ -79,6 +80,22 @@ def test_the_best_epoch_comes_back_with_its_batch_norms(monkeypatch):
     ours.fit()
     assert len(ours.state) > len(ours.parameters) and not torch.equal(states[0][-3], states[1][-3])
     torch.testing.assert_close(state_of(ours), states[0], atol=0, rtol=0)
+
+
+def test_a_tie_on_validation_goes_to_the_later_epoch(monkeypatch):
+    ours = whole_trainer(generated(CNN)[0], head={"epochs": 3})
+    scores = iter([1.0, 1.0, 0.9])
+    monkeypatch.setattr(type(ours.problem.target), "score", lambda *_: {"qwk": next(scores)})
+    assert ours.fit().about["best_epoch"] == 2
+
+
+@pytest.mark.parametrize(("architecture", "least"), [(CNN, 4), (VIT, 1)])
+def test_a_cpu_takes_fewer_tiles_the_more_memory_each_needs(architecture, least, monkeypatch):
+    weights, _ = generated(architecture)
+    small, large = (whole_trainer(weights, images={"size": size}).backoff.max_tiles for size in (64, 128))
+    assert small / large == pytest.approx(4, rel=0.15)
+    monkeypatch.setattr(cpu_tuning, "MAX_KEPT_BYTES", 1)
+    assert whole_trainer(weights).backoff.max_tiles == least
 
 
 def test_a_vit_that_runs_out_of_memory_takes_the_same_steps(monkeypatch, capsys):

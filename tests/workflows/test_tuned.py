@@ -17,7 +17,7 @@ from uwfmil.mil.saved.model_file import read_card
 from uwfmil.workflows.sweep.definition import resolve_study
 
 TUNED = (
-    "--set=sweep.recipe=tuned",
+    "--recipe=tuned",
     "--set=images.size=64",
     "--set=head.epochs=2",
     "--set=report.resamples=100",
@@ -87,6 +87,33 @@ def test_every_kind_of_target_and_tiles(own_cohort, network):
     uwfmil("sweep", "s.toml", *named(network), *TUNED, *tiles, "--seeds=1", "--no-report")
     results = read_csv(Path("runs/sweep/results.csv"))
     assert len(results) == 8 and all(row["auroc"] or row["mae"] for row in results)
+
+
+@pytest.mark.parametrize(
+    ("flags", "column"),
+    [
+        (("--unit=eye", *CLASSES), "p_none"),
+        (("--unit=patient", "--task=survival", "--label-column=died", "--time-column=years"), "risk"),
+    ],
+)
+def test_eyes_and_patients_are_predicted_as_they_were_tested(own_cohort, network, flags, column):
+    images = [row["image"] for row in read_csv(own_cohort)]
+    rows = []
+    for number, image in enumerate(images):  # six patients have two images of each eye, and eight have one image
+        eye = number // 2
+        patient = number if number >= 24 else eye // 2
+        outcome = {"label": GRADES[patient % 4], "died": int(patient % 5 > 0), "years": 1 + patient}
+        rows.append({"image": image, "patient": f"p{patient}", "eye": "LR"[eye % 2], **outcome})
+    write_csv(own_cohort, list(rows[0]), rows)
+    Path("s.toml").write_text(f'[datasets.d]\nsource = "{own_cohort}"\nfolds = 2\nvalidation = 0.45\n')
+    uwfmil("sweep", "s.toml", *flags, *named(network), *TUNED, "--no-group-repeats", "--seeds=1", "--no-report")
+    assert len(predictions("runs/sweep")) == {"p_none": 20, "risk": 14}[column]
+
+    run = read_csv(Path("runs/sweep/results.csv"))[0]
+    tested = {row["image"]: float(row[column]) for row in predictions("runs/sweep") if row["fold"] == run["fold"]}
+    again = load_model(Path("runs/sweep", run["model"]), weights=network.path, device="cpu").predict(own_cohort)
+    assert again.set_index("image")[column][list(tested)].tolist() == pytest.approx(list(tested.values()), abs=1e-5)
+    assert np.ptp(list(tested.values())) > 1e-4
 
 
 def test_train_gives_one_model_with_heatmaps_that_knows_an_unfamiliar_image(cohort, network):
