@@ -1,9 +1,5 @@
 """The report's charts. Each function returns one figure."""
 
-import os
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +11,9 @@ from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
-from uwfmil.core.messages import metric_title, say, share_text
+from uwfmil.core.messages import metric_title, share_text
 from uwfmil.report.drawing.style import GUIDE, colour, panels, short, wrapped
+from uwfmil.report.projection.launch import project
 from uwfmil.report.results.attention import concentration
 from uwfmil.report.results.clinical import CURVE, decision_curves
 from uwfmil.report.results.collected import ArmResults, TargetResults
@@ -269,27 +266,14 @@ def bag_space(data: TargetResults, arms: list[ArmResults]) -> Figure:
     class_names, class_of = data.groups
     figure, all_axes = panels(len(arms))
     handles = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        # numba fails where it has nowhere to write, as in a read-only container.
-        if not os.access(Path.home(), os.W_OK):
-            os.environ.setdefault("NUMBA_CACHE_DIR", scratch)
-        for axes, arm in zip(all_axes, arms, strict=True):
-            run = arm.runs[0]
-            points = _umap(run.array("vectors"))
-            classes = class_of[run.tested.rows[run.array("vector_places")]]  # a large test set keeps only some vectors
-            size = 18 if len(points) < 300 else 4
-            for number in np.unique(classes):
-                handles[number] = axes.scatter(*points[classes == number].T, s=size, color=colour(number))
-            axes.set(title=wrapped(arm.label), xticks=[], yticks=[])
+    projected = project([arm.runs[0].array("vectors") for arm in arms])
+    for axes, arm, points in zip(all_axes, arms, projected, strict=True):
+        run = arm.runs[0]
+        classes = class_of[run.tested.rows[run.array("vector_places")]]  # a large test set keeps only some vectors
+        size = 18 if len(points) < 300 else 4
+        for number in np.unique(classes):
+            handles[number] = axes.scatter(*points[classes == number].T, s=size, color=colour(number))
+        axes.set(title=wrapped(arm.label), xticks=[], yticks=[])
     names = [short(class_names[number]) for number in handles]
     figure.legend(handles.values(), names, loc="outside lower center", ncols=5)
     return figure
-
-
-def _umap(vectors: Array) -> Array:
-    if "umap" not in sys.modules:
-        say("Compiling UMAP, which can take a minute or two.")
-    from umap import UMAP
-
-    neighbours = min(15, len(vectors) // 2)
-    return UMAP(n_neighbors=neighbours, init="pca", random_state=0, n_jobs=1).fit_transform(vectors)

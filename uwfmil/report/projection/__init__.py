@@ -1,0 +1,1 @@
+"""UMAP, run in a process of its own so that it can be made to start quickly."""
