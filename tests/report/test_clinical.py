@@ -158,7 +158,7 @@ def test_the_report_is_one_to_submit_from(study):
         (folder / f"out/figures/d-{name}.pdf").exists() for name in ("evidence", "decision-curve", "label-fractions")
     )
     assert "too small to hold a sensitivity of 0.9" in page and "too small to hold" in ran.err
-    assert "TRIPOD+AI" in page and "synthetic-0" not in page and "Report on d, 1 of" in ran.err
+    assert "TRIPOD+AI" in page and "synthetic-0" not in page and "Report on d: scores." in ran.err
 
 
 def test_whoever_screens_is_shown_the_questions_own_auroc(study):

@@ -1,7 +1,9 @@
 """The commands that run a study, and report on it."""
 
+import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -21,6 +23,9 @@ from uwfmil.cli.printing import clinical_table, gain_table, grader_tables, summa
 from uwfmil.core.errors import WorkError, listed
 from uwfmil.core.messages import say
 from uwfmil.core.spreadsheet import read_csv
+
+if TYPE_CHECKING:
+    from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
 
 def sweep(
@@ -45,9 +50,11 @@ def sweep(
     from uwfmil.workflows.sweep.start import run_sweep
 
     resolved = resolve_study(study, data_flags.settings(data), study_flags.overrides(seeds))
-    has_ended = run_sweep(resolved, out, cache, launch_flags.launch(device, workers), with_report=not no_report)
+    printer = _ResultsPrinter(out)
+    launch = replace(launch_flags.launch(device, workers), on_results=printer.show_scores)
+    has_ended = run_sweep(resolved, out, cache, launch, with_report=not no_report)
     if has_ended:
-        _show_results(out)
+        printer.finish()
         raise_if_failed(out)
 
 
@@ -59,37 +66,59 @@ def report(folder: Folder = Path("runs/sweep")) -> None:
     from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
     planned = PlannedSweep.open(folder)
+    printer = _ResultsPrinter(folder)
     try:
-        written = planned.merge(draw=True)
+        written = planned.merge(draw=True, on_tables=printer.show_scores)
     except WorkError:  # with runs missing, there are still tables to show
-        _show_results(folder)
+        printer.finish()
         raise
     planned.ledger.finish(planned.plan.tasks[-1], [], written, {})
-    _show_results(folder)
+    printer.finish()
 
 
-def _show_results(out: Path) -> None:
-    from uwfmil.workflows.sweep.steps.merge import PlannedSweep
+class _ResultsPrinter:
+    """Prints a sweep's scores once, as soon as its tables are written, and at the end says where everything is."""
 
-    planned = PlannedSweep.open(out)
-    for note in planned.data_notes():
-        say(note)
-    missing = planned.missing_from_tables()
-    if missing is None:
-        return
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.has_shown_scores = False
 
-    print(gain_table(out / "comparisons.csv") + summary_tables(out / "summary.csv"))
-    clinical = planned.merge_step.clinical
-    if clinical.aim or clinical.referable:
-        _show_operating_points(out / "clinical.csv")
-    _show_graders(out / "grader-comparisons.csv")
-    page = out / "report.html"
-    if page.exists():
-        say(f"The tables are in {out}, and the report is {page}")
-    else:
-        say(f"The tables are in {out}.")
-    if missing:
-        say(f"Missing from them: {listed(missing, 8)}.")
+    def show_scores(self) -> None:
+        if self.has_shown_scores:
+            return
+        planned = self._planned()
+        if planned.missing_from_tables() is None:
+            return
+        self.has_shown_scores = True
+        for note in planned.data_notes():
+            say(note)
+        print(gain_table(self.out / "comparisons.csv") + summary_tables(self.out / "summary.csv"))
+        clinical = planned.merge_step.clinical
+        if clinical.aim or clinical.referable:
+            _show_operating_points(self.out / "clinical.csv")
+        _show_graders(self.out / "grader-comparisons.csv")
+        sys.stdout.flush()  # or a log would get them only after the report
+
+    def finish(self) -> None:
+        planned = self._planned()
+        missing = planned.missing_from_tables()
+        if missing is None:
+            for note in planned.data_notes():
+                say(note)
+            return
+        self.show_scores()
+        page = self.out / "report.html"
+        if page.exists():
+            say(f"The tables are in {self.out}, and the report is {page}")
+        else:
+            say(f"The tables are in {self.out}.")
+        if missing:
+            say(f"Missing from them: {listed(missing, 8)}.")
+
+    def _planned(self) -> "PlannedSweep":
+        from uwfmil.workflows.sweep.steps.merge import PlannedSweep
+
+        return PlannedSweep.open(self.out)
 
 
 def _show_graders(table: Path) -> None:

@@ -18,7 +18,7 @@ from uwfmil.cluster.status import is_active
 from uwfmil.cluster.step import Context, unfinished_tasks
 from uwfmil.core.errors import InputError
 from uwfmil.core.machine import cores
-from uwfmil.core.messages import progress
+from uwfmil.core.messages import Pace, progress
 from uwfmil.core.stop import Stop
 
 MAX_THREAD_TASKS = 2  # each runs threads of its own, and a second task fills the gaps
@@ -34,7 +34,13 @@ class Pool(NamedTuple):
     preload: Sequence[str] = ()  # modules that workers import while they wait for their first task
 
 
-def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[Task]], None]) -> int:
+def run_locally(
+    ledger: Ledger,
+    plan: Plan,
+    pool: Pool,
+    before: Callable[[list[Task]], None],
+    on_results: Callable[[], None] = lambda: None,
+) -> int:
     """Returns how many tasks there were to do. `before` sees them first, and may refuse them by raising."""
     with claimed(ledger.folder) as claim_id:
         to_do = unfinished_tasks(ledger, plan, ledger.keys("done"))
@@ -47,7 +53,7 @@ def run_locally(ledger: Ledger, plan: Plan, pool: Pool, before: Callable[[list[T
         ledger.logs.mkdir(exist_ok=True)
         job = Job(local_job_name(claim_id), "local", plan.code, [[task.key for task in to_do]])
         ledger.add_job(job)
-        _Runner(Context(ledger, plan, Stop(), job.name), to_do, pool).run()
+        _Runner(Context(ledger, plan, Stop(), job.name, on_results=on_results), to_do, pool).run()
     return len(to_do)
 
 
@@ -74,7 +80,9 @@ class _Runner:
         self.waiting = {group: deque(tasks) for group, tasks in by_group(pooled).items()}
         self.running: dict[Future[bool], tuple[Task, Worker | None]] = {}
         self.unended = Counter(task.group for task in pooled)  # waiting or running, by group
-        self.ended_count = 0
+        self.planned = Counter(task.stage for task in pooled)
+        self.ended: Counter[str] = Counter()  # by stage
+        self.paces: dict[str, Pace] = {}  # by stage, since its tasks are alike and two stages' are not
         self.failed_groups: set[str] = set()
         self.recheck_times: dict[str, float] = {}  # by awaited folder
 
@@ -103,11 +111,10 @@ class _Runner:
     def _run_pool(self, threads: ThreadPoolExecutor) -> None:
         if not self.waiting:
             return
-        with progress("Tasks", self.unended.total() + len(self.last)) as show:
+        with progress("Tasks", self.planned.total()) as show:
             while self.waiting or self.running:
                 self._start_ready_tasks(threads)
-                stages = Counter(task.stage for task, _ in self.running.values())
-                show(self.ended_count, ", ".join(stages) or "waiting for an encoder")
+                show(self.ended.total(), self._describe_running())
                 if self.waiting and not self.running:
                     time.sleep(0.2)
                 for future in wait(self.running, timeout=1, return_when=FIRST_COMPLETED).done:
@@ -115,6 +122,15 @@ class _Runner:
                     if worker:
                         self.idle_workers.append(worker)
                     self._count_as_ended(task, succeeded=future.result())
+
+    def _describe_running(self) -> str:
+        """Such as "encode 4/16, 2.1 a minute, about 6 min left"."""
+        described = []
+        for stage in dict.fromkeys(task.stage for task, _ in self.running.values()):
+            count = f"{stage} {self.ended[stage]:,}/{self.planned[stage]:,}"
+            pace = self.paces[stage].text(self.ended[stage])
+            described.append(f"{count}, {pace}" if pace else count)
+        return "; ".join(described) or "waiting for an encoder"
 
     def _stop_pool(self) -> None:
         self.context.stop.request()
@@ -156,6 +172,7 @@ class _Runner:
         return len(self.running) - busy_workers < MAX_THREAD_TASKS
 
     def _start(self, task: Task, threads: ThreadPoolExecutor) -> None:
+        self.paces.setdefault(task.stage, Pace(self.planned[task.stage], self.ended[task.stage]))
         worker = None
         if task.needs.runs_in == "process":
             worker = self.idle_workers.pop()
@@ -165,7 +182,7 @@ class _Runner:
         self.running[future] = (task, worker)
 
     def _count_as_ended(self, task: Task, succeeded: bool) -> None:
-        self.ended_count += 1
+        self.ended[task.stage] += 1
         self.unended[task.group] -= 1
         if not succeeded:
             self.failed_groups.add(task.group)

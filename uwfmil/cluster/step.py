@@ -1,7 +1,7 @@
 """A step: one piece of work. To add a stage, subclass `Step` and list it in workflows/stages.py."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class Context(NamedTuple):
     stop: Stop
     job: str  # the name of the submission that it runs in
     rank: int = 0
+    # A last step calls this once its main results are written, so that the command can show them while it goes on.
+    on_results: Callable[[], None] = lambda: None
 
 
 class Outcome(NamedTuple):

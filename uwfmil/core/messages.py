@@ -42,15 +42,57 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+class Pace:
+    """The rate of some work since this was made, and the time that the rest will take."""
+
+    def __init__(self, total: int, start: int = 0) -> None:
+        self.total = total
+        self.start = start  # the count that was done before
+        self.start_time = time.monotonic()
+
+    def text(self, done: int) -> str:
+        """Such as "12 a second, about 3 min left". Empty until there is a rate to tell."""
+        seconds = time.monotonic() - self.start_time
+        if done <= self.start or seconds < 1:
+            return ""
+        rate = (done - self.start) / seconds
+        return f"{rate_text(rate)}, about {duration_text((self.total - done) / rate)} left"
+
+
+def rate_text(per_second: float) -> str:
+    if per_second >= 1:
+        return f"{_two_figures(per_second)} a second"
+    if 60 * per_second >= 1:
+        return f"{_two_figures(60 * per_second)} a minute"
+    return f"{_two_figures(3600 * per_second)} an hour"
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{hours_text(seconds / 3600)} h"
+
+
 @contextmanager
 def progress(title: str, total: int, start: int = 0, *, shown: bool = True) -> Iterator[ShowProgress]:
-    """Yields `show(done, detail)`, which draws a bar in a terminal, and writes an occasional line in a log."""
+    """Yields `show(done, detail)`, which draws a bar in a terminal, and writes an occasional line in a log.
+
+    An empty detail stands for the rate and the time left.
+    """
     if not shown:
         yield lambda done, detail: None
         return
-    if not sys.stderr.isatty():
-        yield _progress_lines(title, total)
-        return
+    pace = Pace(total, start)
+    display = _progress_bar if sys.stderr.isatty() else _progress_lines
+    with display(title, total) as show:
+        show(start, "")
+        yield lambda done, detail: show(done, detail or pace.text(done))
+
+
+@contextmanager
+def _progress_bar(title: str, total: int) -> Iterator[ShowProgress]:
     from rich import progress as bars
     from rich.console import Console
 
@@ -58,16 +100,16 @@ def progress(title: str, total: int, start: int = 0, *, shown: bool = True) -> I
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(bar_width=20),
         bars.MofNCompleteColumn(),
-        bars.TimeRemainingColumn(),
         bars.TextColumn("{task.fields[detail]}", markup=False),
         console=Console(stderr=True),
         transient=True,
     ) as bar:
-        task = bar.add_task(title, total=total, completed=start, detail="")
+        task = bar.add_task(title, total=total, detail="")
         yield lambda done, detail: bar.update(task, completed=done, detail=detail)
 
 
-def _progress_lines(title: str, total: int) -> ShowProgress:
+@contextmanager
+def _progress_lines(title: str, total: int) -> Iterator[ShowProgress]:
     last_time = time.monotonic()
 
     def show(done: int, detail: str) -> None:
@@ -76,7 +118,7 @@ def _progress_lines(title: str, total: int) -> ShowProgress:
             last_time = time.monotonic()
             say(f"{title} {done:,}/{total:,} {detail}")
 
-    return show
+    yield show
 
 
 def counted(number: int, noun: str) -> str:
@@ -130,9 +172,14 @@ def count_text(count: float) -> str:
 
 
 def hours_text(hours: float) -> str:
-    if hours >= 10:
-        return f"{hours:,.0f}"
-    return f"{hours:.2g}"
+    return _two_figures(hours)
+
+
+def _two_figures(value: float) -> str:
+    """Or more, for a value over 99."""
+    if value >= 10:
+        return f"{value:,.0f}"
+    return f"{value:.2g}"
 
 
 def share_text(share: float) -> str:

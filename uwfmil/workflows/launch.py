@@ -15,7 +15,7 @@ from uwfmil.cluster.status import poll, read_status
 from uwfmil.cluster.step import unfinished_tasks
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.machine import gpu_names, no_gpu_error
-from uwfmil.core.messages import counted, progress, say
+from uwfmil.core.messages import Pace, counted, progress, say
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.stages import STEPS
 
@@ -32,6 +32,7 @@ class Launch:
     profile: Path | None = None
     device: str = "auto"
     workers: int | None = None
+    on_results: Callable[[], None] = lambda: None  # called, perhaps often, when the main results may be there
 
     def cluster(self) -> Profile:
         return load_profile(self.profile, STEPS)
@@ -71,7 +72,7 @@ def start(
         return False
 
     if not launch.slurm:
-        task_count = run_locally(ledger, plan, pool, before)
+        task_count = run_locally(ledger, plan, pool, before, launch.on_results)
         _require_same_study(ledger.current()[0], plan, out)
         if task_count == 0:
             say(ALREADY_DONE)
@@ -89,7 +90,7 @@ def start(
     if not launch.wait:
         say(f"You can log out. Follow it with: uwfmil status {shlex.quote(str(out))}")
         return False
-    _wait(ledger, plan, out)
+    _wait(ledger, plan, out, launch.on_results)
     return True
 
 
@@ -124,14 +125,19 @@ def _require_same_study(current: Plan, ours: Plan, out: Path) -> None:
         )
 
 
-def _wait(ledger: Ledger, plan: Plan, out: Path) -> None:
+def _wait(ledger: Ledger, plan: Plan, out: Path, on_results: Callable[[], None]) -> None:
+    pace = None
     try:
         with progress("Tasks", len(plan.tasks)) as show:
             for status in poll(ledger):
                 _require_same_study(status.plan, plan, out)
                 counts = status.counts()
                 done = counts.pop("done")
-                show(done, ", ".join(f"{count:,} {state}" for state, count in counts.items() if count))
+                pace = pace or Pace(len(plan.tasks), start=done)
+                states = [f"{count:,} {state}" for state, count in counts.items() if count]
+                show(done, ", ".join(filter(None, [*states, pace.text(done)])))
+                if done == len(plan.tasks) - 1:
+                    on_results()
     except KeyboardInterrupt:
         folder = shlex.quote(str(out))
         raise KeyboardInterrupt(

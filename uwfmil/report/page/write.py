@@ -11,7 +11,7 @@ import jinja2
 import matplotlib
 
 from uwfmil.cohort.folders import make_picture_folder
-from uwfmil.core.errors import InputError
+from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.files import write_bytes, write_text
 from uwfmil.core.keys import distinct_file_names
 from uwfmil.core.messages import say
@@ -75,10 +75,11 @@ def _write_chapter(data: TargetResults, collected: SweepResults, out: Path, stem
     """Writes its files, whose names start with `stem`, and returns what the page shows of it."""
     chapter = Chapter(data, headline(data), methods_paragraphs(data, collected.code))
     sections = [section for section in SECTIONS if data.finished or not section.needs_runs]
-    for number, section in enumerate(sections, 1):
-        say(f"Report on {data.name}, {number} of {len(sections)}: {section.title.lower()}.")
+    for section in sections:
         shown: list[TextTable | DrawnFigure] = []
-        for item in section.items(data, collected.settings):
+        for number, item in enumerate(section.items(data, collected.settings)):
+            if number == 0:  # most studies have nothing for several of the sections
+                say(f"Report on {data.name}: {section.title.lower().rstrip('?')}.")
             if isinstance(item, Flag):
                 chapter.flags.append(item.text)
             elif isinstance(item, Illustration):
@@ -120,7 +121,7 @@ def write_figure(illustration: Illustration, folder: Path, stem: str) -> DrawnFi
 
 
 def _fault(error: Exception) -> str:
-    if isinstance(error, InputError):
+    if isinstance(error, InputError | WorkError):
         return str(error)
     if isinstance(error, OSError):  # its own message would quote the file's name, which can identify a patient
         return f"A file that it needs could not be read ({error.strerror})."

@@ -16,7 +16,7 @@ from uwfmil.core.errors import WorkError
 from uwfmil.core.keys import key_of
 from uwfmil.report.projection import program
 
-MAX_INTERPRETED_POINTS = 80  # in all. Python takes about as long over these as numba takes to compile
+MAX_INTERPRETED_POINTS = 100  # in all. Python takes about as long over these as numba takes to compile
 COMPILED_MARK = "compiled"
 
 
@@ -39,8 +39,11 @@ def project(sets: list[Array]) -> list[Array]:
 @contextmanager
 def compiling_meanwhile(points: int) -> Iterator[None]:
     """Compiles in the background during the block, if a picture of so many points will need it."""
+    if points <= MAX_INTERPRETED_POINTS:
+        yield
+        return
     with _compiled_code_folder() as folder, tempfile.TemporaryFile() as example:
-        if points <= MAX_INTERPRETED_POINTS or (folder / COMPILED_MARK).exists():
+        if (folder / COMPILED_MARK).exists():
             yield
             return
         example.write(program.pack([np.random.default_rng(0).random((40, 8), np.float32)]))

@@ -14,7 +14,7 @@ import numpy as np
 from uwfmil.core.arrays import Array
 
 NEIGHBOURS = 15
-EPOCHS = 200  # umap-learn's own choice for large sets. Its 500 for small ones moves the points little more
+EPOCHS = 200  # umap-learn's own number for a large set
 
 
 def compile_only_what_runs() -> None:

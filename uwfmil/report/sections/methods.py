@@ -26,6 +26,11 @@ COLOURS = {
     "red-green": "reduced to red and green",
     "green": "reduced to the green channel",
 }
+PRECISIONS = {
+    "fp32": "32-bit floating point (fp32)",
+    "bf16": "mixed precision with bfloat16 (bf16)",
+    "fp16": "mixed precision with 16-bit floating point (fp16)",
+}
 TOKENS = {"cls": "The class token was used.", "mean": "The mean of the patch tokens was used."}
 
 
@@ -73,9 +78,8 @@ def method_text(data: TargetResults, arms: list[ArmResults]) -> str:
         fitting = f"{training_text(arms, target)} {solver.decision_sentences(method.head, target)}".strip()
     else:
         fitting = solver.methods_sentences(method.head, target, data.leaving_out)
-    return " ".join(
-        [_images_sentence(method), _encoding_text(method, encoders), _pooling_sentence(method.head), fitting]
-    )
+    encoding = f"{_encoding_text(method, encoders)} {_precision_sentence(arms)}".strip()
+    return " ".join([_images_sentence(method), encoding, _pooling_sentence(method.head), fitting])
 
 
 def _selection_text(data: TargetResults, selected: list[ArmResults]) -> str:
@@ -189,6 +193,19 @@ def _encoding_text(method: Method, encoders: str) -> str:
     elif method.encode.pooling in TOKENS:
         text += f" {TOKENS[method.encode.pooling]}"
     return text
+
+
+def _precision_sentence(arms: list[ArmResults]) -> str:
+    """From what the runs used, since the setting may say `auto`. Empty if none has finished."""
+    used = dict.fromkeys((run.about["precision"], arm.encoder) for arm in arms for run in arm.runs)
+    encoders_by_precision = grouped(used)
+    if len(encoders_by_precision) == 1:
+        (precision,) = encoders_by_precision
+        return f"The encoder computed in {PRECISIONS[precision]}."
+    sentences = []
+    for precision, encoders in encoders_by_precision.items():
+        sentences.append(f"{listed(encoders, 50)} computed in {PRECISIONS[precision]}.")
+    return " ".join(sentences)
 
 
 def _pooling_sentence(head: HeadSettings) -> str:

@@ -1,6 +1,8 @@
 """Checks a study, plans it and starts it."""
 
+from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from uwfmil.core.machine import cores, gpu_names
 from uwfmil.core.messages import counted, say
 from uwfmil.features.cache import named_cache
 from uwfmil.mil.saved.locations import MODELS
+from uwfmil.report.projection.launch import compiling_meanwhile
 from uwfmil.workflows.launch import Launch, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.sweep.cache_users import register
@@ -21,7 +24,7 @@ from uwfmil.workflows.sweep.definition import ResolvedStudy, require_within_limi
 from uwfmil.workflows.sweep.earlier import keep_earlier_tables
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.plan import SweepPlanner
-from uwfmil.workflows.sweep.preflight import check_clinical, check_cohort, count_runs, read_cohorts
+from uwfmil.workflows.sweep.preflight import check_clinical, check_cohort, count_folds, count_runs, read_cohorts
 from uwfmil.workflows.sweep.published import PublishedFiles
 from uwfmil.workflows.sweep.stamps import ImageStamps
 from uwfmil.workflows.sweep.steps.encode import EncodeStep
@@ -65,6 +68,8 @@ def start_planned(
     if adapt:
         plan = adapt(plan)
 
+    background = ExitStack()
+
     def before_start(to_do: list[Task]) -> None:
         """Runs once the folder is claimed, and never in a dry run."""
         needed = sum(planner.cache_bytes[task.group] / len(plan.groups[task.group]) for task in to_do)
@@ -80,8 +85,17 @@ def start_planned(
         if to_do:
             runs = sum(task.stage in RUN_STAGES for task in plan.tasks)
             say(f"{counted(runs, 'run')}; {len(to_do):,} of {counted(len(plan.tasks), 'task')} to do.")
+        if to_do and with_report and not launch.slurm:
+            background.enter_context(compiling_meanwhile(_points_in_umap(study, cohorts)))
 
-    return start(folder.out, ledger, plan, launch, _pool(launch, device), before_start)
+    with background:
+        return start(folder.out, ledger, plan, launch, _pool(launch, device), before_start)
+
+
+def _points_in_umap(study: ResolvedStudy, cohorts: dict[str, Cohort]) -> int:
+    """About as many as the largest of the report's pictures will have. Each shows one test fold of each arm."""
+    arms = Counter(arm.dataset for arm in study.arms)
+    return max(count * len(cohorts[name].examples) // count_folds(cohorts[name]) for name, count in arms.items())
 
 
 def _require_no_file_at(folder: Path, flag: str) -> None:

@@ -49,7 +49,10 @@ class EncodeStep(SweepStep):
         missing = missing_from(resolved.features, sources)
 
         total = counted(len(sources), "image")
-        say(f"Encoding {len(missing):,} of {total} on {resolved.device.type} in {resolved.precision}.")
+        if missing:
+            say(f"Encoding {len(missing):,} of {total} on {resolved.device.type} in {resolved.precision}.")
+        else:
+            say(f"The cache has the features of its {total}.")
         torch.set_num_threads(cores())
         resolved.encode(missing, stop)
         result = {"weights": resolved.weights.sha256, "precision": resolved.precision}

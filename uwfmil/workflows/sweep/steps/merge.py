@@ -1,6 +1,6 @@
 """Gathers whatever runs have finished into the tables and the report."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from uwfmil.cluster.graph import Plan, Task
@@ -59,7 +59,7 @@ class MergeStep(Step):
     def run(self, context: Context) -> Outcome:
         require_current(self, context)
         sweep = PlannedSweep(context.ledger, context.plan, self)
-        return Outcome(published=sweep.merge(draw=self.draw))
+        return Outcome(published=sweep.merge(self.draw, context.on_results))
 
 
 def require_current(last_step: Step, context: Context) -> None:
@@ -107,8 +107,11 @@ class PlannedSweep:
             notes += [f"{step.dataset}: {note}" for note in self.ledger.result(task.key).get("notes", [])]
         return notes
 
-    def merge(self, draw: bool) -> list[Path]:
-        """Returns the files that it wrote. If runs are missing, it writes all that it can and then raises."""
+    def merge(self, draw: bool, on_tables: Callable[[], None] = lambda: None) -> list[Path]:
+        """Returns the files that it wrote. If runs are missing, it writes all that it can and then raises.
+
+        `on_tables` is called between writing the tables and drawing the report.
+        """
         self._published.require_replaceable(with_report=draw)
         results = self.collect()
         missing_before = self.missing_from_tables()
@@ -119,6 +122,7 @@ class PlannedSweep:
         written = self.write_tables(results)
         write_json(self._record, {"key": self._tables_key, "missing": results.missing})
         written.append(self._record)
+        on_tables()
         if draw and any(target.finished for target in results.datasets):
             written.append(self._published.write_report(results))
         if results.missing:
