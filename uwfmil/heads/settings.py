@@ -25,6 +25,7 @@ class HeadSettings(Settings):
     epochs: Count = 100
     patience: Count = 15
     calibrate: bool = False
+    fellow_eye: bool = added(False)
 
     @property
     def solver(self) -> Solver:
@@ -38,6 +39,8 @@ class HeadSettings(Settings):
     def _consistent(self) -> Self:
         if self.pool.has_attention and not self.solver.uses_gradients:
             raise ValueError(f'{self.solver.phrase} cannot learn a pooling; set head.pooling = "mean-max"')
+        if self.fellow_eye and self.solver.uses_gradients:
+            raise ValueError("head.fellow_eye needs the recipe best or strong; set it to false, or use one of those")
         if self.width % self.pool.width_step:
             raise ValueError(f"for {self.pooling} pooling, make head.width a multiple of {self.pool.width_step}")
         return self

@@ -6,6 +6,7 @@ import torch
 
 from uwfmil.mil.examples import BagSource
 from uwfmil.mil.fast_head.trainer import FastHeadTrainer
+from uwfmil.mil.fellow_eye import with_fellow_eye
 from uwfmil.mil.model import MilModel
 from uwfmil.mil.problem import Checkpointing, Fitted, Problem
 from uwfmil.mil.ridge import fit_by_ridge
@@ -32,6 +33,9 @@ def fit(model: MilModel, bags: BagSource, problem: Problem, checkpointing: Check
     # A head that fits its training set has gradients so small that a CPU handles them many times slower.
     torch.set_flush_denormal(True)
     try:
-        return FITTERS[settings.solver.name](model, bags, problem, checkpointing)
+        fitted = FITTERS[settings.solver.name](model, bags, problem, checkpointing)
     finally:
         torch.set_flush_denormal(False)
+    if settings.fellow_eye:
+        return with_fellow_eye(fitted, problem)
+    return fitted

@@ -8,6 +8,7 @@ from uwfmil.core.files import Json
 from uwfmil.core.stop import Stop
 from uwfmil.method import Method
 from uwfmil.stats.decision import DecisionRule
+from uwfmil.stats.fellow_eye import FellowBlend, Fellows
 from uwfmil.targets.base import Target
 
 
@@ -27,6 +28,7 @@ class Problem(NamedTuple):
     val: Part
     groups: Array  # for each example of the cohort, a number that a patient's examples share
     seed: int
+    fellows: Fellows = ()  # for each example of the cohort, the rows of its fellow eye, where the method uses them
 
 
 class Checkpointing(NamedTuple):
@@ -51,3 +53,4 @@ class Fitted(NamedTuple):
     decision: DecisionRule
     held_out: HeldOut
     about: Json  # how the fit went, for the report
+    fellow_blend: FellowBlend | None = None  # it comes between the model's outputs and the decision

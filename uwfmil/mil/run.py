@@ -25,6 +25,7 @@ from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.mil.saved.model_file import ModelCard, save_model
 from uwfmil.mil.saved.out_of_distribution import MAX_IMAGES, fit_ood_detector, mean_features
 from uwfmil.stats.decision import DecisionRule
+from uwfmil.stats.fellow_eye import fellows_among
 
 MAX_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
 MAX_TUNED_SAMPLE = 100  # examples for the mean bag vector, where each costs a whole encoder several passes
@@ -101,6 +102,8 @@ def execute(
     model_arrays = model.arrays()
     if detector:
         model_arrays |= detector.arrays()
+    if fitted.fellow_blend:
+        model_arrays |= fitted.fellow_blend.arrays()
     save_model(model_path, card, model_arrays, run.facts_of(run.seen_rows), encoder_at)
     write_arrays(outputs_path, outputs, fitted.about | {"decision": card.decision} | _provenance(run))
     checkpointing.path.unlink(missing_ok=True)
@@ -126,7 +129,10 @@ def _test(run: Run, model: MilModel, bags: BagSource, fitted: Fitted) -> dict[st
     outputs, vectors, tile_scores = model.predict(bags.read(run.test_rows), vector_step)
     if not np.isfinite(outputs).all():
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")
-    decision, held_out, _ = fitted
+    if fitted.fellow_blend:
+        outputs = fitted.fellow_blend.apply(outputs, fellows_among(run.test_rows, run.problem.fellows))
+    decision = fitted.decision
+    held_out = fitted.held_out
     arrays = {
         "outputs": outputs,
         "probabilities": decision.probabilities(outputs),

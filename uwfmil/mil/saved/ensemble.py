@@ -10,6 +10,7 @@ import numpy as np
 
 from uwfmil.cohort.covariates.reading import values_of
 from uwfmil.cohort.example import Example
+from uwfmil.cohort.fellows import fellow_rows
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.core.files import Json
@@ -17,7 +18,8 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.machine import resolve_device
 from uwfmil.encoders.sources.registry import identity_of
 from uwfmil.mil.saved.fold_ensemble import combine_outputs, has_softmax
-from uwfmil.mil.saved.model_file import SEEN, ModelCard, image_marks, read_card, read_model_arrays
+from uwfmil.mil.saved.model_file import SEEN, ModelCard, image_marks, member_arrays, read_card, read_model_arrays
+from uwfmil.stats.fellow_eye import FellowBlend
 from uwfmil.targets.base import Label, Target
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class Prediction(NamedTuple):
     probabilities: Array  # [classes]
     predicted: Label
     outputs: Array  # [outputs]: what the first model's decision rule read
+    used_fellow_eye: bool = False
 
 
 class _Model:
@@ -37,7 +40,9 @@ class _Model:
 
     def __init__(self, path: Path, target: Target, first_head: int) -> None:
         self.card = read_card(path)
-        self.seen: list[int] = read_model_arrays(path)[SEEN].tolist()
+        arrays = read_model_arrays(path)
+        self.seen: list[int] = arrays[SEEN].tolist()
+        self.fellow_blends = [FellowBlend.from_arrays(member_arrays(arrays, member)) for member in self.card.members]
         self.decision = target.stored_rule(self.card.decision)
         self.heads = slice(first_head, first_head + len(self.card.members))  # among all the ensemble's
 
@@ -68,6 +73,8 @@ class Ensemble:
         for path in paths:
             self.models.append(_Model(path, card.target, first_head))
             first_head = self.models[-1].heads.stop
+        self._fellow_blends = [blend for model in self.models for blend in model.fellow_blends]  # one for each head
+        self.uses_fellow_eye = any(self._fellow_blends)
         self._seen = {mark for model in self.models for mark in model.seen}
 
     @cached_property
@@ -92,9 +99,17 @@ class Ensemble:
         return not self._seen.isdisjoint(image_marks(facts))
 
     def predict(self, examples: Sequence[Example], head_outputs: Array) -> Iterator[Prediction]:
-        """`head_outputs` is [examples, heads, outputs]: each one's `HeadResults.outputs`."""
-        for example, own in zip(examples, head_outputs, strict=True):
-            yield self._predict_example(example, own)
+        """`head_outputs` is [examples, heads, outputs]: each one's `HeadResults.outputs`.
+
+        An example's fellow eye is looked for among these. One that has none is predicted from its own images alone.
+        """
+        fellows = fellow_rows(examples) if self.uses_fellow_eye else [[] for _ in examples]
+        blended = head_outputs.copy()
+        for head, blend in enumerate(self._fellow_blends):
+            if blend:
+                blended[:, head] = blend.apply(head_outputs[:, head], fellows)
+        for example, own, own_fellows in zip(examples, blended, fellows, strict=True):
+            yield self._predict_example(example, own)._replace(used_fellow_eye=bool(own_fellows))
 
     def _predict_example(self, example: Example, head_outputs: Array) -> Prediction:
         outputs = [model.combine(head_outputs, example) for model in self.models]

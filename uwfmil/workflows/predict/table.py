@@ -22,6 +22,7 @@ from uwfmil.workflows.predict.reading import ExampleReader, ReadExample
 from uwfmil.workflows.predict.settings import SiteSettings
 
 KEPT_FACTS = ("sha256", "digest", "burned_in")
+USED_FELLOW_EYE = "used_fellow_eye"
 YES_NO = {True: "yes", False: "no", None: ""}
 
 Draw = Callable[[ReadExample], None]  # draws the heatmaps of an example that has a usable image
@@ -63,6 +64,8 @@ def predict_table(
 ) -> PredictionTable:
     ensemble = reader.ensemble
     table = _empty_table(ensemble.card, examples, spec)
+    if ensemble.uses_fellow_eye:
+        table.columns.append(USED_FELLOW_EYE)
     usable = _run_networks(reader, table, draw)
     if not usable:
         return table
@@ -74,6 +77,8 @@ def predict_table(
         table.rows[row] |= _cells(ensemble.card, prediction)
         table.rows[row]["unfamiliar"] = YES_NO[own.is_unfamiliar]
         table.rows[row]["seen_in_training"] = "yes" if own.is_seen else ""
+        if ensemble.uses_fellow_eye:
+            table.rows[row][USED_FELLOW_EYE] = YES_NO[prediction.used_fellow_eye]
         table.graded[row] = Graded(
             prediction.predicted, prediction.probabilities, prediction.outputs, own.is_seen, own.images, own.facts
         )

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -15,6 +16,7 @@ from rich.filesize import decimal
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.step import Step
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.fellows import fellow_rows
 from uwfmil.core.files import free_bytes
 from uwfmil.core.iterables import chunks, grouped
 from uwfmil.core.keys import distinct_file_names, key_of
@@ -70,6 +72,10 @@ class PlannedDataset:
         """The data sets whose images it uses: itself, or the two that it pairs."""
         spec = self.cohort.spec
         return list(dict.fromkeys([spec.train_on or self.name, spec.test_on or self.name]))
+
+    @cached_property
+    def fellows_key(self) -> str:
+        return key_of(fellow_rows(self.cohort.examples))
 
     def data_key(self, images: Images) -> str:
         """All that a head's training, validation and test examples depend on."""
@@ -283,6 +289,7 @@ class SweepPlanner:
             split=split.key(),
             features=features,
             cached=is_cached,
+            fellows_key=dataset.fellows_key if arm.method.head.fellow_eye else "",
             variant=arm.variant,
             arm_number=position,
             seed=0,

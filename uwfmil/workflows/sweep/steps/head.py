@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Needs, Outcome
+from uwfmil.cohort.fellows import fellow_rows
 from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.files import DamagedFile, Json
@@ -20,6 +21,7 @@ from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.weights import Weights
 from uwfmil.features.store import ArrayStore
 from uwfmil.migrations.run_outputs import has_arrays
+from uwfmil.stats.fellow_eye import fellows_among
 from uwfmil.workflows.sweep.feature_set import FeatureSet, ResolvedFeatures, missing_from
 from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
 
@@ -43,6 +45,7 @@ class HeadStep(SweepStep):
     cached: bool  # false where fine-tuning starts from the pixels
     target: str = ""  # where the data set has several
     labels_key: str = ""  # of the columns, map and drop that gave the labels, which the model's card records
+    fellows_key: str = ""  # of which examples are fellow eyes, where the head uses them
     variant: str
     model_folder: str = ""  # under models/: its data set, target, encoder and variant, as file names
     arm_number: int = 0  # of its encoder and variant, in the study's order
@@ -94,6 +97,8 @@ class HeadStep(SweepStep):
 
     def key(self) -> str:
         inputs = key_of(REVISIONS["head"], self.data, self.features.key(), self._head_settings())
+        if self.fellows_key:
+            inputs = key_of(inputs, self.fellows_key)
         return key_of(self.name(), inputs, self.labels_key, *self._calibration_revision())
 
     def _head_settings(self) -> tuple[object, ...]:
@@ -203,8 +208,9 @@ class HeadStep(SweepStep):
         train = Part(np.array(train_rows), np.array(cohort.labels(train_rows)))
         val = Part(np.array(val_rows), np.array(cohort.labels(val_rows)))
         target = cohort.target.fitted_to(train.labels)
+        fellows = fellow_rows(cohort.examples) if resolved.method.head.fellow_eye else ()
         return Run(
-            problem=Problem(resolved.method, target, train, val, np.array(audit.groups), self.seed),
+            problem=Problem(resolved.method, target, train, val, np.array(audit.groups), self.seed, fellows),
             test_rows=np.array(audit.folds[self.fold]["test"]),
             image_facts=self._image_facts(folder),
             columns=cohort.columns,
@@ -228,6 +234,8 @@ class HeadStep(SweepStep):
         _, groups = np.unique(problem.groups[run.seen_rows], return_inverse=True)
         target = problem.target
         data = fitted, groups.tolist(), images_of(run.test_rows), target.classes, target.task, *run.columns
+        if problem.fellows:
+            data = (*data, [fellows_among(rows, problem.fellows) for rows in (run.seen_rows, run.test_rows)])
         return key_of(REVISIONS["head"], features.key, run.weights.pooling, self._head_settings(), data, problem.seed)
 
 
