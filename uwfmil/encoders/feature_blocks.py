@@ -21,3 +21,7 @@ def block_columns(blocks: Sequence[FeatureBlock]) -> list[slice]:
     """Where each block lies among a tile's features."""
     ends = accumulate((block.width for block in blocks), initial=0)
     return [slice(start, end) for start, end in pairwise(ends)]
+
+
+def joined_blocks(by_encoder: Sequence[Sequence[FeatureBlock]]) -> list[FeatureBlock]:
+    return [block._replace(encoder=number) for number, blocks in enumerate(by_encoder) for block in blocks]

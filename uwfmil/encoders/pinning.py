@@ -13,6 +13,8 @@ from uwfmil.encoders.weights import Weights
 
 def pin(wanted: Weights, cache: Path | None = None) -> Weights:
     """The weights with their path and hash. With `cache`, later calls neither download nor hash them again."""
+    if wanted.joined:
+        return wanted.with_members([pin(member, cache) for member in wanted.joined])
     if cache is None:
         return _pin(wanted, wanted)
     record = cache / "weights" / f"{key_of(wanted)}.json"

@@ -6,7 +6,8 @@ from pathlib import Path
 from uwfmil.core.keys import key_of
 from uwfmil.core.version import REVISIONS
 from uwfmil.encoders.sources.registry import identity_of
-from uwfmil.encoders.weights import Weights
+from uwfmil.encoders.weights import Weights, member_precisions
+from uwfmil.features.joined_store import JoinedStore
 from uwfmil.features.store import ArrayStore
 from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
@@ -31,6 +32,9 @@ def prepared_store(cache: Path, images: Images) -> ArrayStore:
 
 
 def feature_store(cache: Path, method: Method, weights: Weights, precision: str) -> ArrayStore:
+    if weights.joined:
+        members = zip(weights.joined, member_precisions(weights, precision), strict=True)
+        return JoinedStore([feature_store(cache, method, *member) for member in members], weights.joined)
     return ArrayStore(cache / "features" / key_of(feature_recipe(method), identity_of(weights), precision))
 
 

@@ -30,6 +30,8 @@ def identity_of(weights: Weights) -> tuple[object, ...]:
 
     The CLS token and the mean are both stored, so a choice between them belongs in the key of what reads them.
     """
+    if weights.joined:
+        return tuple((identity_of(member), member.pooling) for member in weights.joined)
     identity: list[object] = [weights.library, source_of(weights).architecture_key(weights), weights.sha256]
     if weights.pooling == "own":
         identity.append("own")
@@ -42,6 +44,8 @@ def identity_of(weights: Weights) -> tuple[object, ...]:
 
 def describe(weights: Weights) -> str:
     """Which weights a name means, so that a reader could find them again."""
+    if weights.joined:
+        return " beside ".join(map(describe, weights.joined))
     repository = source_of(weights).hub_repository(weights)
     if repository and weights.revision:
         return f"{repository} at revision {weights.revision[:12]}"

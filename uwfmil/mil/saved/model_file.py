@@ -9,6 +9,7 @@ It is one safetensors file, with a `ModelCard` as its description. It holds no f
 | PREFIX familiar.*  | Its out-of-distribution detector                                               |
 | seen               | Short hashes of the images that any of the heads or thresholds were fitted to  |
 | encoder_file       | The bytes of an encoder that cannot be fetched again                           |
+| encoder_file.N     | The same, for the Nth of some joined encoders                                  |
 """
 
 import os
@@ -114,7 +115,7 @@ def read_card(path: Path) -> ModelCard:
 
 def read_model_arrays(path: Path) -> dict[str, Array]:
     """All but the encoder, which can be hundreds of megabytes."""
-    names = tuple(name for name in tensor_names(path) if name != ENCODER_BYTES)
+    names = tuple(name for name in tensor_names(path) if not name.startswith(ENCODER_BYTES))
     return read_arrays(path, names, "model")[0]
 
 
@@ -175,7 +176,8 @@ def join_models(path: Path, card: ModelCard, folds: Sequence[Path], encoder: Map
 
 def _write(path: Path, card: ModelCard, arrays: Mapping[str, Array], encoder_at: Path | None = None) -> None:
     # The encoder's path on this machine means nothing on another.
-    encoder = card.encoder.model_copy(update={"path": "", "stamp": ""})
+    members = [member.model_copy(update={"path": "", "stamp": ""}) for member in card.encoder.members]
+    encoder = card.encoder.with_members(members)
     about: Json = {"card": card.model_copy(update={"encoder": encoder}).model_dump(mode="json")}
     if encoder_at:
         about["encoder_at"] = str(encoder_at)
@@ -184,10 +186,19 @@ def _write(path: Path, card: ModelCard, arrays: Mapping[str, Array], encoder_at:
 
 def carried_encoder(weights: Weights) -> dict[str, Array]:
     """The arrays that hold an encoder which cannot be fetched again. Empty for one that can."""
-    packed = source_of(weights).packed(weights)
-    if not packed:
-        return {}
-    return {ENCODER_BYTES: np.frombuffer(packed, np.uint8)}
+    arrays = {}
+    for name, member in by_array_name(weights).items():
+        packed = source_of(member).packed(member)
+        if packed:
+            arrays[name] = np.frombuffer(packed, np.uint8)
+    return arrays
+
+
+def by_array_name(weights: Weights) -> dict[str, Weights]:
+    """Each member of an encoder, by the name of the array that would hold it."""
+    if not weights.joined:
+        return {ENCODER_BYTES: weights}
+    return {f"{ENCODER_BYTES}.{number}": member for number, member in enumerate(weights.joined)}
 
 
 def stored_encoder(model: Path) -> dict[str, Array]:
@@ -200,13 +211,16 @@ def stored_encoder(model: Path) -> dict[str, Array]:
         candidates.append(Path(recorded))
 
     for path in candidates:
-        if is_whole(path, "model") and ENCODER_BYTES in tensor_names(path):
-            return read_arrays(path, (ENCODER_BYTES,), "model")[0]
+        if not is_whole(path, "model"):
+            continue
+        names = tuple(name for name in tensor_names(path) if name.startswith(ENCODER_BYTES))
+        if names:
+            return read_arrays(path, names, "model")[0]
     return {}
 
 
 def bundle_model(model: Path, out: Path) -> bool:
-    """Copies a model and its encoder to `out`. Returns False where the encoder is one that `predict` fetches."""
+    """Copies a model and its encoder to `out`. Returns False where `predict` has to fetch an encoder."""
     card = read_card(model)
     sources = [model]
     if os.path.lexists(out):
@@ -215,7 +229,7 @@ def bundle_model(model: Path, out: Path) -> bool:
         sources.append(out)  # it may by now be the only file that has the encoder
     encoder = next(filter(None, map(stored_encoder, sources)), {})
     _write(out, card, read_model_arrays(model) | encoder)
-    return bool(encoder)
+    return len(encoder) == len(card.encoder.members)
 
 
 def _is_copy_of(model: Path, other: Path) -> bool:

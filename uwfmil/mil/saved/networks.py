@@ -19,8 +19,8 @@ from uwfmil.mil.model import MilModel
 from uwfmil.mil.saved.encoder_weights import fetched_weights
 from uwfmil.mil.saved.head_results import HeadResults
 from uwfmil.mil.saved.model_file import (
-    ENCODER_BYTES,
     ModelCard,
+    by_array_name,
     member_arrays,
     read_card,
     read_model_arrays,
@@ -89,10 +89,12 @@ class Networks:
 
 def _load_encoder(model: Path, card: ModelCard, device: torch.device, given: str | None) -> Encoder:
     """From the model or its sweep if either holds it; else from the path that was `given`; else fetched."""
-    use = card.method.encoder_use
     stored = stored_encoder(model)
-    if not stored:
-        return load_encoder(fetched_weights(card, given), device, card.precision, use)
-    with tempfile.NamedTemporaryFile() as file:
-        stored.pop(ENCODER_BYTES).tofile(file.name)
-        return load_encoder(card.encoder.model_copy(update={"path": file.name}), device, card.precision, use)
+    members = by_array_name(card.encoder) | fetched_weights(card, given, stored)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in list(stored):
+            file = Path(folder, name)
+            stored.pop(name).tofile(file)
+            members[name] = members[name].model_copy(update={"path": str(file)})
+        weights = card.encoder.with_members(list(members.values()))
+        return load_encoder(weights, device, card.precision, card.method.encoder_use)

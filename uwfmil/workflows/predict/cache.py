@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -78,13 +78,17 @@ class PredictionCache:
 
     @contextmanager
     def writing(self) -> Iterator[CacheWriter]:
-        with self.features.writing() as to_features, self.outputs.writing() as to_outputs:
+        card = self.ensemble.card
+        # What a tuned model's encoder gives is tokens or pixels, which are many times the image's own size.
+        # Joined encoders' features are only read, from their members' stores.
+        keeps_features = not card.method.tunes_encoder and not card.encoder.joined
+        writing_features = self.features.writing() if keeps_features else nullcontext()
+        with writing_features as to_features, self.outputs.writing() as to_outputs:
 
             def keep_features(sha256: str, image: "EncodedImage") -> None:
                 from uwfmil.features.encode import write_features
 
-                # What a tuned model's encoder gives is tokens or pixels, which are many times the image's own size.
-                if not self.ensemble.card.method.tunes_encoder:
+                if to_features:
                     write_features(to_features, sha256, self.ensemble.networks.encoder, *image)
 
             def keep_reading(hashes: Hashes, reading: Reading) -> None:

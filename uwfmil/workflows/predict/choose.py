@@ -1,5 +1,6 @@
 """Finds the models that a path means: one file, a folder of them, or some of a sweep's."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from uwfmil.mil.saved.encoder_weights import fetched_weights
 from uwfmil.mil.saved.ensemble import Ensemble, require_alike
 from uwfmil.mil.saved.label_source import LabelSource, label_source_of
 from uwfmil.mil.saved.locations import MODELS, sweeps_holding
-from uwfmil.mil.saved.model_file import ModelCard, read_card, stored_encoder
+from uwfmil.mil.saved.model_file import ModelCard, by_array_name, read_card, stored_encoder
 from uwfmil.report.results.selection import SELECTED
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.steps.head import HeadStep
@@ -68,10 +69,12 @@ class ChosenModels:
 
     def weights_on_disk(self, given: str | None) -> str | None:
         """Their encoder's, fetched now if need be. None where the models or their sweep hold it."""
-        if stored_encoder(self.files[0]):
+        model = self.files[0]
+        fetched = fetched_weights(self.card, given or _weights_in_sweep(model, self.card), stored_encoder(model))
+        if not fetched:
             return None
-        weights = fetched_weights(self.card, given or _weights_in_sweep(self.files[0], self.card))
-        return str(Path(weights.path).absolute())
+        paths = {name: str(Path(weights.path).absolute()) for name, weights in fetched.items()}
+        return os.pathsep.join(paths.get(name, "") for name in by_array_name(self.card.encoder))
 
 
 def choose_models(path: Path, choice: Choice) -> ChosenModels:
@@ -145,8 +148,9 @@ def _weights_in_sweep(model: Path, card: ModelCard) -> str | None:
     plan, _ = sweep.ledger.current()
     for _, head in plan.steps(HeadStep):
         weights = head.features.weights
-        if weights.sha256 == card.encoder.sha256 and Path(weights.path).exists():
-            return weights.path
+        paths = [member.path for member in weights.members]
+        if weights.sha256 == card.encoder.sha256 and all(Path(path).exists() for path in paths):
+            return os.pathsep.join(paths)
     return None
 
 

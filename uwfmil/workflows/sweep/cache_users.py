@@ -87,4 +87,4 @@ def _with_current_needs(user: CacheUser, cache: Path) -> CacheUser:
 
 def _feature_sets(plan: Plan) -> list[FeatureSet]:
     by_arm = {(head.encoder, head.variant): head.features for _, head in plan.steps(HeadStep)}
-    return list(by_arm.values())
+    return [member for features in by_arm.values() for member in features.members]

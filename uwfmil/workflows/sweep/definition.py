@@ -3,6 +3,7 @@
 This happens once, at the top of a command. Nothing below reads the study's own tables again.
 """
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ from uwfmil.core.config import merged, nested, read_toml, validated
 from uwfmil.core.errors import InputError, choices, listed
 from uwfmil.core.files import Json
 from uwfmil.core.messages import say
+from uwfmil.encoders.sources.base import CHANGE_THE_SETTING, absolute_path
 from uwfmil.encoders.sources.registry import parse_encoder
-from uwfmil.encoders.weights import Weights
+from uwfmil.encoders.weights import Weights, join
 from uwfmil.imaging.settings import Images
 from uwfmil.method import Method
 from uwfmil.report.settings import Clinical, Report
@@ -166,7 +168,11 @@ def _require_known_datasets(study: Study) -> None:
 
 
 def _encoders_in_use(study: Study, arms: list[Arm], base: Path, typed: _Typed) -> dict[str, Weights]:
-    names = dict.fromkeys(arm.encoder for arm in arms)
+    members = {name: _member_names(name, study, base, typed) for name in dict.fromkeys(arm.encoder for arm in arms)}
+    for arm in arms:
+        if arm.method.tunes_encoder and len(members[arm.encoder]) > 1:
+            raise InputError(f"{arm.encoder} joins frozen features, so it cannot be tuned; {CHANGE_THE_SETTING}.")
+    names = dict.fromkeys(member for own in members.values() for member in own)
     encoders = {name: _weights(name, study, base, typed) for name in names}
 
     # --encoder chooses among a study's encoders, so what the file says of the others is then no mistake.
@@ -179,7 +185,22 @@ def _encoders_in_use(study: Study, arms: list[Arm], base: Path, typed: _Typed) -
     unused = [name for name in study.encoders if name not in encoders]
     if unused and not is_chosen_by_flag:
         say(f"The study describes {listed(unused)} and does not use it; list it in sweep.encoders.")
-    return encoders
+
+    in_use = {}
+    for name, own in members.items():
+        in_use[name] = join(name, [encoders[member] for member in own]) if len(own) > 1 else encoders[name]
+    return in_use
+
+
+def _member_names(name: str, study: Study, base: Path, typed: _Typed) -> list[str]:
+    """A+B joins two encoders, unless that is the name of a file, or one that the study gives."""
+    folder = Path.cwd() if "encoders" in typed.sweep else base
+    if "+" not in name or name in study.encoders or os.path.exists(absolute_path(name, folder)):  # noqa: PTH110
+        return [name]
+    members = [member.strip() for member in name.split("+")]
+    if not all(members) or len(set(members)) < len(members):
+        raise InputError(f"{name} does not join different encoders; write it like resnet50+vit-b-dinov3.")
+    return members
 
 
 def _weights(name: str, study: Study, base: Path, typed: _Typed) -> Weights:

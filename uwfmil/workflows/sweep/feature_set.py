@@ -1,10 +1,10 @@
 """One encoder's features under one method: as they are planned, and as a worker finds them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from uwfmil.core.config import Settings
+from uwfmil.core.config import Settings, added
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import key_of
@@ -14,8 +14,9 @@ from uwfmil.core.stop import Stop
 from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.settings import Use
 from uwfmil.encoders.sources.registry import source_of
-from uwfmil.encoders.weights import Weights
+from uwfmil.encoders.weights import Weights, joined_precision
 from uwfmil.features.cache import feature_recipe, feature_store, prepared_store
+from uwfmil.features.joined_store import JoinedStore
 from uwfmil.features.prepare import inspect_image
 from uwfmil.features.store import ArrayStore
 from uwfmil.method import Method
@@ -38,31 +39,63 @@ class FeatureSet(Settings):
     method: Method
     cache: str  # relative to the sweep where it can be, so that a finished folder can be moved
     device: str
+    member_ids: tuple[str, ...] = added(())  # the `weights_id` of each encoder that it joins
+
+    @classmethod
+    def of_members(cls, weights: Weights, members: Sequence["FeatureSet"]) -> "FeatureSet":
+        """`members` has the feature set of each of `weights.members`."""
+        if not weights.joined:
+            (only,) = members
+            return only
+        ids = tuple(member.weights_id for member in members)
+        joined = weights.with_members([member.weights for member in members])
+        return members[0].model_copy(update={"weights": joined, "weights_id": key_of(ids), "member_ids": ids})
+
+    @property
+    def members(self) -> list["FeatureSet"]:
+        """The feature sets that are encoded and stored: itself, unless it joins others."""
+        if not self.weights.joined:
+            return [self]
+        members = zip(self.weights.joined, self.member_ids, strict=True)
+        return [self.model_copy(update={"weights": each, "weights_id": own, "member_ids": ()}) for each, own in members]
 
     def key(self) -> str:
         """Changes with the weights, with any setting of the encoder, and with any that the features depend on."""
+        if self.weights.joined:
+            members = zip(self.weights.joined, self.member_ids, strict=True)
+            return key_of([_key(self.method, *member) for member in members])
         return _key(self.method, self.weights, self.weights_id)
 
     def has_same_weights(self, used_sha256: Callable[[], str | None]) -> bool:
         """Whether finished work used today's weights. Keys cannot show it where a run keeps its id and trains again."""
-        if source_of(self.weights).run_folder(self.weights) is None:
+        if not any(source_of(member).run_folder(member) for member in self.weights.members):
             return True
         return used_sha256() == self.weights.sha256
 
     def resolve(self, folder: SweepFolder, device_name: str | None = None) -> "ResolvedFeatures":
         device = resolve_device(device_name or self.device)
-        weights = verified(self.weights)
-        precision: str = self.method.encode.precision
+        members = tuple(member.resolve(folder, device_name) for member in self.members if self.weights.joined)
+        if members:
+            weights = self.weights.with_members([member.weights for member in members])
+            precision = joined_precision([member.precision for member in members])
+        else:
+            weights = verified(self.weights)
+            precision = self.method.encode.precision
         if precision == "auto":
             precision = folder.precision(self.weights_id, lambda: self._auto_precision(weights, device))
         cache = folder.out / self.cache
+        if members:  # their own stores, which see what is added to them
+            store: ArrayStore = JoinedStore([member.features for member in members], weights.joined)
+        else:
+            store = feature_store(cache, self.method, weights, precision)
         return ResolvedFeatures(
             method=self.method,
             weights=weights,
             device=device,
             precision=precision,
             prepared=prepared_store(cache, self.method.images),
-            features=feature_store(cache, self.method, weights, precision),
+            features=store,
+            joined=members,
         )
 
     def _auto_precision(self, weights: Weights, device: "torch.device") -> str:
@@ -89,6 +122,7 @@ class ResolvedFeatures(NamedTuple):
     precision: str
     prepared: ArrayStore
     features: ArrayStore
+    joined: tuple[Any, ...] = ()  # the ResolvedFeatures of each encoder that it joins
 
     def encoder(self) -> "Encoder":
         return _encoder_for(self.method, self.weights, self.device, self.precision)
@@ -98,6 +132,10 @@ class ResolvedFeatures(NamedTuple):
         from uwfmil.features.encode import encode_to_store
 
         if not sources:
+            return
+        if self.joined:
+            for member in self.joined:
+                member.encode(missing_from(member.features, sources), stop)
             return
         try:
             encode_to_store(self.encoder(), self.prepared, self.features, list(sources), self.method.tiles, stop)

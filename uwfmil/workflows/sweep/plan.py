@@ -100,8 +100,10 @@ class SweepPlanner:
         self.stored_cache = str(cache.relative_to(out) if cache.is_relative_to(out) else cache)
         self.device = device
         self.datasets = {name: PlannedDataset(name, cohort, stamps, study.chunk) for name, cohort in cohorts.items()}
-        methods = grouped((arm.encoder, arm.method) for arm in study.arms)
-        self.encoders = {name: plan_encoder(wanted, methods[name], cache) for name, wanted in study.encoders.items()}
+        # An encoder that is joined to another is planned, and encoded, as it would be alone.
+        wanted = {member.name: member for weights in study.encoders.values() for member in weights.members}
+        methods = grouped((name, arm.method) for arm in study.arms for name in self._member_names(arm))
+        self.encoders = {name: plan_encoder(weights, methods[name], cache) for name, weights in wanted.items()}
 
         self.dataset_folders = distinct_file_names(cohorts)
         self.encoder_folders = distinct_file_names(study.encoders)
@@ -132,6 +134,9 @@ class SweepPlanner:
             draw=with_report,
         )
         return Plan([*tasks, Task.of(merge)])
+
+    def _member_names(self, arm: Arm) -> list[str]:
+        return [member.name for member in self.study.encoders[arm.encoder].members]
 
     def _add_group(self, steps: Sequence[Step], cache_bytes: float = 0) -> str:
         """Returns the group's name. The first arm to ask for a group makes it."""
@@ -166,7 +171,8 @@ class SweepPlanner:
         manifests = []
         for group in prepared:
             manifests += [step.key() for step in self.groups[group]]
-        encoders = {arm.encoder: self.encoders[arm.encoder] for arm in self.study.arms if arm.dataset == dataset.name}
+        arms = [arm for arm in self.study.arms if arm.dataset == dataset.name]
+        encoders = {name: self.encoders[name] for arm in arms for name in self._member_names(arm)}
         split = SplitStep(
             after=tuple(prepared),
             dataset=dataset.name,
@@ -250,7 +256,7 @@ class SweepPlanner:
     def _add_features(self, arm: Arm, features: FeatureSet, split: SplitStep) -> tuple[list[str], bool]:
         """Returns the groups that an arm's heads must wait for, and whether they read features from the cache."""
         # Encoding waits for the pixel checks too, so that no GPU is spent on a data set that they refuse.
-        after = [split.group(), *self._add_wait_for_weights(arm.encoder)]
+        after = [split.group(), *self._add_wait_for_weights(features.weights.name)]
         sources = [self.datasets[name] for name in self.datasets[arm.dataset].sources]
         encodings = [self._encode_steps(source, features, after) for source in sources]
         sizes = [self._new_feature_bytes(steps[0]) for steps in encodings]
@@ -262,27 +268,34 @@ class SweepPlanner:
                 inputs.append(self._add_group(steps, size))
             else:
                 inputs.extend(steps[0].after)
-        return list(dict.fromkeys(inputs)), is_cached
+        return inputs, is_cached
 
-    def _add_heads(self, arm: Arm, position: int) -> None:
-        dataset = self.datasets[arm.dataset]
-        encoder = self.encoders[arm.encoder]
-        split = self._add_split(dataset)
-        features = FeatureSet(
+    def _feature_set(self, name: str, method: Method) -> FeatureSet:
+        encoder = self.encoders[name]
+        return FeatureSet(
             weights=encoder.weights,
             weights_id=encoder.weights_id,
-            method=arm.method,
+            method=method,
             cache=self.stored_cache,
             device=self.device,
         )
-        inputs, is_cached = self._add_features(arm, features, split)
+
+    def _add_heads(self, arm: Arm, position: int) -> None:
+        dataset = self.datasets[arm.dataset]
+        split = self._add_split(dataset)
+        members = [self._feature_set(name, arm.method) for name in self._member_names(arm)]
+        features = FeatureSet.of_members(self.study.encoders[arm.encoder], members)
+        inputs = []
+        for member in members:
+            groups, is_cached = self._add_features(arm, member, split)  # only frozen encoders are joined
+            inputs += groups
         required_outputs = self.study.required_outputs
         if self.study.clinical.aim or arm.variant in self.study.candidates:
             required_outputs += ("held_probabilities",)  # thresholds and a grid's choice come from validation
         if dataset.cohort.covariates:
             required_outputs += ("held_outputs",)  # the images' weight beside the covariates is fitted to these
         template = HeadStep(
-            after=tuple(inputs),
+            after=tuple(dict.fromkeys(inputs)),
             dataset=arm.dataset,
             cohort=split.cohort,
             data=split.data_key,
