@@ -73,6 +73,7 @@ class Ensemble:
         for path in paths:
             self.models.append(_Model(path, card.target, first_head))
             first_head = self.models[-1].heads.stop
+        self.cards = [model.card for model in self.models]
         self._fellow_blends = [blend for model in self.models for blend in model.fellow_blends]  # one for each head
         self.uses_fellow_eye = any(self._fellow_blends)
         self._seen = {mark for model in self.models for mark in model.seen}
@@ -82,7 +83,12 @@ class Ensemble:
         """Loaded at their first use, so a run that finds everything in the cache does not even import torch."""
         from uwfmil.mil.saved.networks import Networks
 
-        return Networks(self.paths, resolve_device(self._device), self._weights)
+        return Networks(self.paths, self.card, resolve_device(self._device), self._weights)
+
+    def in_fp32_on_cpu(self) -> "Ensemble":
+        """The same models, whatever precision they were trained in."""
+        precision = "+".join("fp32" for _ in self.card.encoder.members)
+        return Ensemble(self.paths, self.card.model_copy(update={"precision": precision}), "cpu", self._weights)
 
     def networks_key(self) -> str:
         """Changes with all that the networks' results depend on. A recalibration keeps it."""

@@ -56,9 +56,8 @@ class LoadedHead:
 class Networks:
     """The heads of some models' files, and the one encoder that runs for them all."""
 
-    def __init__(self, paths: Sequence[Path], device: torch.device, weights: str | None) -> None:
+    def __init__(self, paths: Sequence[Path], first: ModelCard, device: torch.device, weights: str | None) -> None:
         """The models must have passed `require_alike`. `weights` is a copy on disk of their encoder's."""
-        first = read_card(paths[0])
         self.tiling = first.method.tiles
         self.encoder = _load_encoder(paths[0], first, device, weights)
         self.heads: list[LoadedHead] = []
