@@ -191,7 +191,7 @@ def describe_split(cohort: Cohort) -> str:
     if any(example.patient for example in cohort.examples):
         kept = f"each patient's images and {kept}"
     together = f"keeping {kept} together"
-    held_out = f"{spec.validation:.0%} of the training images held out for validation"
+    held_out = f"{spec.validation:.0%} of the training {cohort.unit}s held out for validation"
     if has_given_folds(cohort):
         test_split = f"the {len(given)} given folds"
     elif "test" in given:

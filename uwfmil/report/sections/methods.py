@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.errors import listed
 from uwfmil.core.iterables import grouped
@@ -41,12 +42,24 @@ def methods_paragraphs(data: TargetResults, code: str) -> list[str]:
 
 def _cohort_paragraph(data: TargetResults) -> str:
     cohort = data.cohort
-    used = f"{len(data.audit.usable):,} images"
+    used = counted(sum(len(data.images[row]) for row in data.audit.usable), "image")
+    if cohort.unit != "image":
+        used += f" of {counted(len(data.audit.usable), _example_noun(cohort))}"
     if cohort.target.has_classes:
         used += f" in {len(cohort.classes)} classes"
     if cohort.target.needs_time:
         used += f" with {counted(cohort.target.tally(cohort.labels(data.audit.usable))['event'], 'event')}"
-    return f"We used {used} ({cohort.task}), divided by {describe_split(cohort)}."
+    text = f"We used {used} ({cohort.task}), divided by {describe_split(cohort)}."
+    if cohort.unit == "image":
+        return text
+    text += f" All the images of one {_example_noun(cohort)} made one bag, with one label and one prediction."
+    if cohort.unit == "patient" and cohort.target.worst(cohort.labels(data.audit.usable)) is not None:
+        text += " Where the eyes' labels differed, the patient had the worse."
+    return text
+
+
+def _example_noun(cohort: Cohort) -> str:
+    return f"{cohort.unit} visit" if cohort.spec.visit_column else cohort.unit
 
 
 def _variant_paragraphs(data: TargetResults) -> Iterator[str]:
@@ -260,7 +273,7 @@ def _clinical_sentences(data: TargetResults) -> Iterator[str]:
                 "scores on the logit scale, as in Hanson and Koopmans' tolerance limits, or, with under two, "
                 "gave every case the same answer."
             )
-    larger_units = [level for level in levels(data) if level != "image"]
+    larger_units = [level for level in levels(data) if level != data.cohort.unit]
     if larger_units:
         yield f"Each {' and each '.join(larger_units)} took its worst label and its highest probability."
     yield "Clinical and calibration figures pool each seed's test folds, and are averaged over seeds."

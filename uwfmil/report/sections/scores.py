@@ -96,7 +96,8 @@ def _score_table(data: TargetResults, arms: list[ArmResults], name: str, title: 
     for arm in arms:
         rows.append([arm.label, *(_cell(data, summarise(data, arm, metric)) for metric in data.metrics)])
 
-    caption = "Mean ± sample standard deviation over seeds and folds, on the test images. The best is in bold."
+    tested = f"the test {data.cohort.unit}s"
+    caption = f"Mean ± sample standard deviation over seeds and folds, on {tested}. The best is in bold."
     if any(arm.is_candidate for arm in arms):
         caption += f" The grid's variants are never in bold: report `{SELECTED}`, which was chosen on validation."
     if any(arm.repeats for arm in arms):
@@ -159,7 +160,7 @@ def _tuning_table(data: TargetResults) -> TextTable:
             difference = f"{after['mean'] - before['mean']:+.3f}"
             rows.append([tuned.label, _cell(data, before), _cell(data, after), difference])
     header = ["Encoder", "Frozen", "Fine-tuned", "Difference"]
-    caption = f"{metric_title(data.primary)} on the test images."
+    caption = f"{metric_title(data.primary)} on the test {data.cohort.unit}s."
     return TextTable("fine-tuning", "Partial fine-tuning", header, rows, caption)
 
 
