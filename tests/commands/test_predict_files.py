@@ -105,6 +105,7 @@ def test_it_replaces_its_own_heatmaps_and_no_other_picture(refused):
     command = (IMAGES[0], "--out=p.csv", "--heatmaps=maps")
     predict(*command)
     (heatmap,) = Path("maps").glob("*.png")
+    assert Path("maps/evidence", heatmap.name).is_file()  # beside the paper's attention
     predict(*command)
     shutil.rmtree(Path("maps", RECORDS))  # as a release left it
     predict(*command)

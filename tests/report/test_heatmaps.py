@@ -29,19 +29,18 @@ def retina():
     return disc
 
 
-def drawn(values, shows):
+def drawn(values):
     """Its views, without their legends, as [views, height, width, 3]."""
-    picture = heatmaps.heatmap_picture("eye.png", Images(), TileValues(values, COORDS, 224, CANVAS), shows, 256)
+    picture = heatmaps.heatmap_picture("eye.png", Images(), TileValues(values, COORDS, 224, CANVAS), 256)
     return np.stack(np.hsplit(picture[:256], picture.shape[1] // 256)).astype(int)
 
 
-@pytest.mark.parametrize("shows", ["attention", "evidence"])
-def test_the_frame_is_not_tinted_and_its_tiles_change_nothing(retina, shows):
+def test_the_frame_is_not_tinted_and_its_tiles_change_nothing(retina):
     values = np.full(25, 0.01)
     values[CENTRE] = 0.1
-    calm = drawn(values, shows)
+    calm = drawn(values)
     values[CORNERS] = [50, 0, 3, 0.2]
-    assert np.array_equal(drawn(values, shows), calm)
+    assert np.array_equal(drawn(values), calm)
 
     is_tinted = np.ptp(calm, axis=-1) > 0
     assert not is_tinted[:, ~retina].any()  # the tiles on the rim are partly frame
@@ -54,7 +53,7 @@ def test_a_retina_that_fills_no_tile_is_still_drawn():
     pixels = np.zeros((256, 256), np.uint8)
     pixels[118:132, 118:132] = 120
     Image.fromarray(pixels).save("eye.png")
-    (view,) = drawn(np.ones(25), "evidence")
+    view, _ = drawn(np.ones(25))
     assert np.array_equal(np.ptp(view, axis=-1) > 0, pixels > 0)
 
 

@@ -70,6 +70,7 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
         "scores",
         "confusion",
         "curves",
+        "roc",
         "umap",
         "learning",
         "attention-min-max",
@@ -77,6 +78,8 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
         "attention-spread",
         "decision-curve",
         "evidence",
+        "mistakes",
+        "always-wrong",
     }
     assert {path.name for path in Path("out/figures").glob("labels-*")} == {
         f"labels-{n}.{k}" for n in figures for k in ("png", "pdf")
@@ -94,8 +97,8 @@ def test_the_papers_experiments_with_awkward_names(own_cohort, encoder):
         image.unlink()
     uwfmil("report", "out")
     page = Path("out/report.html").read_text()
-    assert page.count("Not drawn. A file that it needs could not be read") == 3
-    assert page.count("<img") == 7
+    assert page.count("Not drawn. A file that it needs could not be read") == 5
+    assert page.count("<img") == 8
     assert "synthetic-0" not in page
 
 

@@ -98,7 +98,7 @@ def predict(
     launch_flags: LaunchFlags,
     report: Annotated[Path | None, Option(metavar="DIR", help="Also write the page of an external validation.")] = None,
     referable: Annotated[str | None, Option(metavar="GRADE", help="Score the screen for this grade or above.")] = None,
-    heatmaps: Annotated[Path | None, Option(metavar="DIR", help="Also draw each image's heatmap.")] = None,
+    heatmaps: Annotated[Path | None, Option(metavar="DIR", help="Also draw maps, and add their peaks.")] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="Keep the work here, or use a sweep's cache.")] = None,
     weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
     changes: Annotated[list[str] | None, set_option("images.bit_depth=12")] = None,

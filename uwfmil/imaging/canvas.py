@@ -9,7 +9,7 @@ from PIL import Image
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
-from uwfmil.imaging.field import BLACK, Box, find_field
+from uwfmil.imaging.field import BLACK, Box, Field, find_field
 from uwfmil.imaging.pixels import open_picture
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.repeats import THUMBNAIL, signature_of
@@ -23,6 +23,7 @@ class Canvas(NamedTuple):
     pixels: Array  # [channels, height, width], uint8
     signature: Array  # by which repeats are found
     facts: Json  # see `load_canvas`
+    kept_field: Field | None = None  # where only a part is kept: the whole eye's centre and radius, and that part
 
     @property
     def is_shareable(self) -> bool:
@@ -64,19 +65,21 @@ def load_canvas(path: Path, settings: Images) -> Canvas:
     }
     if burned_in is not None:
         facts["burned_in"] = burned_in
-    if settings.keeps_a_part:
-        # Last, so that copies and repeats are known by the whole image, whichever part is kept.
-        pixels = _kept_part(pixels, box, settings)
-    return Canvas(pixels, signature_of(thumbnail, BLACK), facts)
+    signature = signature_of(thumbnail, BLACK)
+    if not settings.keeps_a_part:
+        return Canvas(pixels, signature, facts)
+    # Last, so that copies and repeats are known by the whole image, whichever part is kept.
+    # The rest is black, like the frame. What is kept stays where it was, at the same scale.
+    field = find_field(pixels, box)
+    is_kept = _is_kept(field.distances(), settings)
+    return Canvas(pixels * is_kept, signature, facts, field._replace(retina=field.retina & is_kept))
 
 
-def _kept_part(pixels: Array, box: Box, settings: Images) -> Array:
-    """The rest is black, like the frame. What is kept stays where it was, at the same scale."""
-    distances = find_field(pixels, box).distances()
+def _is_kept(distances: Array, settings: Images) -> Array:
     is_kept = distances >= settings.keep_beyond
     if settings.keep_within is not None:
         is_kept &= distances < settings.keep_within
-    return pixels * is_kept
+    return is_kept
 
 
 def _blank() -> Rejected:

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from uwfmil.core.config import Settings
+from uwfmil.core.config import Settings, added
 
 Aim = Annotated[float, Field(ge=0.5, lt=1)]
 Edge = Annotated[float, Field(ge=-1e12, le=1e12)]
@@ -17,6 +17,8 @@ class Report(Settings):
     title: str = "uwfmil report"
     images: bool = True
     resamples: Annotated[int, Field(ge=100, le=100_000)] = 1000
+    # How many examples are mapped for the evidence by ring. With 0, the report makes no map at all.
+    maps: Annotated[int, Field(ge=0, le=1000)] = added(8)
 
 
 class Clinical(Settings):

@@ -256,6 +256,10 @@ class Target(ABC):
         """What a higher score means, as in "evidence for ..."."""
         return "a higher prediction"
 
+    def evidence_subject(self, probabilities: Array) -> str:
+        """The same, for one example with these probabilities."""
+        return self.evidence_for
+
     def evidence_weights(self, outputs: int, probabilities: Array) -> Array:
         """[outputs]: their weights in the score that is mapped, for an example with these probabilities."""
         if outputs == 1:

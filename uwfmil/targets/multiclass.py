@@ -25,6 +25,9 @@ class Multiclass(OneClass):
     def evidence_for(self) -> str:
         return "the likeliest class"
 
+    def evidence_subject(self, probabilities: Array) -> str:
+        return self.classes[probabilities.argmax()]
+
     def evidence_weights(self, outputs: int, probabilities: Array) -> Array:
         """A softmax ignores what the logits have in common."""
         weights = super().evidence_weights(outputs, probabilities)

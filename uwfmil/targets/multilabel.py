@@ -206,6 +206,9 @@ class Multilabel(Target):
     def evidence_for(self) -> str:
         return "the likeliest finding"
 
+    def evidence_subject(self, probabilities: Array) -> str:
+        return self.classes[probabilities.argmax()]
+
     def questions(self, scored: Scored, referable: str | None = None) -> dict[str, Answers]:
         truth, predicted, probabilities = scored
         return {

@@ -1,6 +1,6 @@
-"""Attention or evidence, drawn over an image in its own proportions.
+"""The tiles' attention, drawn over an image in its own proportions.
 
-The black frame is never evidence: its pixels are not tinted, and tiles that are nearly all frame are left out.
+The black frame's pixels are not tinted, and tiles that are nearly all frame are left out.
 How much a head gives to the frame is a figure of the shortcut audit.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
+from matplotlib.colors import Colormap, LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from scipy.ndimage import grey_closing, grey_opening
 
@@ -50,13 +50,19 @@ class Backdrop(NamedTuple):
     retina: Array  # [height, width], False on the frame
 
 
+class Legend(NamedTuple):
+    """A colour bar."""
+
+    colours: str | tuple[str, ...]  # a colour map's name, or the colours to pass through
+    title: str
+    ticks: tuple[str, str, str]
+
+
 class View(NamedTuple):
     """A colour scale for the tiles' values."""
 
     scaled: Callable[[Array], Array]  # the values of an image's retinal tiles, to the range 0 to 1
-    colours: str
-    title: str
-    ticks: tuple[str, str, str]
+    legend: Legend
 
 
 def _min_max(weights: Array) -> Array:
@@ -72,25 +78,14 @@ def _against_uniform(weights: Array) -> Array:
     return np.clip(0.5 + doublings / (2 * DOUBLINGS), 0, 1)
 
 
-def _signed(values: Array) -> Array:
-    largest = np.abs(values).max() or 1
-    return 0.5 + values / (2 * largest)
+MIN_MAX = View(_min_max, Legend("viridis", "attention within the image", ("least", "", "most")))
+FIXED = View(_against_uniform, Legend("coolwarm", "attention against a uniform share", ("1/8", "uniform", "8×")))
 
 
-MIN_MAX = View(_min_max, "viridis", "attention within the image", ("least", "", "most"))
-FIXED = View(_against_uniform, "coolwarm", "attention against a uniform share", ("1/8", "uniform", "8×"))
-SIGNED = View(_signed, "coolwarm", "a tile's part in the score", ("lowers it", "none", "raises it"))
-VIEWS = {"attention": [MIN_MAX, FIXED], "evidence": [SIGNED]}
-
-
-def heatmap_picture(path: str, images: Images, tiles: TileValues, shows: str, size: int) -> Array:
-    """One image's views of "attention" or "evidence" side by side, each over its legend, as [height, width, 3]."""
+def heatmap_picture(path: str, images: Images, tiles: TileValues, size: int) -> Array:
+    """One image's two views of attention side by side, each over its legend, as [height, width, 3]."""
     under = backdrop(path, images, size)
-    columns = []
-    for view in VIEWS[shows]:
-        picture = overlay(under, tiles, view)
-        columns.append(np.vstack([picture, _legend_strip(view, picture.shape[1])]))
-    return np.hstack(columns)
+    return np.hstack([with_legend(overlay(under, tiles, view), view.legend) for view in (MIN_MAX, FIXED)])
 
 
 def backdrop(path: str, images: Images, size: int = 384) -> Backdrop:
@@ -118,7 +113,7 @@ def overlay(under: Backdrop, tiles: TileValues, view: View) -> Array:
     is_tinted = under.retina & ~np.isnan(heat)
 
     picture = _evenly_lit(under.grey)[..., None].repeat(3, axis=2)
-    colours = colormaps[view.colours](heat[is_tinted])[:, :3]
+    colours = _colour_map(view.legend)(heat[is_tinted])[:, :3]
     picture[is_tinted] = (1 - OPACITY) * picture[is_tinted] + OPACITY * colours
     return (255 * picture).astype(np.uint8)
 
@@ -186,15 +181,15 @@ def heatmap_grid(data: TargetResults, arms: list[ArmResults], view: View) -> Fig
             bag = bags[index]
             leading = bag.leading_image()
             image = bag.images[leading]
-            under = backdrop(_unchanged_path(data.images[bag.row][leading]), arm.method.images)
+            under = backdrop(unchanged_path(data.images[bag.row][leading]), arm.method.images)
             tiles = TileValues(image.values, image.coords, arm.method.tiles.size, image.canvas)
             axes.imshow(overlay(under, tiles, view))
             predicted = data.cohort.target.cell(run.tested.scored.predicted[index])
-            axes.set(xticks=[], yticks=[], xlabel=f"predicted {_label_text(predicted)}")
+            axes.set(xticks=[], yticks=[], xlabel=f"predicted {label_text(predicted)}")
             if number == 0:
                 axes.set_title(short(class_names[class_of[bag.row]]))
         panels[number, 0].set_ylabel(wrapped(arm.label))
-    _add_legend(figure, view, ax=panels, shrink=0.7, aspect=25)
+    add_legend(figure, view.legend, ax=panels, shrink=0.7, aspect=25)
     return figure
 
 
@@ -212,32 +207,42 @@ def _first_of_each_class(data: TargetResults, run: RunResult) -> list[int]:
     return [index for number in classes for index in members[number][:each]]
 
 
-def _unchanged_path(image: UsableImage) -> str:
+def unchanged_path(image: UsableImage) -> str:
     path = image.file.path
     if content_hash(Path(path)) != image.facts["sha256"]:
         raise InputError("An image has been replaced since it was tested; run the sweep again.")
     return path
 
 
-def _label_text(label: str | float) -> str:
+def label_text(label: str | float) -> str:
     if isinstance(label, str):
         return short(label)
     return f"{label:.3g}"
 
 
-def _add_legend(figure: Figure, view: View, **placement: Any) -> None:
-    bar = figure.colorbar(ScalarMappable(Normalize(), view.colours), label=view.title, **placement)
-    bar.set_ticks([0, 0.5, 1], labels=view.ticks)
+def _colour_map(legend: Legend) -> Colormap:
+    if isinstance(legend.colours, str):
+        return colormaps[legend.colours]
+    return LinearSegmentedColormap.from_list(legend.title, legend.colours)
+
+
+def add_legend(figure: Figure, legend: Legend, **placement: Any) -> None:
+    bar = figure.colorbar(ScalarMappable(Normalize(), _colour_map(legend)), label=legend.title, **placement)
+    bar.set_ticks([0, 0.5, 1], labels=legend.ticks)
+
+
+def with_legend(picture: Array, legend: Legend) -> Array:
+    return np.vstack([picture, _legend_strip(legend, picture.shape[1])])
 
 
 @lru_cache
-def _legend_strip(view: View, width: int) -> Array:
+def _legend_strip(legend: Legend, width: int) -> Array:
     """To go under a picture of that width."""
     figure = Figure(figsize=(width / 64, LEGEND_HEIGHT / 64), dpi=64)
     canvas = FigureCanvasAgg(figure)
     axes = figure.add_axes((0.15, 0.68, 0.7, 0.22))
-    _add_legend(figure, view, cax=axes, orientation="horizontal")
+    add_legend(figure, legend, cax=axes, orientation="horizontal")
     axes.tick_params(labelsize=14)
-    axes.xaxis.label.set_fontsize(14)
+    axes.xaxis.label.set(fontsize=14, parse_math=False)  # it can hold a class's name
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()

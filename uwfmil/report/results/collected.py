@@ -1,6 +1,6 @@
 """A sweep's results in memory: runs make an arm, arms make a target's results, and those make the sweep's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from uwfmil.core.arrays import Array, read_arrays
 from uwfmil.core.files import Json
 from uwfmil.core.messages import share_text
 from uwfmil.encoders.weights import Weights
+from uwfmil.imaging.evidence import EvidenceMap
 from uwfmil.method import Method
 from uwfmil.migrations.run_outputs import has_arrays, logged_validation_score, upgraded_description
 from uwfmil.report.settings import Clinical, Report
@@ -102,13 +103,17 @@ class ArmResults:
 
     @cached_property
     def shows(self) -> str:
-        """What its heatmaps are of: "attention", "evidence", or nothing."""
+        """What its runs kept of each tile: "attention", "evidence", or nothing."""
         kind = self.method.head.pool.shows
         if self.is_selected or not self.runs:
             return ""
         if not all(has_arrays(run.outputs, [kind]) for run in self.runs):
             return ""
         return kind
+
+
+# From a run, an example's images and its probabilities, to a map of each image. It may raise NotMapped.
+MapSource = Callable[[ArmResults, RunResult, Sequence[UsableImage], Array], list[EvidenceMap]]
 
 
 @dataclass(eq=False)
@@ -123,6 +128,7 @@ class TargetResults:
     every_arm: list[ArmResults]
     resamples: int
     clinical: Clinical = field(default_factory=Clinical)
+    map_source: MapSource | None = None
     _run_scores: dict[int, dict[str, Array]] = field(default_factory=dict)  # by the id of a run's `tested`
 
     @property

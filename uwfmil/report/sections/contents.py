@@ -6,10 +6,11 @@ from typing import NamedTuple
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.sections.clinical import clinical_section
 from uwfmil.report.sections.covariates import covariates_section
-from uwfmil.report.sections.diagnostics import attention_section, errors_section, evidence_section
+from uwfmil.report.sections.diagnostics import attention_section, errors_section
 from uwfmil.report.sections.graders import graders_section
 from uwfmil.report.sections.items import Item
 from uwfmil.report.sections.label_efficiency import fewer_labels_section
+from uwfmil.report.sections.maps import WHAT_MAPS_ARE, evidence_section, gallery_section
 from uwfmil.report.sections.mistakes import SECOND_READING, mistakes_section
 from uwfmil.report.sections.participants import participant_tables
 from uwfmil.report.sections.scores import scores_section
@@ -37,8 +38,9 @@ SECTIONS = [
     Section("Fewer labels", fewer_labels_section),
     Section("Errors and training", errors_section),
     Section("Mistakes", mistakes_section, SECOND_READING),
+    Section("Gallery of mistakes", gallery_section),
+    Section("Evidence", evidence_section, WHAT_MAPS_ARE),
     Section("Attention", attention_section, f"{NOT_LESIONS} The raw weights are in attention/."),
-    Section("Heatmaps", evidence_section, f"{NOT_LESIONS} The raw values are in attention/."),
     Section("Shortcut audit", shortcuts_section),
     Section("Data", lambda data, _: participant_tables(data), needs_runs=False),
 ]

@@ -1,10 +1,10 @@
-"""The sections that look inside the heads: their errors, their training, and their attention or evidence."""
+"""The sections that look inside the heads: their errors, their training, and their attention."""
 
 from collections.abc import Iterator
 from functools import partial
 
 from uwfmil.report.drawing import plots
-from uwfmil.report.drawing.heatmaps import FIXED, MIN_MAX, SIGNED, heatmap_grid
+from uwfmil.report.drawing.heatmaps import FIXED, MIN_MAX, heatmap_grid
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.sections.items import Illustration, featured
 from uwfmil.report.settings import Report
@@ -64,15 +64,3 @@ def attention_section(data: TargetResults, settings: Report) -> Iterator[Illustr
         yield Illustration("attention-fixed", "Attention, on a fixed scale", caption, draw)
     caption = f"From the raw weights of every test {data.cohort.unit}: median, quartiles, and 5th to 95th percentile."
     yield Illustration("attention-spread", "How concentrated attention is", caption, partial(plots.spread, arms))
-
-
-def evidence_section(data: TargetResults, settings: Report) -> Iterator[Illustration]:
-    arms, more = featured([arm for arm in data.arms if arm.shows == "evidence"])
-    if arms and settings.images:
-        caption = (
-            "For heads with no attention: how far each tile moves the score, against an average training image, "
-            "scaled within each image. The score is the positive class's, the grade's, or else the highest class's. "
-            f"{NO_FRAME}{_which_image(data)}{more}"
-        )
-        draw = partial(heatmap_grid, data, arms, SIGNED)
-        yield Illustration("evidence", "Each tile's part in the score", caption, draw)

@@ -1,35 +1,25 @@
-"""The files that `predict` writes: its table, its scores and its heatmaps. None replaces a file that is not its own."""
+"""The tables that `predict` writes: its predictions and its scores. Neither replaces a file that is not its own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
-from PIL import Image
-
 from uwfmil.cohort.entries import Listing
-from uwfmil.cohort.folders import make_picture_folder, without_suffix
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import Json, file_name
-from uwfmil.core.keys import key_of
+from uwfmil.core.files import Json
 from uwfmil.core.ownership import OwnFiles
 from uwfmil.core.spreadsheet import write_csv
-from uwfmil.imaging.settings import Images
-from uwfmil.migrations.predictions import is_heatmap, is_predictions_table, is_scores_table
-from uwfmil.mil.saved.ensemble import Ensemble
+from uwfmil.migrations.predictions import is_predictions_table, is_scores_table
 from uwfmil.report.results.promises import estimate_of
 from uwfmil.report.results.site import Site
 from uwfmil.targets.base import Target
 from uwfmil.workflows.predict.inputs import Truth
-from uwfmil.workflows.predict.reading import ReadExample
-from uwfmil.workflows.predict.table import Draw, PredictionTable
+from uwfmil.workflows.predict.table import PredictionTable
 
 SCORE_COLUMNS = (
     *("metric", "value", "low", "high", "images", "seen_in_training"),
     *("question", "level", "group", "cases", "positives", "card", "card_low", "card_high", "aim", "met"),
 )
-HEATMAP_SIZE = 768
 
 
 class TableFiles:
@@ -94,41 +84,3 @@ def _labels_in_input(listing: Listing, spec: Dataset, truth: Truth, target: Targ
         labels = [truth.labels.get(index), target.parse(text) if text else None]
         found[entry.name] |= {str(target.cell(label)) for label in labels if label is not None}
     return found
-
-
-class HeatmapFiles:
-    """A folder with a picture for each image. Making one checks that they may all be written."""
-
-    def __init__(self, folder: Path, listing: Listing) -> None:
-        self.folder = folder
-        self.own = OwnFiles(folder, is_heatmap, "--heatmaps")
-        self.own.require_replaceable(_heatmap_name(entry.name) for entry in listing.entries)
-
-    @contextmanager
-    def drawing(self, ensemble: Ensemble, images: Images) -> Iterator[Draw]:
-        """Yields a function that draws an example's heatmaps. They all reach the folder when the block ends."""
-        if not ensemble.networks.has_heatmaps:
-            cause = "has no tiles"
-            if ensemble.card.method.head.pool.shows:
-                cause = "has no attention, and is from a release that drew nothing else"
-            raise InputError(f"This model {cause}; leave --heatmaps out.")
-        make_picture_folder(self.folder)
-        with self.own.writing() as drafts:
-            yield partial(self._draw, drafts, ensemble, images)
-
-    def _draw(self, folder: Path, ensemble: Ensemble, images: Images, read: ReadExample) -> None:
-        """A picture for each image, with its views side by side, each over its legend."""
-        from uwfmil.report.drawing.heatmaps import TileValues, heatmap_picture
-
-        method = ensemble.card.method
-        results = read.reading.results
-        assert results
-        for image, layout, values in zip(read.images, results.layouts, results.tiles_by_image(), strict=True):
-            tiles = TileValues(values, layout.coords, method.tiles.size, layout.canvas)
-            picture = heatmap_picture(image.path, images, tiles, method.head.pool.shows, HEATMAP_SIZE)
-            Image.fromarray(picture).save(folder / _heatmap_name(image.name), "PNG")
-
-
-def _heatmap_name(image: str) -> str:
-    """The hash keeps apart images whose names differ only in what a file's name cannot hold."""
-    return f"{file_name(without_suffix(image))}-{key_of(image)[:6]}.png"

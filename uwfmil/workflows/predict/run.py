@@ -9,8 +9,9 @@ from uwfmil.core.files import Json
 from uwfmil.core.messages import counted
 from uwfmil.workflows.predict.choose import choose_models
 from uwfmil.workflows.predict.examples import list_examples
+from uwfmil.workflows.predict.heatmaps import HeatmapFiles
 from uwfmil.workflows.predict.inputs import find_truth, list_inputs
-from uwfmil.workflows.predict.outputs import HeatmapFiles, TableFiles
+from uwfmil.workflows.predict.outputs import TableFiles
 from uwfmil.workflows.predict.reading import ExampleReader
 from uwfmil.workflows.predict.report import ReportFiles
 from uwfmil.workflows.predict.settings import site_settings
@@ -53,7 +54,9 @@ class PredictRun:
         self.examples = list_examples(self.listing, self.truth, chosen.card)
 
         self.table_files = TableFiles(request.out, self.listing, spec, self.truth, target)
-        self.heatmap_files = HeatmapFiles(request.heatmaps, self.listing) if request.heatmaps else None
+        self.heatmap_files = None
+        if request.heatmaps:
+            self.heatmap_files = HeatmapFiles(request.heatmaps, self.listing, chosen.card, self.settings.images)
         self.report_files = ReportFiles(request.report) if request.report else None
 
     def run(self, device: str) -> Summary:
@@ -61,15 +64,19 @@ class PredictRun:
         card = self.chosen.card
         ensemble = self.chosen.ensemble(device, request.weights)
         reader = ExampleReader(ensemble, self.settings.images, request.cache)
-        drawing = self.heatmap_files.drawing(ensemble, self.settings.images) if self.heatmap_files else nullcontext()
+        drawing = self.heatmap_files.drawing(ensemble) if self.heatmap_files else nullcontext()
         with drawing as draw:
             table = predict_table(reader, self.examples, self.listing.spec, draw)
+            if self.heatmap_files:
+                self.heatmap_files.add_peaks(table)
             site = table.site(card, self.listing.spec, self.settings)
             written = self.table_files.write(table, site)
 
         graded = counted(len(table.graded), card.unit)
         models = counted(len(self.chosen.files), "model")
         notes = [f"Wrote {request.out}: {graded} graded by {models} on {card.encoder.name}."]
+        if self.heatmap_files:
+            notes.append(self.heatmap_files.note())
         if self.report_files:
             written.append(self.report_files.write(site, self.chosen.files))
             notes.append(f"Wrote {written[-1]}.")

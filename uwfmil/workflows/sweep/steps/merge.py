@@ -24,6 +24,7 @@ from uwfmil.report.settings import Clinical, Report
 from uwfmil.workflows.outputs import find_ledger
 from uwfmil.workflows.sweep.folder import SweepFolder
 from uwfmil.workflows.sweep.published import PublishedFiles
+from uwfmil.workflows.sweep.report_maps import ReportMaps
 from uwfmil.workflows.sweep.steps.covariates import CovariateStep
 from uwfmil.workflows.sweep.steps.head import HeadStep
 from uwfmil.workflows.sweep.steps.split import SplitStep
@@ -164,6 +165,7 @@ class PlannedSweep:
     def _targets(self) -> dict[tuple[str, str], TargetResults]:
         """By data set and target, for each data set that has passed its checks. They have no runs yet."""
         targets = {}
+        map_source = ReportMaps(self.folder) if self.merge_step.report.maps else None
         for task, step in self.plan.steps(SplitStep):
             if not self.ledger.is_intact(task):
                 continue
@@ -178,6 +180,7 @@ class PlannedSweep:
                     every_arm=[],
                     resamples=self.merge_step.report.resamples,
                     clinical=self.merge_step.clinical,
+                    map_source=map_source,
                 )
         return targets
 

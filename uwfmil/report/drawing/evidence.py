@@ -1,0 +1,85 @@
+"""Evidence maps, drawn over the whole original image in its own colours, on one scale for all images."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.colors import to_rgb
+from PIL import Image
+from scipy.ndimage import gaussian_filter, grey_dilation
+
+from uwfmil.core.arrays import Array
+from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.evidence import EvidenceMap
+from uwfmil.imaging.field import find_retina
+from uwfmil.imaging.settings import Images
+from uwfmil.report.drawing.heatmaps import Legend, backdrop, with_legend
+from uwfmil.report.drawing.style import short
+
+# In the unit of an `EvidenceMap`. Less than QUIET is not tinted, and more than STRONG is tinted no further.
+QUIET = 15
+STRONG = 150
+TINT = "cyan"  # which no retina has
+OPACITY = 0.8
+WITHHELD_BLUR = 1 / 40  # of the longer side: no letter can be read through it
+MAX_BRIGHTENING = 3
+RETINA_LEVEL = 0.5  # the brightness to which a dark retina's median is raised
+
+
+class Photograph(NamedTuple):
+    """The picture that a map is drawn over."""
+
+    colours: Array  # [height, width, 3], from 0 to 1. All black where it is withheld
+    retina: Array  # [height, width], False on the frame
+    scale: float  # its pixels for each of the original's
+    is_withheld: bool  # details of the patient are burned into it
+
+
+def photograph(path: str, images: Images, size: int) -> Photograph:
+    """The whole upright image, `size` pixels on its long side."""
+    whole = images.uncut().model_copy(
+        update={"size": size, "keep_aspect": True, "crop_to_retina": False, "colour": "rgb"}
+    )
+    canvas = load_canvas(Path(path), whole)
+    scale = size / max(canvas.facts["width"], canvas.facts["height"])
+    colours = canvas.pixels.transpose(1, 2, 0) / 255
+    if not canvas.is_shareable:
+        return Photograph(np.zeros_like(colours), backdrop(path, whole, size).retina, scale, is_withheld=True)
+
+    retina = find_retina(canvas.pixels)
+    level = np.median(colours.max(axis=2)[retina])
+    brightening = np.clip(RETINA_LEVEL / max(level, 1e-3), 1, MAX_BRIGHTENING)
+    return Photograph(np.minimum(colours * brightening, 1), retina, scale, is_withheld=False)
+
+
+def tinted(under: Photograph, evidence: EvidenceMap | None) -> Array:
+    """[height, width, 3], uint8."""
+    colours = under.colours
+    if evidence is not None:
+        opacity = OPACITY * _strength(under, evidence)[..., None]
+        colours = (1 - opacity) * colours + opacity * np.array(to_rgb(TINT))
+    return np.rint(255 * colours).astype(np.uint8)
+
+
+def _strength(under: Photograph, evidence: EvidenceMap) -> Array:
+    """From 0 to 1, for each pixel of the photograph."""
+    values = grey_dilation(evidence.values, size=3)  # or a small lesion's spot would be lost in a small picture
+    strength = np.clip((values - QUIET) / (STRONG - QUIET), 0, 1) * evidence.retina
+    left, top, right, bottom = (round(edge * under.scale) for edge in evidence.box)
+    size = (max(1, right - left), max(1, bottom - top))
+    whole = Image.new("F", under.retina.shape[::-1])
+    whole.paste(Image.fromarray(strength.astype(np.float32)).resize(size, Image.Resampling.BILINEAR), (left, top))
+    placed = np.asarray(whole)
+    if under.is_withheld:
+        placed = gaussian_filter(placed, WITHHELD_BLUR * max(placed.shape))
+    return placed * under.retina
+
+
+def evidence_picture(path: str, images: Images, evidence: EvidenceMap, subject: str, size: int) -> Array:
+    """One image's map over its legend, as [height, width, 3]. `subject` is what the evidence is for."""
+    picture = tinted(photograph(path, images, size), evidence)
+    return with_legend(picture, legend_for(subject))
+
+
+def legend_for(subject: str) -> Legend:
+    return Legend(("dimgrey", TINT), f"evidence for {short(subject)}", ("little or none", "", "strong"))
