@@ -20,6 +20,14 @@ from uwfmil.method import Method
 
 ENCODER = "timm:resnet18.a1_in1k"
 METHOD = Method(images=Images(size=144), tiles=Tiles(size=32))  # 25 tiles, on a canvas that takes little disk
+STUDY = (
+    "--encoder",
+    ENCODER,
+    "--folds=2",
+    "--set=images.size=144",
+    "--set=tiles.size=32",
+    "--set=encode.precision=fp32",
+)
 
 
 def _write_inputs(folder: Path, numbers: range) -> None:
@@ -41,33 +49,31 @@ def _write_inputs(folder: Path, numbers: range) -> None:
             keep(hash_file(path), arrays, {"pooling": "mean", "kinds": ["mean"]})
 
 
+def _model_rows(setup: Setup, count: int) -> Iterator[Row]:
+    """Trains on the images' cached features, and predicts them: from those, and then from the cached outputs."""
+    folder = setup.scratch
+    model = folder / "models" / f"{count}.safetensors"
+    cache = ("--cache", folder / "cache", "--device", setup.device)
+    elapsed, peak = command("train", "--data", folder / "images", *STUDY, "--recipe=strong", *cache, "--out", model)
+    yield Row(f"Train on {count:,} bags", elapsed, "s", check=f"peak {peak:.2f} GB", agrees=peak < 4)
+    for name in (f"Predict {count:,} bags", "The same again"):
+        elapsed, peak = command("predict", model, folder / "images", *cache, "--out", folder / "graded.csv")
+        yield Row(name, elapsed, "s", check=f"peak {peak:.2f} GB", agrees=peak < 2)
+
+
 def measure(setup: Setup) -> Iterator[Row]:
-    folder, written = setup.scratch, 0
-    settings = (
-        "images.size=144",
-        "tiles.size=32",
-        "encode.precision=fp32",
-        "head.epochs=1",
-        "variants.strong.recipe=strong",
-    )
-    sweep = [
-        "--encoder",
-        ENCODER,
-        "--seeds=1",
-        "--folds=2",
-        "--cache",
-        folder / "cache",
-        "--no-report",
-        "--device",
-        setup.device,
-    ]
-    sweep += [part for setting in settings for part in ("--set", setting)]
+    folder = setup.scratch
+    written = 0
+    sweep = [*STUDY, "--seeds=1", "--set=head.epochs=1", "--set=variants.strong.recipe=strong", "--no-report"]
+    sweep += ["--cache", str(folder / "cache"), "--device", setup.device]
     for count in (10_000, 100_000):
-        _write_inputs(folder, range(written, written := count))
+        _write_inputs(folder, range(written, count))
+        written = count
         elapsed, peak = command("shard", folder / "images", "--set=size=224", "--out", folder / "shards")
         yield Row(f"Shard {count:,} images", elapsed, "s", check=f"peak {peak:.2f} GB", agrees=peak < 2)
         elapsed, peak = command("sweep", "--data", folder / "images", *sweep, "--out", folder / "out")
         yield Row(f"Sweep {count:,} bags", elapsed, "s", check=f"peak {peak:.2f} GB", agrees=peak < 4)
+        yield from _model_rows(setup, count)
         for made in ("shards", "out", "cache/prepared"):
             shutil.rmtree(folder / made)
     signatures = np.random.default_rng(0).integers(-60, 60, (written, SIGNATURE), dtype=np.int8)

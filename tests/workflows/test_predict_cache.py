@@ -96,7 +96,7 @@ def test_it_resumes_after_a_kill_and_notices_a_changed_image(model, site, encode
 
 
 def test_a_tuned_models_outputs_are_kept_and_outlast_a_recalibration(model, cohort, site, encoder, encoded):
-    flags = (*QUICK, "--set=sweep.recipe=tuned", "--set=head.epochs=1", "--unit=patient")
+    flags = (*QUICK, "--recipe=tuned", "--set=head.epochs=1", "--set=images.size=64", "--unit=patient")
     uwfmil("train", "--data", cohort, "--encoder", encoder, *flags, "--out=tuned.safetensors")
     predicted(model, site, "--cache=cache")  # another model's outputs must not be taken for its own
     assert predicted("tuned.safetensors", site, "--cache=cache") == predicted("tuned.safetensors", site)
@@ -122,7 +122,8 @@ def test_predict_gives_the_same_files_as_an_array_on_slurm(cluster, model, site,
     assert "--array=0-1" in uwfmil(*command, "--slurm", "--dry-run").out
     assert not Path("p.predicting").exists()
 
-    assert predicted(model, site, "--slurm", "--wait") == plain
+    *files, printed = predicted(model, site, "--slurm", "--wait")
+    assert tuple(files) == plain[:2] and printed.endswith(plain[2])  # after the jobs' ids
     assert status("p.predicting")["done"] == 3
     ran = uwfmil(*command, "--slurm", expect=1)
     assert "already done" in ran.err and "The cache held 24 of 24" in ran.err and ran.out == plain[2]

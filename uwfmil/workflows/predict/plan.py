@@ -29,7 +29,12 @@ def run_prediction(request: Request, launch: Launch) -> Summary | None:
         return _run_on_slurm(request, launch)
     if launch.dry_run or launch.profile:
         raise InputError("--dry-run and --profile are for Slurm's jobs; add --slurm, or leave them out.")
-    return PredictRun(request).run(launch.device)
+    try:
+        return PredictRun(request).run(launch.device)
+    except KeyboardInterrupt:
+        if request.cache:
+            raise
+        raise KeyboardInterrupt("Stopped. With --cache DIR, finished work is kept and a run resumes.") from None
 
 
 def _run_on_slurm(request: Request, launch: Launch) -> Summary | None:
