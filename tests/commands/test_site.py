@@ -183,11 +183,27 @@ def test_an_earlier_cards_target_is_read_from_its_words():
     assert upgrade_card(card, 2)["promise"] == {"aim": ["specificity", 0.95]}
 
 
+def labelled_by_rank(model, site, grades):
+    """The site's rows, with `grades` dealt out in the order of the model's scores. A random encoder's are weak."""
+    uwfmil("predict", model, site, "--out=ranks.csv", FEW_RESAMPLES)
+    scores = [float(row["referable_probability"]) for row in read_csv(Path("ranks.csv"))]
+    ranks = np.argsort(np.argsort(scores))
+    return [row | {"label": grades[4 * rank // len(ranks)]} for row, rank in zip(read_csv(site), ranks, strict=True)]
+
+
+def test_a_target_that_only_referring_everyone_meets_gets_a_warning(model, site):
+    backwards = table_of(site, labelled_by_rank(model, site, GRADES[::-1]))
+    ran = uwfmil("recalibrate", model, backwards, "--out", NEW, FEW_RESAMPLES)
+    assert "yes for nearly everyone" in ran.err and "yes for nearly everyone" in read_card(NEW).description
+
+
 def test_a_recalibrated_model_meets_its_target_on_the_sites_other_patients(model, site):
-    rows = read_csv(site)
+    rows = labelled_by_rank(model, site, GRADES)
+    everyone = table_of(site, rows, "everyone.csv")
     before = model.read_bytes()
     ran = uwfmil("recalibrate", model, table_of(site, rows[:24] + rows[:1]), "--out", NEW, FEW_RESAMPLES)
     assert "needs at least 4 positive patients" in ran.err and "1 image that another row has too" in ran.err
+    assert "nearly everyone" not in ran.err
     assert model.read_bytes() == before
     old, new = read_model_arrays(model), read_model_arrays(NEW)
     assert len(new.pop("seen")) == len(old.pop("seen")) + 2 * 24
@@ -198,11 +214,11 @@ def test_a_recalibrated_model_meets_its_target_on_the_sites_other_patients(model
     assert b"synthetic" not in NEW.read_bytes()
     assert read_card(NEW).promise.aim == ("sensitivity", 0.8)
 
-    assert "not met" not in uwfmil("predict", NEW, site, "--out=p.csv", FEW_RESAMPLES).out
+    assert "not met" not in uwfmil("predict", NEW, everyone, "--out=p.csv", FEW_RESAMPLES).out
     assert [row["seen_in_training"] for row in read_csv(Path("p.csv"))] == ["yes"] * 24 + [""] * 24
     found = figures("p-scores.csv")
     assert found["sensitivity"]["cases"] == "24"
-    assert float(found["sensitivity"]["value"]) >= 0.8 and float(found["specificity"]["value"]) >= 0.5
+    assert float(found["sensitivity"]["value"]) >= 0.8 and float(found["specificity"]["value"]) >= 0.9
     assert "start from the model" in uwfmil("recalibrate", NEW, "part.csv", "--out=x.safetensors", expect=2).err
 
     # It replaces its own earlier file, here for another question and target.
@@ -227,7 +243,7 @@ def test_other_kinds_of_target_are_judged_and_recalibrated(train, cohort, site, 
     }
     flags = {
         "binary": ["--target=a", "--sensitivity=0.8"],
-        "multilabel": ["--target=a", "--target=b", "--task=multilabel", "--sensitivity=0.8"],
+        "multilabel": ["--target=a", "--target=b", "--task=multilabel", "--sensitivity=0.8", "--folds=4"],
         "regression": ["--target=size", "--task=regression"],
     }
     model = train(kind, *flags[kind], data=table_of(cohort, read_csv(cohort), "home.csv", **columns))

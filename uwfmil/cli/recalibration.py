@@ -68,7 +68,8 @@ def recalibrate(
     print(expected_scores_in(new_card.description))
     for sentence in needs_sentences(rule_settings, sample.scored.truth, sample.patients(sample.scored_rows)):
         say(sentence)
-    for sentence in sample_warnings(sample, rule_settings):
+    assert new_card.promise
+    for sentence in sample_warnings(sample, rule_settings, new_card.promise):
         say(f"Warning: {sentence}")
     fitted_to = counted(len(sample.scored_rows), sample.noun)
     say(f"Wrote {out}, recalibrated on {fitted_to}; see `uwfmil card {shlex.quote(str(out))}`.")

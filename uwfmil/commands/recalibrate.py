@@ -71,7 +71,9 @@ def rule_settings(card: ModelCard, clinical: Clinical) -> RuleSettings:
             f"A {card.task} model cannot be recalibrated: a few examples hold too little to fit its rule again. "
             "Judge it with `uwfmil predict`, or train it on this site's cohort."
         )
-    aim = clinical.aim or (card.promise and card.promise.aim)
+    aim = clinical.aim
+    if aim is None and card.promise:
+        aim = card.promise.aim
     if aim and not target.screens(clinical.referable):
         remedy = "leave it out"
         if any(map(target.is_referable, target.classes)):

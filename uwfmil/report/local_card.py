@@ -14,6 +14,7 @@ from uwfmil.report.results.site import Site
 from uwfmil.report.tables.text_table import TextTable, markdown_text
 
 COMPARED = ("sensitivity", "specificity", "brier")
+USELESS = 0.2  # a specificity or a sensitivity under this, as the price of the other, gets a warning
 LIMITS = [
     "It is research software's output, and not a medical device.",
     "Its probabilities, grades, PPV and NPV hold for patients and a camera like the local sample's, at its prevalence.",
@@ -27,6 +28,7 @@ def describe_recalibrated(
 ) -> str:
     """In Markdown, with no file name, path or patient id."""
     data = sample.results
+    warnings = sample_warnings(sample, settings, promise)
     parts = [
         "# Model card",
         f"Recalibrated by uwfmil {__version__}, from the model whose SHA-256 is {source_hash}.",
@@ -41,7 +43,7 @@ def describe_recalibrated(
         *clinical_parts(data, evidence),
         scores_table(data, evidence.tested).markdown(),
         LIMITS_HEADING,
-        "\n".join(f"- {line}" for line in [*map(markdown_text, sample_warnings(sample, settings)), *LIMITS]),
+        "\n".join(f"- {line}" for line in [*map(markdown_text, warnings), *LIMITS]),
         "## The cohort that it was trained on",
         _earlier_card(sample.card.description),
     ]
@@ -74,7 +76,27 @@ def _method_text(sample: Site, settings: RuleSettings, evidence: CardEvidence) -
     return " ".join(sentences)
 
 
-def sample_warnings(sample: Site, settings: RuleSettings) -> list[str]:
+def sample_warnings(sample: Site, settings: RuleSettings, promise: Promise) -> list[str]:
+    """`promise` is the new card's."""
+    return _gaps_in(sample, settings) + _cost_warnings(sample, promise)
+
+
+def _cost_warnings(sample: Site, promise: Promise) -> list[str]:
+    """Any target can be met by giving everyone the same answer, so it says where the threshold comes near that."""
+    if promise.aim is None:
+        return []
+    other, answer = ("specificity", "yes") if promise.aim[0] == "sensitivity" else ("sensitivity", "no")
+    warnings = []
+    for figure in promise.figures:
+        if (figure.metric, figure.level) == (other, finest_level(sample.results)) and figure.value < USELESS:
+            warnings.append(
+                f"For {figure.question}, the target leaves a {other} of {figure.value:.2f}, so the model answers "
+                f"{answer} for nearly everyone. More labels may move the threshold; if not, it needs training here."
+            )
+    return warnings
+
+
+def _gaps_in(sample: Site, settings: RuleSettings) -> list[str]:
     """What the sample could not show."""
     if is_one_sided(settings, sample.scored.truth):
         assert settings.aim

@@ -128,7 +128,7 @@ def _with_own_caption(item: TextTable | Illustration) -> Item:
 
 
 def _worst_mistakes(site: Site) -> dict[str, list[Mistake]]:
-    worst = {}
+    worst: dict[str, list[Mistake]] = {}
     for kind, indices in _mistakes_by_kind(site).items():
         rows = [site.scored_rows[index] for index in indices]
         shown = [row for row in rows if site.graded[row].is_shareable][:PICTURES_IN_A_ROW]
