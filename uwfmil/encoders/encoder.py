@@ -18,6 +18,7 @@ from uwfmil.encoders.network import Network
 from uwfmil.encoders.sources.base import CHANGE_THE_SETTING, no_cls, not_a_vit
 from uwfmil.encoders.sources.registry import load_network
 from uwfmil.encoders.weights import TILE, Weights
+from uwfmil.encoders.winograd import WinogradConv, use_winograd
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PAPER_NORMALISATION = ([0.5], [0.5])
@@ -88,7 +89,9 @@ class Encoder:
         self.network.module.to(device)
         if blocks:
             self._tail = self._cut_tail()  # before the weights are cast, since it trains in fp32
-        if self.dtype == torch.float32:
+        if device.type == "cpu":
+            self._speed_up_on_a_cpu()
+        elif self.dtype == torch.float32:
             _cast_weights(self.network, self.dtype)
         else:
             self._lower_precision(precision)
@@ -167,10 +170,15 @@ class Encoder:
             raise InputError(f"{self.name} takes one channel; give it one mean and one std.")
         return mean, std
 
+    @torch.no_grad()
+    def _speed_up_on_a_cpu(self) -> None:
+        test_input = self._test_input()
+        _speed_up(self.network, self.dtype, test_input)
+        is_cnn = not self.network.blocks
+        if is_cnn and self.dtype == torch.float32 and any(map(WinogradConv.suits, self.network.module.modules())):
+            _change_if_same(self.network, use_winograd, test_input)
+
     def _lower_precision(self, precision: str) -> None:
-        if self.device.type != "cuda":
-            _speed_up(self.network, self.dtype, self._test_input())
-            return
         # Only the CPU's fast path has been measured, so a GPU's is compared with fp32 before it is used.
         exact = self._test_output(torch.float32)
         _speed_up(self.network, self.dtype, self._test_input())
@@ -295,15 +303,19 @@ class Tail(TunedPart):
 def _speed_up(network: Network, dtype: torch.dtype, test_input: Tensor) -> None:
     """Folds a CNN's batch norms away, and casts weights once where autocast would cast them on every call."""
     if not network.blocks:
-        folded = copy.deepcopy(network.module)
-        _fold_batch_norms(folded)
-        # Neighbours in a module need not be neighbours in its forward pass, so the fold is checked.
-        with suppress(RuntimeError):
-            found = network.run(folded, test_input)
-            expected = network.run(network.module, test_input)
-            if torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
-                network.module = folded
+        _change_if_same(network, _fold_batch_norms, test_input)
     _cast_weights(network, dtype)
+
+
+def _change_if_same(network: Network, change: Callable[[nn.Module], None], test_input: Tensor) -> None:
+    """Checks it, since a forward pass need not call its modules in their order, and may read their weights itself."""
+    changed = copy.deepcopy(network.module)
+    change(changed)
+    with suppress(RuntimeError, AttributeError):
+        found = network.run(changed, test_input)
+        expected = network.run(network.module, test_input)
+        if torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
+            network.module = changed
 
 
 def _cast_weights(network: Network, dtype: torch.dtype) -> None:
