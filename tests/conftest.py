@@ -4,6 +4,8 @@ import shutil
 # Tests run side by side, and a thread that spins while it waits takes the other's core. Read when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# So that the precision `auto` is fp32 on every CPU, as the tolerances of many tests assume.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
 # Hundreds of workers and ranks are started, and each would compile the package afresh.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -45,7 +47,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def without_umap(monkeypatch):
-    """Compiling it takes longer than all the other figures together, so one test draws it."""
+    """It takes a process of its own, and some seconds."""
     monkeypatch.setattr("uwfmil.report.drawing.plots.FEWEST_UMAP_POINTS", 10**6)
 
 

@@ -28,18 +28,8 @@ def test_a_gpu_that_cannot_be_used_is_never_passed_over(monkeypatch, is_availabl
     monkeypatch.setattr(torch.cuda, "is_available", lambda: is_available)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "ones", no_kernel)
-    monkeypatch.setattr(machine, "_cpu_gains_from_bf16", bool)
     for asked in ("auto", "cuda"):
         with pytest.raises(InputError, match="cu126 build"):
             machine.resolve_device(asked)
     assert machine.resolve_device("cpu").type == "cpu"
     assert "no  GPUs         There is a GPU here" in uwfmil("doctor").out
-
-
-@pytest.mark.parametrize(("bf16_seconds", "expected"), [(1.8, "fp32"), (0.95, "fp32"), (0.4, "bf16")])
-def test_auto_is_the_faster_on_a_cpu_with_the_flag(monkeypatch, bf16_seconds, expected):
-    times = iter([[1.0], [bf16_seconds]])
-    monkeypatch.setattr(machine, "has_bf16", lambda _: True)
-    monkeypatch.setattr(machine.timeit, "repeat", lambda *_, **__: next(times))
-    monkeypatch.setattr(machine, "_cpu_gains_from_bf16", machine._cpu_gains_from_bf16.__wrapped__)
-    assert machine.resolve_precision("auto", torch.device("cpu")) == expected

@@ -5,10 +5,13 @@ import gzip
 import io
 import lzma
 import multiprocessing
+import os
+import pickle
 import shutil
 import subprocess
 import tarfile
 from collections import Counter
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -35,6 +38,7 @@ from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
 from uwfmil.migrations.pretraining import first_format_order
 from uwfmil.pretrain.feed.batches import Feed
+from uwfmil.pretrain.feed.loaders import run_in_loaders
 from uwfmil.pretrain.schedule import cut_into_spans
 from uwfmil.shards import stream
 from uwfmil.shards.codec import foreign_canvas
@@ -90,6 +94,11 @@ def test_a_batch_depends_on_neither_ranks_loaders_nor_where_the_epoch_resumed(sh
     assert next(Feed(index, "train", pretext, 1, 2).batches(1, [(0, 3)], 1, CPU)).weight.tolist() == [0]
 
 
+def test_a_loader_is_sent_no_weights():
+    pretext = tiny_pretext(method="dino")
+    assert len(pickle.dumps(pretext.without_weights())) < 10_000 < len(pickle.dumps(pretext))
+
+
 def test_damage_that_appears_during_a_run_is_named(shards):
     index = read_index(Path(shutil.copytree(shards, "s")))
     with Path("s/val-000000.tar").open("r+b") as file:
@@ -99,26 +108,19 @@ def test_damage_that_appears_during_a_run_is_named(shards):
         list(Feed(index, "val", tiny_pretext()).batches(0, [(0, 8)], 1, CPU))
 
 
-def test_any_error_in_a_loader_reaches_the_rank_with_its_cause(shards, monkeypatch):
-    def full(_):
-        raise RuntimeError("unable to allocate shared memory")
-
-    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
-    with pytest.raises(WorkError, match=r"^A loader failed with RuntimeError: unable to allocate shared memory$"):
-        list(Feed(read_index(shards), "val", tiny_pretext()).batches(0, [(0, 8)], 1, CPU))
+def test_any_error_in_a_loader_reaches_the_rank_with_its_cause():
+    with pytest.raises(WorkError, match=r"^A loader failed with ValueError: could not convert string to float: 'a'$"):
+        list(run_in_loaders([partial(float, "a")], pin_memory=False, fork=True))
 
 
 def test_a_loader_outlives_slurms_signals_and_ends_on_its_ranks(shards):
-    # Once a rank has used several threads, torch starts one more in each of its loaders.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    torch.nn.Conv2d(3, 8, 3)(torch.randn(4, 3, 99, 99))
-    torch.set_num_threads(threads)
     others = multiprocessing.active_children()
     batches = Feed(read_index(shards), "train", tiny_pretext()).batches(1, cut_into_spans(0, 192, 8), 1, CPU)
     next(batches)
     (loader,) = set(multiprocessing.active_children()).difference(others)
-    subprocess.run(["sh", "-c", f"kill -USR2 {loader.pid}; kill -TERM {loader.pid}"], check=True)
+    server = int(Path(f"/proc/{loader.pid}/stat").read_text().rpartition(")")[2].split()[1])
+    assert server != os.getpid()  # a fork of a rank could wait for ever on a lock of CUDA's or NCCL's
+    subprocess.run(["sh", "-c", f"kill -USR2 {loader.pid} {server}; kill -TERM {loader.pid} {server}"], check=True)
     assert sum(batch.size for batch in islice(batches, 20)) == 160  # more than it had made ahead
     loader.terminate()  # as Python does when it exits, before it waits without a limit
     loader.join(60)

@@ -49,7 +49,8 @@ def pretrain(
     """
     from uwfmil.core.config import merged, nested, parse_assignments
     from uwfmil.pretrain.verdicts import describe_run
-    from uwfmil.workflows.pretrain.plan import Hardware, load_recipe, run_pretraining
+    from uwfmil.workflows.hardware import Hardware
+    from uwfmil.workflows.pretrain.plan import load_recipe, run_pretraining
 
     flags = given(method=method, model=model, init=init, teacher=teacher)
     flags |= given(epochs=epochs, batch_size=batch_size, tracker=tracker)

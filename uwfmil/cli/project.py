@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from uwfmil.cli.options import Out, ProfileFile
+from uwfmil.cli.options import Out, ProfileFile, count_option
 from uwfmil.core.messages import say
 
 
@@ -42,15 +42,20 @@ def doctor(
     profile: ProfileFile = None,
     gpu: Annotated[bool, Option("--gpu", help="Run each fast path against its plain one, and time both.")] = False,
     slurm: Annotated[bool, Option("--slurm", help="Do that in a Slurm job, and wait for it.")] = False,
+    gpus: Annotated[int | None, count_option("Try pretraining's ranks, on N GPUs of each node.", limit=1024)] = None,
+    nodes: Annotated[int, count_option("Nodes for the ranks, with --slurm.", limit=1024)] = 1,
+    processes: Annotated[int | None, count_option("Try ranks on the CPU, N on each node.", limit=1024)] = None,
 ) -> int:
-    """Say what works on this machine, or on a GPU.
+    """Say what works on this machine, on a GPU, or on several.
 
-    uwfmil doctor --gpu --slurm
+    uwfmil doctor --gpu --gpus 4 --slurm
     """
     from uwfmil.commands.doctor import examine, try_gpu
+    from uwfmil.workflows.hardware import Hardware
 
-    is_trial = gpu or slurm
-    findings = try_gpu(profile, slurm) if is_trial else examine(profile)
+    hardware = Hardware(gpus, processes, nodes)
+    is_trial = gpu or slurm or hardware.is_given
+    findings = try_gpu(profile, slurm, hardware) if is_trial else examine(profile)
     all_work = True
     for finding in findings:
         verdict = "ok" if finding.works else "no"

@@ -11,14 +11,16 @@ from uwfmil.cluster import scheduler
 from uwfmil.cluster.profile import PROFILE_FILE, load_profile
 from uwfmil.core.errors import InputError, install_command
 from uwfmil.core.files import free_bytes
-from uwfmil.core.machine import cores, gpu_fault, gpu_names, has_bf16, resolve_precision
+from uwfmil.core.machine import cores, gpu_fault, gpu_names, has_fast_bf16, resolve_precision
 from uwfmil.core.messages import Finding
 from uwfmil.core.version import code_version
 from uwfmil.encoders.pinning import pin
 from uwfmil.features.cache import named_cache
+from uwfmil.workflows.hardware import Hardware
+from uwfmil.workflows.launch import Launch
 from uwfmil.workflows.stages import STEPS
 from uwfmil.workflows.sweep.definition import STUDY_FILE, resolve_study
-from uwfmil.workflows.trial.plan import trial_in_a_job
+from uwfmil.workflows.trial.plan import run_trial
 
 # For each optional extra: a module that it installs, and what it is for.
 EXTRAS = {
@@ -39,10 +41,10 @@ def examine(profile: Path | None) -> Iterator[Finding]:
     yield from _extras()
 
 
-def try_gpu(profile: Path | None, slurm: bool) -> Iterable[Finding]:
-    """Runs each fast path against its plain form, here or in a Slurm job."""
-    if slurm:
-        return trial_in_a_job(profile)
+def try_gpu(profile: Path | None, slurm: bool, hardware: Hardware) -> Iterable[Finding]:
+    """Runs each fast path against its plain form; or, if `hardware` asks for ranks, tries those. Here or in a job."""
+    if slurm or hardware.is_given:
+        return run_trial(hardware, Launch(slurm=slurm, wait=True, profile=profile))
     if not gpu_names():
         raise InputError("There is no GPU here; on a login node, add --slurm to try one in a job.")
     from uwfmil.workflows.trial.paths import try_paths
@@ -56,7 +58,7 @@ def _versions_and_cpu() -> Iterator[Finding]:
     versions = f"uwfmil {code_version()}, Python {platform.python_version()}, torch {torch.__version__}"
     yield Finding(True, "Versions", versions)
     precision = resolve_precision("auto", torch.device("cpu"))
-    yield Finding(True, "CPU", f"{cores()} cores, faster in {precision}")
+    yield Finding(True, "CPU", f"{cores()} cores, on which the precision `auto` is {precision}")
 
 
 def _gpus() -> Finding:
@@ -69,7 +71,7 @@ def _gpus() -> Finding:
         advice = "check nvidia-smi and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "this torch has no CUDA"
         return Finding(False, "GPUs", f"none, which is normal on a login node; on a GPU machine, {advice}")
     names = ", ".join(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
-    bf16 = "with bf16" if has_bf16(torch.device("cuda")) else "without bf16"
+    bf16 = "with bf16" if has_fast_bf16(torch.device("cuda")) else "without bf16"
     return Finding(True, "GPUs", f"{names}, {bf16}")
 
 

@@ -49,3 +49,10 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The error that started it all, where cleaning up after one raised another."""
+    while error.__context__ and not error.__suppress_context__:
+        error = error.__context__
+    return error

@@ -5,8 +5,6 @@ import gc
 import os
 import platform
 import sys
-import timeit
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
-MIN_BF16_SPEED_UP = 1.2  # on a CPU. A near tie goes to fp32
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 def cores() -> int:
@@ -126,36 +124,26 @@ def resolve_device(requested: str) -> "torch.device":
     return torch.device("cuda")
 
 
-def has_bf16(device: "torch.device") -> bool:
+def has_fast_bf16(device: "torch.device") -> bool:
+    """From what the device is, and never from timing it: a busy machine must not change a study's numbers."""
     import torch
 
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "DEFAULT").upper() != "DEFAULT":
+        return False  # torch's kernels are being kept from the CPU's newer instructions
+    if torch.cpu._is_amx_tile_supported():
+        return torch.cpu._init_amx()  # false where the kernel does not allow it
+    # A Xeon that has these instructions and no AMX is slower in bf16 than in fp32.
+    return torch.cpu._is_avx512_bf16_supported() and _is_amd()
 
 
-@cache
-def _cpu_gains_from_bf16() -> bool:
-    """Times both, because the CPU's flag does not say: a Xeon that has it, and no AMX, is slower in bf16."""
-    import torch
-
-    def seconds(dtype: torch.dtype) -> float:
-        tokens = torch.ones(400, 768, dtype=dtype)
-        weight = torch.ones(768, 768, dtype=dtype)
-        return min(timeit.repeat(lambda: torch.nn.functional.linear(tokens, weight), number=1, repeat=20))
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on a busy node, several threads would time their waiting for each other
-    try:
-        return seconds(torch.float32) > MIN_BF16_SPEED_UP * seconds(torch.bfloat16)
-    finally:
-        torch.set_num_threads(threads)
+def _is_amd() -> bool:
+    return CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
 
 
 def resolve_precision(requested: str, device: "torch.device") -> str:
     """The precision to encode in. Auto is never fp16, which overflows in some ViTs."""
     if requested != "auto":
         return requested
-    if has_bf16(device) and (device.type == "cuda" or _cpu_gains_from_bf16()):
-        return "bf16"
-    return "fp32"
+    return "bf16" if has_fast_bf16(device) else "fp32"

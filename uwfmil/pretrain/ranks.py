@@ -4,25 +4,28 @@ import os
 import socket
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, distributed
 
 from uwfmil.core.errors import InputError, WorkError
-from uwfmil.core.machine import has_bf16, resolve_device
+from uwfmil.core.machine import has_fast_bf16, resolve_device
 from uwfmil.core.messages import counted
 from uwfmil.pretrain.settings import Pretraining
+
+Value = TypeVar("Value")
 
 
 class Ranks:
     """This process's view of all the ranks. Every rank must call the methods that sum, and in the same order."""
 
     def __init__(self, settings: Pretraining, device: str, expected: int, folder: Path) -> None:
-        kind = resolve_device(device)
-        if kind.type == "cuda":
+        # Before any kernel, even the one that tries the GPU: it would run on GPU 0, and leave a context there.
+        if device != "cpu" and torch.cuda.is_available():
             take_own_gpu()
+        kind = resolve_device(device)
         self.precision = pretraining_precision(settings.precision, kind)
         self.accelerator = Accelerator(
             cpu=kind.type == "cpu",
@@ -45,14 +48,18 @@ class Ranks:
             self.require_own_gpu(f"{socket.gethostname()} {torch.cuda.get_device_properties(self.device).uuid}")
 
     def require_own_gpu(self, gpu: str) -> None:
-        gpus = [gpu] * self.count
-        if self.count > 1:
-            distributed.all_gather_object(gpus, gpu, group=self._cpu_group)
-        distinct = len(set(gpus))
+        distinct = len(set(self.gather(gpu)))
         if distinct < self.count:
             raise InputError(
                 f"{self.count} ranks have {counted(distinct, 'GPU')} between them; check how the profile asks for GPUs."
             )
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's, in their order."""
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value, group=self._cpu_group)
+        return values
 
     def sum_tensor(self, values: Tensor) -> Tensor:
         """In place, on the CPU."""
@@ -89,9 +96,9 @@ def pretraining_precision(asked: str, device: torch.device) -> str:
         raise InputError('fp16 needs a GPU; set precision to "bf16" or "fp32".')
     if asked != "auto":
         return asked
-    if device.type == "cpu":
-        return "fp32"
-    return "bf16" if has_bf16(device) else "fp16"
+    if has_fast_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
 
 
 def take_own_gpu() -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from uwfmil.core.errors import first_error, first_line
 from uwfmil.core.messages import say
 from uwfmil.mil.fast_head.steps import BagStep
 from uwfmil.mil.trainer import WINDOW
@@ -78,14 +79,16 @@ class Replayer:
         # The graph is recorded on other inputs than it is checked on, so that a stale buffer shows.
         buffers = StepInputs(*(values.roll(1, 0) for values in inputs))
         start = [tensor.clone() for tensor in self.state]
+        cause = "it did not reproduce the plain training step"
         try:
             self.graphs[inputs.x.shape] = buffers, capture(lambda: run_one_by_one(self.step, buffers))
             self.trusted = self._passes_check(inputs, start)
-        except RuntimeError:
+        except RuntimeError as error:
+            cause = first_line(first_error(error))
             self.trusted = False
         torch._foreach_copy_(self.state, start)
         if not self.trusted:
-            say("The CUDA graph did not reproduce the plain training step, so this run uses the plain, slower one.")
+            say(f"This run does without a CUDA graph, and is slower for it: {cause}")
 
     def _passes_check(self, inputs: StepInputs, start: list[Tensor]) -> bool:
         def from_start(work: Callable[[], Tensor]) -> list[Tensor]:

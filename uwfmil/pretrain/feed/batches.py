@@ -10,7 +10,8 @@ its rank's lanes (see shards/order.py), and makes its own piece of every batch.
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -68,7 +69,8 @@ class Feed:
         if loaders:
             shares = [turns[lane_of_turn % loaders == loader] for loader in range(loaders)]
 
-        streams = [self._pieces(epoch, spans, order, share) for share in shares]
+        portable = replace(self, pretext=self.pretext.without_weights())
+        streams = [partial(portable._pieces, epoch, spans, order, share) for share in shares]
         pieces = run_in_loaders(streams, pin_memory=device.type == "cuda", fork=loaders > 0)
         for span in spans:
             found = [piece for piece in islice(pieces, len(streams)) if piece is not None]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uwfmil.core.errors import WorkError, first_line
+from uwfmil.core.errors import WorkError, first_error, first_line
 from uwfmil.core.messages import say
 from uwfmil.pretrain.methods.pretext import Batch, LocalSums, Pretext, Sums
 
@@ -89,7 +89,7 @@ def record_graph(pretext: Pretext, crops: int, dtype: torch.dtype, device: torch
             return graphed
         cause = "it did not reproduce the plain pass"
     except RuntimeError as error:
-        cause = first_line(error)
+        cause = first_line(first_error(error))  # ending a failed capture raises an error of its own, which says nothing
     say(f"This run does without a CUDA graph, and is slower for it: {cause}")
     return None
 

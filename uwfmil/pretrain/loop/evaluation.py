@@ -8,7 +8,7 @@ from uwfmil.core.errors import Interrupted
 from uwfmil.core.files import Json
 from uwfmil.core.stop import Stop
 from uwfmil.pretrain.feed.batches import FIXED_ORDER, Feed
-from uwfmil.pretrain.feed.loaders import loader_count
+from uwfmil.pretrain.feed.fork_server import loader_count
 from uwfmil.pretrain.methods.pretext import Batch, Sums, add_sums
 from uwfmil.pretrain.probe.score import effective_rank
 from uwfmil.pretrain.ranks import Ranks, sum_on_device

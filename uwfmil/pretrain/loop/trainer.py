@@ -20,7 +20,7 @@ from uwfmil.encoders.sources.pretrained import ENCODER_FILE, would_overwrite
 from uwfmil.encoders.weights import Weights
 from uwfmil.migrations.pretraining import second_format_start
 from uwfmil.pretrain.feed.batches import Feed
-from uwfmil.pretrain.feed.loaders import loader_count
+from uwfmil.pretrain.feed.fork_server import loader_count
 from uwfmil.pretrain.loop.attention import choose_attention
 from uwfmil.pretrain.loop.checkpoint import PretrainState, read_progress
 from uwfmil.pretrain.loop.evaluation import Evaluation

@@ -4,7 +4,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -61,6 +61,8 @@ class Pretext(nn.Module, ABC):
     betas: ClassVar[tuple[float, float]] = (0.9, 0.999)  # AdamW's
     clip_norm: ClassVar[float | None] = None  # of the gradients
     preparing_crops: ClassVar[int] = 0  # how many training crops `prepare` is shown
+    # The attributes that `draw_views` and `blank_views` may read. A loader has no others.
+    needed_for_views: ClassVar[tuple[str, ...]] = ("settings", "channels", "patch_size", "grid_side", "patch_count")
 
     # A byte of an image becomes `byte / scale - shift`.
     scale: Tensor
@@ -141,6 +143,14 @@ class Pretext(nn.Module, ABC):
         """It changes no state. `replay` is a faster form of `local_sums`."""
         local_sums = replay or self.local_sums
         return self.add_cross_rank_terms(local_sums(batch.views, batch.weight), batch)
+
+    def without_weights(self) -> Self:
+        """A copy that can draw views and do nothing else. It is small, and can be sent to a loader."""
+        light = object.__new__(type(self))
+        nn.Module.__init__(light)
+        for name in self.needed_for_views:
+            setattr(light, name, getattr(self, name))
+        return light
 
     def find_crops(self, pixels: Array, rng: np.random.Generator) -> list[tuple[int, int]]:
         return find_crops(pixels, self.settings.crops, self.settings.max_black, rng)

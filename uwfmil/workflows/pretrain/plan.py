@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.local import Pool
@@ -12,7 +12,6 @@ from uwfmil.core.arrays import is_whole
 from uwfmil.core.config import merged, nested, read_toml, validated
 from uwfmil.core.errors import InputError, listed, require_extra
 from uwfmil.core.files import DamagedFile, Json
-from uwfmil.core.machine import gpu_names
 from uwfmil.core.messages import counted, say
 from uwfmil.encoders.pinning import pin
 from uwfmil.encoders.sources.pretrained import CHECKPOINT, ENCODER_FILE, would_overwrite
@@ -34,6 +33,7 @@ from uwfmil.shards.index import (
     is_own_set,
     read_index,
 )
+from uwfmil.workflows.hardware import Hardware
 from uwfmil.workflows.launch import Launch, raise_if_failed, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.pretrain.defaults import default_method, suited_to_length
@@ -49,14 +49,6 @@ from uwfmil.workflows.pretrain.run_folder import (
 from uwfmil.workflows.pretrain.step import PretrainStep
 
 FOREIGN_INDEX_FOLDER = "shards"  # under a run's state
-
-
-class Hardware(NamedTuple):
-    """The flags that say how many ranks to start."""
-
-    gpus: int | None = None  # on each node
-    processes: int | None = None  # on each node's CPUs
-    nodes: int = 1
 
 
 def load_recipe(path: Path | None, overrides: Mapping[str, Any], out: Path | None = None) -> Pretraining:
@@ -87,7 +79,7 @@ def run_pretraining(
     settings: Pretraining, shards: Path, out: Path, hardware: Hardware, launch: Launch, weights: str | None = None
 ) -> Json | None:
     """The run's summary, or None if it has only been shown or queued."""
-    device = _choose_device(hardware, launch)
+    device = hardware.choose_device(launch)
     ledger = ledger_for(out, PretrainStep)
     index = _open_shards(shards, settings, ledger.folder / FOREIGN_INDEX_FOLDER)
     if settings.tracker:
@@ -123,7 +115,7 @@ def run_pretraining(
         index=index.key,
         init=init,
         device=device,
-        ranks=hardware.gpus or hardware.processes or 1,
+        ranks=hardware.ranks,
         nodes=hardware.nodes,
         probe=probe,
         teacher=teacher,
@@ -143,26 +135,6 @@ def run_pretraining(
         return None
     raise_if_failed(out)
     return ledger.result(run_id)
-
-
-def _choose_device(hardware: Hardware, launch: Launch) -> str:
-    device = launch.checked_device()
-    wants_gpus = hardware.gpus or launch.device == "cuda"
-    wants_cpus = hardware.processes or launch.device == "cpu"
-    if wants_gpus and wants_cpus:
-        raise InputError("--gpus N is for GPUs and --processes N for --device cpu; give one or the other.")
-    if hardware.nodes > 1 and not launch.slurm:
-        raise InputError("--nodes needs --slurm, which starts the ranks on the other nodes; add it.")
-    if hardware.processes:
-        return "cpu"
-    if not hardware.gpus:
-        return device
-    if not launch.slurm and len(gpu_names()) < hardware.gpus:
-        raise InputError(
-            f"--gpus {hardware.gpus} was asked for, and torch sees {len(gpu_names())} here; "
-            "use --slurm, fewer, or --device cpu."
-        )
-    return "cuda"
 
 
 def _try_compiling(launch: Launch) -> None:

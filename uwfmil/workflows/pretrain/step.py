@@ -10,6 +10,7 @@ from uwfmil.core.keys import hash_file
 from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.sources.pretrained import ENCODER_FILE
 from uwfmil.encoders.weights import Weights
+from uwfmil.pretrain.feed.fork_server import loader_count, start_fork_server
 from uwfmil.pretrain.probe.images import ProbeSet
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.shards.index import read_index
@@ -39,6 +40,8 @@ class PretrainStep(Step):
         return self.default_needs._replace(gpu=self.device == "cuda", ranks=self.ranks, nodes=self.nodes)
 
     def run(self, context: Context) -> Outcome:
+        if loader_count(self.settings):
+            start_fork_server()  # so that it imports torch while this process does
         from uwfmil.pretrain.loop.trainer import Pretrainer
         from uwfmil.pretrain.ranks import Ranks
 
