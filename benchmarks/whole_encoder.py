@@ -3,11 +3,13 @@
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
+from torchvision.transforms.functional import normalize
 
 from benchmarks import plain_tuned
 from benchmarks.timing import Row, Setup
@@ -53,10 +55,24 @@ def _training(title: str, network: str, size: int, paths: list[Path], device: to
     ours = _trainer(
         network, _pixels(list(table.image), _method(size), device, scratch), table.label.to_numpy(), scratch
     )
+    agreement = _agreement(ours, theirs.model)
 
     their_seconds, our_seconds = in_turns([theirs.train_epoch, ours.train_epoch], ROUNDS)
     name = f"Tuning a whole {title} at {size} px in {precision}, an image"
-    return Row(name, 1000 * our_seconds / count, "ms", 1000 * their_seconds / count, "other random draws")
+    check = f"features' cosine {agreement:.4f}"
+    return Row(name, 1000 * our_seconds / count, "ms", 1000 * their_seconds / count, check, agreement >= 0.997)
+
+
+@torch.no_grad()
+def _agreement(ours: Trainer, theirs: Any) -> float:
+    """The cosine of the two sides' features, in training mode and before any step."""
+    assert ours.whole_encoder
+    tiles = torch.cat([bag.tiles for bag in ours.bags.read(range(4))]).to(ours.model.device)
+    config = theirs.pretrained_cfg
+    x = normalize(tiles / 255, config["mean"], config["std"])
+    expected = theirs.train().forward_head(theirs.forward_features(x), pre_logits=True)
+    with ours.model.in_training():
+        return torch.cosine_similarity(ours.whole_encoder(tiles), expected).mean().item()
 
 
 def _feed(paths: list[Path], scratch: Path) -> Row:
@@ -70,7 +86,7 @@ def _feed(paths: list[Path], scratch: Path) -> Row:
 
     start = time.process_time()
     for batch in in_batches(rows, plain_tuned.BATCH):
-        torch.stack([theirs[row][0] for row in batch])
+        torch.stack([theirs[int(row)][0] for row in batch])
     between = time.process_time()
     for bags in in_batches(ours.read(rows), plain_tuned.BATCH):
         ours.augmented(bags, np.random.default_rng(0))

@@ -57,7 +57,7 @@ class WholeNetwork(TunedPart):
         self.network = network
         self.module = network.module.to(frozen.device).requires_grad_(True)
         if not network.blocks:
-            self.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.module.to(memory_format=torch.channels_last)
         self.mean = frozen.mean
         self.std = frozen.std
         self.dtype = frozen.dtype

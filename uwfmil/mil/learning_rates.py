@@ -83,7 +83,7 @@ def _layer_numbers(tuned: WholeNetwork) -> list[int]:
     parameters = list(tuned.module.parameters())
     if not tuned.network.blocks:
         return [number * NOMINAL_LAYERS // len(parameters) for number in range(len(parameters))]
-    block_of = {}
+    block_of: dict[nn.Parameter, int] = {}
     for number, block in enumerate(tuned.network.blocks, start=1):
         block_of |= dict.fromkeys(block.parameters(), number)
     layers = []
