@@ -87,8 +87,7 @@ class Ensemble:
 
     def in_fp32_on_cpu(self) -> "Ensemble":
         """The same models, whatever precision they were trained in."""
-        precision = "+".join("fp32" for _ in self.card.encoder.members)
-        return Ensemble(self.paths, self.card.model_copy(update={"precision": precision}), "cpu", self._weights)
+        return Ensemble(self.paths, self.card.model_copy(update={"precision": "fp32"}), "cpu", self._weights)
 
     def networks_key(self) -> str:
         """Changes with all that the networks' results depend on. A recalibration keeps it."""

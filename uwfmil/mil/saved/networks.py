@@ -9,6 +9,7 @@ import torch
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
+from uwfmil.core.files import DamagedFile
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.loading import load_encoder
 from uwfmil.features.encode import Features, encode_bags
@@ -64,7 +65,14 @@ class Networks:
         for path in paths:
             card = read_card(path)
             arrays = read_model_arrays(path)
-            self.heads += [LoadedHead(member_arrays(arrays, member), card, self.encoder) for member in card.members]
+            try:
+                self.heads += [LoadedHead(member_arrays(arrays, each), card, self.encoder) for each in card.members]
+            except torch.OutOfMemoryError:
+                raise
+            except (KeyError, RuntimeError) as error:  # an array is missing, or has the wrong shape
+                raise DamagedFile(
+                    f"{path} is damaged: its weights are not those of its card; copy it again."
+                ) from error
         self.has_heatmaps = all(head.model.has_tile_scores for head in self.heads)
 
     def encode(self, canvases: Iterable[Canvas]) -> Iterator[EncodedImage]:
