@@ -64,6 +64,7 @@ def test_an_event_that_could_be_read_two_ways_is_refused_until_it_is_mapped(even
     ("cell", "message"),
     [(-2, "is negative"), ("", "is missing"), ("NA", "is missing"), ("2021-03-04", "holds a date"),
      ("4/3/21", "holds a date"), ("04.03.2021", "holds a date"), ("4 Mar 2021", "holds a date"),
+     ("March 4, 2021", "holds a date"), ("about 24", "no plain number"),
      ("3 years", "no plain number"), (">60", "no plain number"), ("inf", "no plain number"), (9999, "missing time")],
 )  # fmt: skip
 def test_a_bad_time_is_refused_with_its_row(cell, message):

@@ -15,7 +15,11 @@ from uwfmil.targets.regression import number_in
 from uwfmil.targets.survival import NO, YES, event_in
 from uwfmil.targets.wording import is_missing
 
-_DATE = re.compile(r"\d{1,4}([-/. ])\w{1,9}\1\d{1,4}\b|\d{4}[-/]\d\d$|[A-Za-z]{3,9}[- .]+\d|\d+年\d+月")
+_DATE = re.compile(
+    r"\d{1,4}([-/. ])\w{1,9}\1\d{1,4}\b|\d{4}[-/]\d\d$|\d+年\d+月"
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[- .]+\d",
+    re.IGNORECASE,
+)
 # Where every time is a whole number in one of these ranges, the column holds dates.
 DATE_NUMBERS = {
     "years of the calendar": (1950, 2100),
