@@ -18,6 +18,7 @@ STAGES = (
     "dino",
     "host",
     "whole",
+    "best",
     "planning",
 )
 SLOW = ("scale", "resolution")

@@ -12,10 +12,10 @@ from uwfmil.core.machine import gpu_names
 IMAGES, EPOCHS = 80, 40  # a fixed number of epochs, so that both sides do the same work
 
 
-def _write_images(setup: Setup) -> None:
+def write_images(setup: Setup, count: int) -> None:
     """The native images, shifted so that each is new, and with a planted lesion in one class."""
     sources, rng = setup.images(), np.random.default_rng(0)
-    for number in range(IMAGES):
+    for number in range(count):
         image = ImageChops.offset(Image.open(sources[number // 2 % len(sources)]), 3 * number, 0)
         if number % 2:
             ImageDraw.Draw(image).circle(tuple(rng.uniform(0.4, 0.6, 2) * image.size), 120, "yellow")
@@ -24,7 +24,7 @@ def _write_images(setup: Setup) -> None:
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    _write_images(setup)
+    write_images(setup, IMAGES)
     images, out = setup.scratch / "images", setup.scratch / "out"
     device = "cuda" if setup.device != "cpu" and gpu_names() else "cpu"
     sweep = ("sweep", "--data", images, "--encoder", "timm:resnet18.a1_in1k", "--no-report", "--device", device)

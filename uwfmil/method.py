@@ -100,12 +100,17 @@ class Method(Settings):
         return self
 
 
-Recipe = Literal["paper", "strong", "tuned"]
+Recipe = Literal["paper", "strong", "best", "tuned"]
 
 
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "strong": {"head": {"pooling": "mean-max", "objective": "ridge", "position": 0}},
+    "best": {
+        "images": {"colour": "rgb"},
+        "encode": {"normalise": "auto", "multiscale": True},
+        "head": {"pooling": "mean-max", "objective": "select", "position": 0, "fellow_eye": True},
+    },
     "tuned": {
         "images": {"size": TUNED_CANVAS, "colour": "rgb"},
         "encode": {"normalise": "auto"},

@@ -161,7 +161,7 @@ def test_every_head_and_target_as_on_the_cpu(own_cohort, encoder, in_this_proces
     assert set(status("gpu")["gpu_hours"]) == {"encode", "head"} and "gpu_hours" not in status("cpu")
 
 
-@pytest.mark.parametrize("setting", ["finetune.blocks=1", "sweep.recipe=strong"])
+@pytest.mark.parametrize("setting", ["finetune.blocks=1", "sweep.recipe=strong", "sweep.recipe=best"])
 def test_train_and_predict(cohort, encoder, in_this_process, setting):
     data = "--data", cohort, *CLASSES, "--encoder", encoder, *SMALL, "--folds=2", "--set=head.epochs=1"
     images = sorted(cohort.parent.glob("images/*"))[:4]

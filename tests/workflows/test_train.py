@@ -86,7 +86,9 @@ def test_it_reuses_the_sweeps_cache_and_travels_as_one_file(own_cohort, encoder)
     assert load_model(MODEL).predict("screenshot.png").unfamiliar.tolist() == ["yes"]
 
 
-@pytest.mark.parametrize("tuning", [[], ["--set=finetune.blocks=1", "--set=head.epochs=1"]], ids=["frozen", "tuned"])
+@pytest.mark.parametrize(
+    "tuning", [["--recipe=paper"], ["--set=finetune.blocks=1", "--set=head.epochs=1"]], ids=["frozen", "tuned"]
+)
 def test_the_file_is_the_folds_heads_and_a_given_split_is_set_aside(own_cohort, encoder, shared_cache, tuning):
     # The model is trained on `grade`. The column `label` says the opposite.
     rows = read_csv(own_cohort)

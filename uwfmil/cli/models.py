@@ -45,10 +45,10 @@ def train(
     from uwfmil.mil.saved.model_file import read_card
     from uwfmil.report.card import expected_scores_in
     from uwfmil.workflows.launch import raise_if_failed
-    from uwfmil.workflows.sweep.definition import resolve_study
     from uwfmil.workflows.train.plan import run_training, work_folder
+    from uwfmil.workflows.train.recipe import resolve_training
 
-    resolved = resolve_study(study, cohort_flags.settings(data), study_flags.overrides())
+    resolved = resolve_training(study, cohort_flags.settings(data), study_flags.overrides(), variant)
     has_ended = run_training(resolved, dataset, variant, out, cache, launch_flags.launch(device, workers))
     if has_ended:
         raise_if_failed(work_folder(out))

@@ -97,7 +97,9 @@ class StudyFlags:
 
     encoder: Annotated[list[str] | None, name_option("A preset, timm:NAME, hf:REPO, file or run. Repeatable.")] = None
     weights: Annotated[list[str] | None, Option(metavar="ENCODER=PATH", help="A copy on disk. Repeatable.")] = None
-    recipe: Annotated[Literal["paper", "strong", "tuned"] | None, Option(help="How to fit (default: paper).")] = None
+    recipe: Annotated[
+        Literal["paper", "strong", "best", "tuned"] | None, Option(help="How to fit (default: paper; for train, best).")
+    ] = None
     referable: Annotated[str | None, Option(metavar="GRADE", help="Screen for this grade or above.")] = None
     sensitivity: Annotated[float | None, Option(metavar="SHARE", help="Set thresholds for this, like 0.9.")] = None
     specificity: Annotated[float | None, Option(metavar="SHARE", help="Or for this.")] = None

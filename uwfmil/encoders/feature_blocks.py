@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+HALF_SIZE_GREY = "half-size grey"  # a view of a tile
 CELL_POOLINGS = ("mean", "max")  # in the order in which a feature map's blocks are stored
 
 
@@ -11,7 +12,7 @@ class FeatureBlock(NamedTuple):
     """A run of a tile's features that were all made in one way."""
 
     view: str  # of the tile, such as "colour"
-    depth: str  # where in the network, such as "depth 2" or "class token"
+    depth: str  # where in the network, such as "depth 2" or "embedding"
     pooling: str  # over the cells of that depth's feature map
     width: int
     encoder: int = 0  # its place among joined encoders

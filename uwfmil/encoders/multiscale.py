@@ -5,7 +5,7 @@ from torch import Tensor
 
 from uwfmil.core.errors import InputError
 from uwfmil.encoders.encoder import Encoder, computing_in, token_pool
-from uwfmil.encoders.feature_blocks import CELL_POOLINGS, FeatureBlock
+from uwfmil.encoders.feature_blocks import CELL_POOLINGS, HALF_SIZE_GREY, FeatureBlock
 from uwfmil.encoders.network import patch_map, tokens_at_depths
 from uwfmil.encoders.settings import MULTISCALE
 from uwfmil.encoders.weights import TILE, Weights
@@ -33,7 +33,7 @@ class MultiscaleEncoder(Encoder):
         is_in_colour = min(channels, self.network.channels) > 1
         self.feature_blocks = _blocks_of(self, self.depths, "colour" if is_in_colour else "grey")
         if self.half:
-            self.feature_blocks += _blocks_of(self.half, self.depths, "half-size grey")
+            self.feature_blocks += _blocks_of(self.half, self.depths, HALF_SIZE_GREY)
 
     @torch.no_grad()
     def __call__(self, tiles: Tensor) -> dict[str, Tensor]:

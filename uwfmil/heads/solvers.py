@@ -42,6 +42,11 @@ class Solver(ABC):
     def decision_sentences(self, settings: Any, target: Target) -> str:
         """How the head's outputs became probabilities and a label."""
         sentences = []
+        if settings.fellow_eye:
+            sentences.append(
+                f"Where {self.held_out_phrase} showed a gain, an eye's output was blended with that of the fellow eye "
+                "of the same visit."
+            )
         if target.has_classes and self.calibrates(target, settings.calibrate):
             sentences.append(f"Probabilities were temperature-scaled on {self.held_out_phrase}.")
         sentences.append(target.decision_sentence(self.loss(target), self.held_out_phrase))
@@ -105,9 +110,24 @@ class RidgeRegression(Solver):
         return target.linear_fit_sentence(leaving_out)
 
 
+class Selection(RidgeRegression):
+    """Ridge regression on those blocks of features that do best on held-out patients."""
+
+    name = "select"
+
+    def _fitting_sentence(self, settings: Any, target: Target, leaving_out: str) -> str:
+        return (
+            "Each head chose its poolings, depths and views in turn, on the training and validation sets alone: an "
+            "option replaced the default where it lowered a ridge regression's squared error by more than one "
+            f"standard error, {leaving_out}. The chosen blocks of features were weighted alike. "
+            f"{target.linear_fit_sentence(leaving_out)}"
+        )
+
+
 # By the value of head.objective.
 SOLVERS: dict[str, Solver] = {
     "classes": GradientDescent(ordinal=False),
     "ordinal": GradientDescent(ordinal=True),
     "ridge": RidgeRegression(),
+    "select": Selection(),
 }

@@ -14,7 +14,8 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.encoders.encoder import Encoder
-from uwfmil.features.encode import MAX_READERS, encode_prepared, read_bag, read_layout
+from uwfmil.encoders.feature_blocks import FeatureBlock
+from uwfmil.features.encode import MAX_READERS, encode_prepared, read_bag, read_layout, stored_blocks
 from uwfmil.features.node_copy import with_node_copy
 from uwfmil.features.prepare import read_pixels
 from uwfmil.features.store import ArrayStore
@@ -67,6 +68,10 @@ class BagSource(ABC):
         """A batch as it is trained on. Only pixels can be changed."""
         return batch
 
+    def feature_blocks(self, row: int) -> list[FeatureBlock]:
+        """What an example's features are made of, as every other's are. Empty where they are all of one sort."""
+        return []
+
     def layouts(self, rows: Sequence[int] | Array) -> list[Layout]:
         """Where the tiles lie on each image of these examples."""
         return [self._layout(sha256) for row in rows for sha256 in self.hashes[row]]
@@ -85,6 +90,9 @@ class CachedFeatures(BagSource):
 
     def _layout(self, sha256: str) -> Layout:
         return read_layout(self.store, sha256)
+
+    def feature_blocks(self, row: int) -> list[FeatureBlock]:
+        return stored_blocks(self.store, self.hashes[row][0])
 
 
 class CachedTokens(CachedFeatures):

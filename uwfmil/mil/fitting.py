@@ -10,6 +10,7 @@ from uwfmil.mil.fellow_eye import with_fellow_eye
 from uwfmil.mil.model import MilModel
 from uwfmil.mil.problem import Checkpointing, Fitted, Problem
 from uwfmil.mil.ridge import fit_by_ridge
+from uwfmil.mil.selection import fit_by_selection
 from uwfmil.mil.trainer import Trainer
 
 
@@ -22,6 +23,7 @@ def _fit_by_gradient(model: MilModel, bags: BagSource, problem: Problem, checkpo
 FITTERS: dict[str, Callable[[MilModel, BagSource, Problem, Checkpointing], Fitted]] = {
     "gradient": _fit_by_gradient,
     "ridge": fit_by_ridge,
+    "select": fit_by_selection,
 }
 
 

@@ -28,6 +28,7 @@ from uwfmil.stats.decision import DecisionRule
 from uwfmil.stats.fellow_eye import fellows_among
 
 MAX_VECTORS = 4000  # bag vectors are kept to be drawn, and more would only crowd the figure
+MAX_VECTOR_NUMBERS = MAX_VECTORS * 4096  # 66 MB a run, so fewer of the very wide vectors are kept
 MAX_TUNED_SAMPLE = 100  # examples for the mean bag vector, where each costs a whole encoder several passes
 
 
@@ -125,7 +126,8 @@ def _frozen_bags(run: Run, tuned_encoder: Encoder | None) -> BagSource:
 
 def _test(run: Run, model: MilModel, bags: BagSource, fitted: Fitted) -> dict[str, Array]:
     """The arrays of the run's outputs file, which the report reads."""
-    vector_step = math.ceil(len(run.test_rows) / MAX_VECTORS)
+    max_vectors = min(MAX_VECTORS, MAX_VECTOR_NUMBERS // model.head.classifier.in_features)
+    vector_step = math.ceil(len(run.test_rows) / max_vectors)
     outputs, vectors, tile_scores = model.predict(bags.read(run.test_rows), vector_step)
     if not np.isfinite(outputs).all():
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")

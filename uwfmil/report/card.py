@@ -10,6 +10,7 @@ from uwfmil.report.results.clinical import finest_level
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.results.graders import Predictions, beside_graders
 from uwfmil.report.results.operating import aim_of, levels
+from uwfmil.report.sections.choices import choices_table
 from uwfmil.report.sections.clinical import ACCURACY, CELLS, figure_text
 from uwfmil.report.sections.covariates import added_value_sentences, covariates_table, joint_method_text
 from uwfmil.report.sections.graders import comparison_table
@@ -58,6 +59,7 @@ def describe_model(data: TargetResults, evidence: CardEvidence, code: str) -> st
         *(table.markdown() for table in (flow, cohort) if table.rows),
         "## Encoder and method",
         markdown_text(method_text(data, data.arms[:1])),
+        *_choice_parts(data),
         *_covariate_parts(data),
         markdown_text(_joining_text(data, evidence.points)),
         SCORES_HEADING,
@@ -77,6 +79,13 @@ def describe_model(data: TargetResults, evidence: CardEvidence, code: str) -> st
 def expected_scores_in(description: str) -> str:
     """That section of a card, without its heading."""
     return description.partition(f"\n{SCORES_HEADING}\n")[2].partition(f"\n{LIMITS_HEADING}\n")[0].strip()
+
+
+def _choice_parts(data: TargetResults) -> list[str]:
+    table = choices_table(data.arms[:1])
+    if not table.rows:
+        return []
+    return [f"{table.title}, one for each fold:", table.markdown(), markdown_text(table.caption)]
 
 
 def _covariate_parts(data: TargetResults) -> list[str]:

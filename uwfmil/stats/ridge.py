@@ -32,13 +32,16 @@ class _Spectrum(NamedTuple):
     projected: Array  # [components, outputs]: XᵀY in the eigenvectors' basis
 
 
-def fit_ridge(read: Callable[[Array], Array], targets: Array, groups: Array, max_rows: int = 10_000) -> Ridge:
+def fit_ridge(
+    read: Callable[[Array], Array], targets: Array, groups: Array, max_rows: int = 10_000, *, standardise: bool = True
+) -> Ridge:
     """`read` gives the features of some rows. Each row is read once, and about `max_rows` of them are held.
 
-    Every row trains. Only those that are held take turns to be left out.
+    Every row trains. Only those that are held take turns to be left out. Features that come already scaled,
+    to a mean variance of about 1, keep their proportions with `standardise` false.
     """
     centred = targets - targets.mean(axis=0)
-    rows = _sample_whole_groups(groups, max_rows)
+    rows = sample_whole_groups(groups, max_rows)
     features = read(rows)
     other_rows = np.setdiff1d(np.arange(len(targets)), rows)
 
@@ -49,19 +52,21 @@ def fit_ridge(read: Callable[[Array], Array], targets: Array, groups: Array, max
             yield read(other_rows[block]), centred[other_rows[block]]
 
     if len(other_rows) or len(rows) >= features.shape[1]:
-        spectrum = _spectrum_of_many_rows(every_block(), features.mean(axis=0, dtype=np.float64), targets.shape)
+        spectrum = _spectrum_of_many_rows(
+            every_block(), features.mean(axis=0, dtype=np.float64), targets.shape, standardise
+        )
     else:
-        spectrum = _spectrum_of_few_rows(features, centred)
+        spectrum = _spectrum_of_few_rows(features, centred, standardise)
     mean, scale, eigenvalues, eigenvectors, projected = spectrum
     # [rows, components]
     coordinates = np.concatenate([(features[block] - mean) / scale @ eigenvectors for block in _blocks(len(rows))])
-    groups_by_size = _groups_by_size(groups[rows])
+    like_groups = groups_by_size(groups[rows])
 
     def held_out_errors(penalty: float) -> Array:
         shrinkage = 1 / (eigenvalues + penalty)
         residuals = centred[rows] - coordinates @ (shrinkage[:, None] * projected)
         errors = np.empty_like(residuals)
-        for members in groups_by_size:
+        for members in like_groups:
             # Had a group been left out, its errors would be (I - H)⁻¹ times its residuals. H is its leverage.
             own = coordinates[members]  # [groups, size, components]
             leverage = (own * shrinkage) @ own.transpose(0, 2, 1) + 1 / len(targets)
@@ -84,10 +89,15 @@ def floored(spread: Array) -> Array:
     return np.maximum(spread, max(0.05 * float(spread.mean()), 1e-12))
 
 
-def _spectrum_of_few_rows(features: Array, targets: Array) -> _Spectrum:
+def scale_of(spread: Array, standardise: bool) -> Array:
+    """What each feature is divided by."""
+    return floored(spread) if standardise else np.ones_like(spread)
+
+
+def _spectrum_of_few_rows(features: Array, targets: Array, standardise: bool) -> _Spectrum:
     """Through XXᵀ, which is then the smaller matrix."""
     mean = features.mean(axis=0, dtype=np.float64)
-    scale = floored(features.std(axis=0, dtype=np.float64))
+    scale = scale_of(features.std(axis=0, dtype=np.float64), standardise)
     x = (features - mean) / scale
     eigenvalues, row_vectors = np.linalg.eigh(x @ x.T)
     kept = eigenvalues > 1e-10 * max(eigenvalues[-1], 1)
@@ -96,7 +106,7 @@ def _spectrum_of_few_rows(features: Array, targets: Array) -> _Spectrum:
 
 
 def _spectrum_of_many_rows(
-    blocks: Iterable[tuple[Array, Array]], origin: Array, targets_shape: tuple[int, ...]
+    blocks: Iterable[tuple[Array, Array]], origin: Array, targets_shape: tuple[int, ...], standardise: bool
 ) -> _Spectrum:
     """In one pass. The sums are taken about an `origin` near the mean, so that centring them loses no digits."""
     count, outputs = targets_shape
@@ -110,20 +120,20 @@ def _spectrum_of_many_rows(
         gram += x.T @ x
         moment += x.T @ targets
     gram -= np.outer(total, total) / count
-    scale = floored(np.sqrt(np.maximum(gram.diagonal(), 0) / count))
+    scale = scale_of(np.sqrt(np.maximum(gram.diagonal(), 0) / count), standardise)
     eigenvalues, eigenvectors = np.linalg.eigh(gram / np.outer(scale, scale))
     projected = eigenvectors.T @ (moment / scale[:, None])
     return _Spectrum(origin + total / count, scale, np.maximum(eigenvalues, 0), eigenvectors, projected)
 
 
-def _sample_whole_groups(groups: Array, max_rows: int) -> Array:
+def sample_whole_groups(groups: Array, max_rows: int) -> Array:
     """About `max_rows` rows. More would cost memory, and choose the penalty no better."""
     shuffled = np.random.default_rng(0).permutation(np.unique(groups))
     count = max(2, len(shuffled) * max_rows // len(groups))
     return np.flatnonzero(np.isin(groups, shuffled[:count]))
 
 
-def _groups_by_size(groups: Array) -> list[Array]:
+def groups_by_size(groups: Array) -> list[Array]:
     """Row numbers as [groups, size] arrays, one for each size of group, so that like groups are solved together."""
     order = np.argsort(groups, kind="stable")
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)

@@ -137,9 +137,11 @@ class Target(ABC):
         """
         return self.loss(ordinal=True)
 
-    def fit_linear(self, read: Callable[[Array], Array], labels: Array, groups: Array) -> Ridge:
+    def fit_linear(
+        self, read: Callable[[Array], Array], labels: Array, groups: Array, *, standardise: bool = True
+    ) -> Ridge:
         """A penalised linear model on fixed features, which `read` gives for some of the labels' rows."""
-        return fit_ridge(read, self.least_squares_loss().wanted(labels), groups)
+        return fit_ridge(read, self.least_squares_loss().wanted(labels), groups, standardise=standardise)
 
     def linear_fit_sentence(self, leaving_out: str) -> str:
         """What `fit_linear` does, for Methods."""

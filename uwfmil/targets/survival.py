@@ -152,8 +152,10 @@ class Survival(Target):
         """To first order, regression on these residuals is a Cox model. `fit_linear` fits the model itself."""
         return SquaredError(1, lambda labels: martingale_residuals(labels)[:, None], "squared martingale residuals")
 
-    def fit_linear(self, read: Callable[[Array], Array], labels: Array, groups: Array) -> Ridge:
-        return fit_cox(read, labels, groups)
+    def fit_linear(
+        self, read: Callable[[Array], Array], labels: Array, groups: Array, *, standardise: bool = True
+    ) -> Ridge:
+        return fit_cox(read, labels, groups, standardise=standardise)
 
     def linear_fit_sentence(self, leaving_out: str) -> str:
         return (

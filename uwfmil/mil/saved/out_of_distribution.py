@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from uwfmil.core.arrays import Array
 
 MAX_IMAGES = 1000  # that a detector is fitted to
 MIN_PATIENTS = 5
 MAX_COMPONENTS = 64
+MAX_WIDTH_FOR_SVD = 2048  # wider features go through the images' products, which is many times faster
 FOLDS = 5
 FALSE_ALARM_RATE = 0.03  # among held-out training images. Under 5%, since the limit is itself an estimate
 MARGIN = 1.1  # on the squared distance: a patient's unknown other visits make held-out images look nearer
@@ -86,9 +88,19 @@ def _fit_gaussian(features: Tensor) -> OodDetector:
     # A feature that hardly varies must not decide the distance alone.
     spread = spread.clamp(min=max(0.2 * spread.mean().item(), 1e-12))
 
-    _, singular_values, directions = torch.linalg.svd((features - mean) / spread, full_matrices=False)
-    variances = singular_values.square() / count
     components = max(1, min(MAX_COMPONENTS, count // 4, width // 2))
+    squares, directions = _principal_axes((features - mean) / spread, components)
+    variances = squares / count
     residual_variance = variances[components:].sum() / (width - components)
     variances = torch.cat([variances[:components], residual_variance[None]]).clamp(min=1e-6)
-    return OodDetector(mean, spread, directions[:components].contiguous(), variances, torch.tensor(1.0))
+    return OodDetector(mean, spread, directions.contiguous(), variances, torch.tensor(1.0))
+
+
+def _principal_axes(x: Tensor, components: int) -> tuple[Tensor, Tensor]:
+    """The sum of squares along every axis, the largest first, and the first axes as [components, width]."""
+    if x.shape[1] <= MAX_WIDTH_FOR_SVD:
+        _, singular_values, directions = torch.linalg.svd(x, full_matrices=False)
+        return singular_values.square(), directions[:components]
+    squares, by_image = torch.linalg.eigh(x @ x.T)  # in rising order
+    directions = by_image[:, -components:].flip(1).T @ x
+    return squares.flip(0).clamp(min=0), F.normalize(directions, dim=1)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from uwfmil.report.results.collected import TargetResults
+from uwfmil.report.sections.choices import choices_section
 from uwfmil.report.sections.clinical import clinical_section
 from uwfmil.report.sections.covariates import covariates_section
 from uwfmil.report.sections.diagnostics import attention_section, errors_section
@@ -36,6 +37,7 @@ SECTIONS = [
     Section("Clinical figures", clinical_section),
     Section("Beside a grader", graders_section),
     Section("Fewer labels", fewer_labels_section),
+    Section("What was chosen", choices_section),
     Section("Errors and training", errors_section),
     Section("Mistakes", mistakes_section, SECOND_READING),
     Section("Gallery of mistakes", gallery_section),

@@ -201,7 +201,12 @@ def _encoding_text(method: Method, encoders: str) -> str:
         blocks = "block" if finetune.blocks == 1 else f"{finetune.blocks} blocks"
         text += f" but for the last {blocks} (learning rate {finetune.learning_rate:g})"
     text += "."
-    if method.encode.depths > 1:
+    if method.encode.multiscale:
+        text += (
+            " It was read as it was and, if the encoder could, in grey at half the resolution. Each feature's mean and "
+            "maximum over the feature map were kept at up to four depths."
+        )
+    elif method.encode.depths > 1:
         text += f" The token means of {method.encode.depths} depths were joined."
     elif method.encode.pooling in TOKENS:
         text += f" {TOKENS[method.encode.pooling]}"

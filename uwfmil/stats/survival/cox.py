@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uwfmil.core.arrays import Array
-from uwfmil.stats.ridge import Ridge, floored
+from uwfmil.stats.ridge import Ridge, scale_of
 from uwfmil.stats.survival.likelihood import RiskSets
 
 # Each is multiplied by the number of features, which is the scale of a standardised row's squared length.
@@ -50,13 +50,18 @@ class _Trial(NamedTuple):
 
 
 def fit_cox(
-    read: Callable[[Array], Array], outcomes: Array, groups: Array, penalties: Sequence[float] | Array = PENALTIES
+    read: Callable[[Array], Array],
+    outcomes: Array,
+    groups: Array,
+    penalties: Sequence[float] | Array = PENALTIES,
+    *,
+    standardise: bool = True,
 ) -> Ridge:
     """`read` gives the features of some rows, and reads each once. `penalties` go from the strongest down.
 
     Every row trains, and every row has a held-out risk, from the inner fold that left its group out.
     """
-    components, x = _read_components(read, len(outcomes))
+    components, x = _read_components(read, len(outcomes), standardise)
     fold_of = _inner_folds(outcomes, groups)
     training_rows = [np.flatnonzero(fold_of != fold) for fold in range(fold_of.max() + 1)]
     folds = [_Subset(rows, RiskSets(outcomes[rows])) for rows in training_rows]
@@ -79,11 +84,11 @@ def fit_cox(
     return Ridge(weight, -weight @ components.mean, best.penalty, whole.rows, best.held_out[:, None])
 
 
-def _read_components(read: Callable[[Array], Array], count: int) -> tuple[_Components, Array]:
+def _read_components(read: Callable[[Array], Array], count: int, standardise: bool) -> tuple[_Components, Array]:
     """The components, and every row's values of them: [rows, components]."""
     sample = np.sort(np.random.default_rng(0).permutation(count)[:MAX_SAMPLE])
     features = read(sample)
-    components = _principal_components(features, limit=MAX_CELLS // count)
+    components = _principal_components(features, MAX_CELLS // count, standardise)
 
     x = np.empty((count, components.axes.shape[1]), np.float32)
     x[sample] = components.of(features)
@@ -94,9 +99,9 @@ def _read_components(read: Callable[[Array], Array], count: int) -> tuple[_Compo
     return components, x
 
 
-def _principal_components(features: Array, limit: int) -> _Components:
+def _principal_components(features: Array, limit: int, standardise: bool) -> _Components:
     mean = features.mean(axis=0, dtype=np.float64)
-    scale = floored(features.std(axis=0, dtype=np.float64))
+    scale = scale_of(features.std(axis=0, dtype=np.float64), standardise)
     x = (features - mean) / scale
     has_few_rows = len(x) < x.shape[1]  # so that XXᵀ is the smaller matrix
     eigenvalues, eigenvectors = np.linalg.eigh(x @ x.T if has_few_rows else x.T @ x)
