@@ -32,6 +32,13 @@ def test_other_convolutions_are_left_alone(other):
     assert [type(module) for module in network] == [nn.Conv2d, WinogradConv]
 
 
+def test_gradients_reach_the_input_as_evidence_maps_need():
+    conv = nn.Conv2d(128, 128, 3, padding=1).requires_grad_(False)
+    x = torch.randn(8, 128, 8, 8, requires_grad=True)
+    found, expected = (torch.autograd.grad(form(x).square().sum(), x)[0] for form in (WinogradConv(conv), conv))
+    torch.testing.assert_close(found, expected)
+
+
 def test_an_exported_graph_has_the_plain_convolution():
     fast = WinogradConv(nn.Conv2d(128, 128, 3, padding=1))
     assert "conv2d" in torch.export.export(fast, (torch.zeros(8, 128, 8, 8),)).graph_module.code

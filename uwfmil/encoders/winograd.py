@@ -56,7 +56,7 @@ class WinogradConv(nn.Module):
         rows = math.ceil(height / OUTPUT_SIDE)
         columns = math.ceil(width / OUTPUT_SIDE)
         is_being_exported = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_being_exported or tiles * rows * columns < MIN_SQUARES:
+        if is_being_exported or x.requires_grad or tiles * rows * columns < MIN_SQUARES:
             return self.plain(x)
 
         below = rows * OUTPUT_SIDE + 1 - height
