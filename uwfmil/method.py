@@ -107,7 +107,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "strong": {"head": {"pooling": "mean-max", "objective": "ridge", "position": 0}},
     "best": {
-        "images": {"colour": "rgb"},
+        "images": {"colour": "rgb", "fast_colour": True},
         "encode": {"normalise": "auto", "multiscale": True},
         "head": {"pooling": "mean-max", "objective": "select", "position": 0, "fellow_eye": True},
     },

@@ -195,6 +195,15 @@ def test_fast_decoding_is_close_to_torchvision_and_can_be_turned_off(real_data):
         assert (canvas(path, size=1024, fast_decode=False) == expected).all()
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_fast_colour_is_close_to_the_plain_canvas_and_leaves_a_small_file_alone(mode):
+    draw_eye(0, size=(800, 640)).convert(mode).save("a.jpg", quality=95)
+    fast, plain = (canvas("a.jpg", size=200, colour="rgb", fast_colour=fast) for fast in (True, False))
+    assert 0 < np.abs(fast - plain).mean() < 1
+    assert (canvas("a.jpg", size=200, colour="rgb", fast_colour=True, fast_decode=False) == plain).all()
+    assert (canvas("a.jpg", size=300, colour="rgb", fast_colour=True) == canvas("a.jpg", size=300, colour="rgb")).all()
+
+
 @pytest.mark.parametrize("size", [(100, 37), (320, 256), (700, 255)])
 def test_our_resize_is_pillows_in_floating_point(size):
     expected = np.asarray(Image.fromarray(GREY).convert("F").resize(size, Image.Resampling.BILINEAR))

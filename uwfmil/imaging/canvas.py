@@ -10,7 +10,7 @@ from PIL import Image
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.imaging.field import BLACK, Box, Field, find_field
-from uwfmil.imaging.pixels import open_picture
+from uwfmil.imaging.pixels import Draft, open_picture
 from uwfmil.imaging.reasons import Rejected, Why
 from uwfmil.imaging.repeats import THUMBNAIL, signature_of
 from uwfmil.imaging.resize import resize_grey
@@ -32,11 +32,7 @@ class Canvas(NamedTuple):
 
 
 def load_canvas(path: Path, settings: Images) -> Canvas:
-    # A crop is enlarged afterwards, so it needs every pixel of the original.
-    grey_at = None
-    if settings.colour == "grey" and settings.size != "native" and not settings.crop_to_retina:
-        grey_at = settings.size
-    image, (width, height), burned_in = open_picture(path, settings, grey_at)
+    image, (width, height), burned_in = open_picture(path, settings, _draft_for(settings))
 
     box = (0, 0, width, height)
     if settings.crop_to_retina:
@@ -80,6 +76,18 @@ def _is_kept(distances: Array, settings: Images) -> Array:
     if settings.keep_within is not None:
         is_kept &= distances < settings.keep_within
     return is_kept
+
+
+def _draft_for(settings: Images) -> Draft | None:
+    # A crop is enlarged afterwards, so it needs every pixel of the original.
+    if settings.size == "native" or settings.crop_to_retina:
+        return None
+    if settings.colour == "grey":
+        return Draft("L", settings.size)
+    if settings.fast_colour:
+        # With pixels to spare, since a JPEG's colours are often stored at half its resolution.
+        return Draft("RGB", settings.size * 3 // 2)
+    return None
 
 
 def _blank() -> Rejected:

@@ -40,12 +40,19 @@ class Picture(NamedTuple):
     burned_in: bool | None = None  # whether patient details are in the pixels; None where the format cannot say
 
 
-def open_picture(path: Path, settings: Decoding, grey_at: int | None = None) -> Picture:
-    """With `grey_at`, a JPEG may come back as its luma alone, reduced to no less than that size."""
+class Draft(NamedTuple):
+    """All that is needed of a JPEG, which can then be decoded faster."""
+
+    mode: str  # L for its luma alone, or RGB
+    min_side: int
+
+
+def open_picture(path: Path, settings: Decoding, draft: Draft | None = None) -> Picture:
+    """With `draft`, a JPEG may come back in that mode, reduced to no less than that size."""
     # Faults of the file system are not faults of the image: they are raised, and the task is run again.
     start = _first_bytes(path)
     try:
-        return _decode(path, start, settings, grey_at)
+        return _decode(path, start, settings, draft)
     except (Rejected, InputError, MemoryError):
         raise
     except UnidentifiedImageError:
@@ -143,7 +150,7 @@ def _is_bare_dicom(start: bytes) -> bool:
     return is_early_tag and (start[4:6].isalpha() or start[5:8] == bytes(3))
 
 
-def _decode(path: Path, start: bytes, settings: Decoding, grey_at: int | None) -> Picture:
+def _decode(path: Path, start: bytes, settings: Decoding, draft: Draft | None) -> Picture:
     kind = _format(start)
     if kind == "DICOM":
         from uwfmil.imaging.dicom import read_dicom
@@ -161,8 +168,8 @@ def _decode(path: Path, start: bytes, settings: Decoding, grey_at: int | None) -
         orientation = image.getexif().get(ORIENTATION, 1)
         if kind == "PNG" and start[PNG_BIT_DEPTH] == 16:
             return _upright(_read_16_bit_png(path, settings), orientation)
-        if grey_at and settings.fast_decode:
-            _decode_smaller(image, grey_at)
+        if draft and settings.fast_decode:
+            _decode_smaller(image, draft)
         image.load()
         return _upright(_grey_or_rgb(image), orientation, size)
 
@@ -176,14 +183,14 @@ def _grey_or_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _decode_smaller(image: Image.Image, min_side: int) -> None:
-    """Asks a JPEG for its luma, reduced by a factor that divides both sides: a partial last pixel would shift it."""
+def _decode_smaller(image: Image.Image, draft: Draft) -> None:
+    """Asks a JPEG for that mode, reduced by a factor that divides both sides: a partial last pixel would shift it."""
     width, height = image.size
     scale = 1
     for factor in (2, 4, 8):
-        if min(width, height) >= factor * min_side and width % factor == 0 and height % factor == 0:
+        if min(width, height) >= factor * draft.min_side and width % factor == 0 and height % factor == 0:
             scale = factor
-    image.draft("L", (width // scale, height // scale))
+    image.draft(draft.mode, (width // scale, height // scale))
 
 
 def _upright(image: Image.Image, orientation: int, size: tuple[int, int] | None = None) -> Picture:

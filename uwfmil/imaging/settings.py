@@ -26,6 +26,7 @@ class Images(Decoding):
     keep_aspect: bool = False
     crop_to_retina: bool = False
     colour: Literal["grey", "rgb", "red-green", "green"] = "grey"
+    fast_colour: bool = added(False)  # fast_decode is for a colour canvas too
     # Shares of the field's radius: see `imaging/field.py`.
     keep_within: Annotated[float, Field(gt=0, le=1)] | None = added(None)
     keep_beyond: Annotated[float, Field(ge=0, lt=1)] = added(0.0)
