@@ -100,6 +100,12 @@ def test_a_threshold_from_fifty_images_seldom_misses_by_much(each):
     assert np.mean(sensitivity >= 0.78) > 0.96
 
 
+def test_a_dozen_patients_of_four_images_each_are_seldom_refused_and_get_a_useful_threshold():
+    sensitivity, specificity = reached(local_threshold, 400, each=4).T
+    assert len(sensitivity) > 330
+    assert np.mean(sensitivity >= 0.78) > 0.95 and specificity.mean() > 0.45
+
+
 def test_with_many_positives_the_threshold_is_the_one_that_train_would_set():
     scores, grades, patients = site(np.random.default_rng(5), 400)
     answers = referrals(trained_rule(), scores, grades)
@@ -108,7 +114,8 @@ def test_with_many_positives_the_threshold_is_the_one_that_train_would_set():
 
 
 def test_a_patients_further_images_count_for_less():
-    assert patients_worth(np.array([1, 2, 2, 3, 3, 3])) == 1 + 1.5 + 1.75
+    assert patients_worth(np.array([1, 2, 2, 3, 3, 3])) == 1 + 1.5 + 2
+    assert patients_worth(np.zeros(50, int)) == 2.5
     assert patients_worth(np.array([], int)) == 0
 
 

@@ -24,6 +24,10 @@ CUT_GAP_PRIOR = 0.25  # and on one gap
 CUT_SOFTNESS = 0.1  # in standard deviations: a score this near a cut point counts partly on each side
 LINE_PRIOR_EXAMPLES = 5  # a regression's present slope weighs as much as this many local examples
 BAD_DRAW_RISK = 0.025  # that a site's one sample gives a threshold with twice the errors that its target allows
+# The correlation that is assumed among a patient's scores. At 1, a dozen patients of four images each often gave a
+# threshold that referred everyone.
+LIKENESS = 0.75
+MAX_FURTHER_CASES = 3  # of one patient that count towards a sample's size: two views of two eyes
 
 
 def refitted_classes(rule: ClassRule, outputs: Array, truth: Array) -> ClassRule:
@@ -124,8 +128,8 @@ def local_threshold(kind: str, share: float, answers: Answers, patients: Array) 
     """
     from scipy.special import betainc
 
-    count = effective_count(patients[counted_cases(kind, answers)])
-    on_average = threshold_for(kind, share, answers, patients)
+    count = effective_count(patients[counted_cases(kind, answers)], LIKENESS)
+    on_average = threshold_for(kind, share, answers, patients, LIKENESS)
 
     # The share of new scores under the k-th lowest of n has the distribution Beta(k, n + 1 - k).
     ranks = np.arange(1, int(count) + 1)
@@ -134,7 +138,7 @@ def local_threshold(kind: str, share: float, answers: Answers, patients: Array) 
     safe_share = 1 - safe_rank / (count + 1)
     if safe_share <= share:
         return on_average
-    return on_average._replace(threshold=threshold_for(kind, safe_share, answers, patients).threshold)
+    return on_average._replace(threshold=threshold_for(kind, safe_share, answers, patients, LIKENESS).threshold)
 
 
 def counted_cases(kind: str, answers: Answers) -> Array:
@@ -145,6 +149,6 @@ def counted_cases(kind: str, answers: Answers) -> Array:
 
 
 def patients_worth(patients: Array) -> float:
-    """Each patient counts as one. Their second case adds a half, their third a quarter, and so on."""
+    """Each patient counts as one, and each of their next few cases as a half."""
     sizes = np.unique(patients, return_counts=True)[1]
-    return float((2 - 0.5 ** (sizes - 1)).sum())
+    return float((1 + np.minimum(sizes - 1, MAX_FURTHER_CASES) / 2).sum())

@@ -55,31 +55,31 @@ def worst_of_each(answers: Answers, units: Array) -> tuple[Array, Answers]:
     return order[starts], worst
 
 
-def threshold_for(kind: str, share: float, answers: Answers, patients: Array) -> OperatingPoint:
+def threshold_for(kind: str, share: float, answers: Answers, patients: Array, likeness: float = 1) -> OperatingPoint:
     """The threshold at which new cases reach `share`, on average over draws of the held-out cases in `answers`.
 
     `kind` is "sensitivity" or "specificity". `patients` has a number for each case: cases that share one
-    are not independent, and count for less.
+    are not independent, and count for less. `likeness` is as in `effective_count`.
     """
     if kind == "sensitivity":
         scores = answers.score[answers.positive].astype(np.float64)
         patients = patients[answers.positive]
-        threshold = _lower_bound(scores, patients, share)
+        threshold = _lower_bound(scores, patients, share, likeness)
     else:
         # The mirror image: negatives must stay strictly under the threshold.
         scores = answers.score[~answers.positive].astype(np.float64)
         patients = patients[~answers.positive]
-        bound = 1 - _lower_bound(1 - scores, patients, share)
+        bound = 1 - _lower_bound(1 - scores, patients, share, likeness)
         threshold = bound + np.finfo(np.float64).eps
     return OperatingPoint(float(threshold), len(scores), _shortfall(kind, share, patients, threshold))
 
 
-def effective_count(patients: Array) -> float:
-    """How many independent cases these are worth if a patient's cases are all alike (Kish's formula)."""
+def effective_count(patients: Array, likeness: float = 1) -> float:
+    """How many independent cases these are worth (Kish's formula). `likeness` is the correlation of a patient's."""
     if not len(patients):
         return 0.0
     sizes = np.unique(patients, return_counts=True)[1]
-    return float(sizes.sum() ** 2 / (sizes**2).sum())
+    return float(sizes.sum() ** 2 / (likeness * (sizes**2).sum() + (1 - likeness) * sizes.sum()))
 
 
 def patients_needed(share: float) -> int:
@@ -87,11 +87,11 @@ def patients_needed(share: float) -> int:
     return math.ceil(share / (1 - share) - ROUNDING)
 
 
-def _lower_bound(scores: Array, patients: Array, share: float) -> float:
+def _lower_bound(scores: Array, patients: Array, share: float, likeness: float) -> float:
     """A probability that `share` of new scores are expected to reach, and that `share` of these do."""
-    count = effective_count(patients)
+    count = effective_count(patients, likeness)
     if count < patients_needed(share):
-        return _extrapolated_bound(scores, patients, share)
+        return _extrapolated_bound(scores, patients, share, count)
 
     # The k-th lowest of n independent scores has k / (n + 1) of new ones under it on average, whatever their
     # distribution. A plain quantile would miss more. With several scores a patient, a rank spans several scores.
@@ -100,8 +100,8 @@ def _lower_bound(scores: Array, patients: Array, share: float) -> float:
     return float(np.sort(scores)[missed])
 
 
-def _extrapolated_bound(scores: Array, patients: Array, share: float) -> float:
-    """A bound under the lowest score, for patients too few for any of their scores to serve.
+def _extrapolated_bound(scores: Array, patients: Array, share: float, count: float) -> float:
+    """A bound under the lowest score, for patients too few (they are worth `count`) for any of their scores to serve.
 
     As in Hanson and Koopmans' tolerance limits, it lies a multiple of the logits' range under the lowest logit.
     That holds for any log-concave distribution function, such as the normal, the logistic or the exponential.
@@ -109,7 +109,6 @@ def _extrapolated_bound(scores: Array, patients: Array, share: float) -> float:
     """
     from scipy.optimize import brentq
 
-    count = effective_count(patients)
     if count < 2:
         return 0.0
     lowest_of_each = [scores[patients == patient].min() for patient in np.unique(patients)]

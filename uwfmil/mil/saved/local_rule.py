@@ -15,7 +15,7 @@ from uwfmil.stats.screening import Answers, patients_needed
 
 MIN_PATIENTS = 10
 CASES = {"sensitivity": "positive", "specificity": "negative"}  # those that each kind of aim is a share of
-FURTHER_IMAGES = "a patient's second image counts as half a patient, and their third as a quarter"
+FURTHER_IMAGES = "a patient's second, third and fourth image each count as half a patient"
 
 
 def refit_rule(present: DecisionRule, settings: RuleSettings, outputs: Array, labels: Array, patients: Array) -> Rule:
