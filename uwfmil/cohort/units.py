@@ -60,6 +60,11 @@ def patient_label_column(spec: Dataset) -> str | None:
     return None
 
 
+def is_patients_own(column: str) -> bool:
+    """Whether a column's name says that its labels are of the whole patient."""
+    return "patient" in words_of(column)
+
+
 def settle_units(listing: Listing, spec: Dataset) -> Dataset:
     """Refuses a listing whose images cannot be told apart by unit. The settings come back with the visit column."""
     if spec.unit == "image":
@@ -208,7 +213,7 @@ def joined_label(
 
     worst = target.worst([label for _, label in known])
     noun = "times or events" if target.needs_time else "labels"
-    if "patient" in words_of(column):
+    if is_patients_own(column):
         return JoinedLabel(worst, [member for member, _ in known], Clash.OWN_LABEL, noun)
     for eye, of_eye in by_eye.items():
         if eye and any(label != of_eye[0][1] for _, label in of_eye):

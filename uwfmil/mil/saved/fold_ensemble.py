@@ -185,7 +185,7 @@ class Rule(NamedTuple):
 def card_fields(settings: RuleSettings, rule: Rule) -> Json:
     """The rule, as a model's card stores it."""
     decision: Any = rule.decision  # every kind is a dataclass
-    fields = {"decision": asdict(decision), "referable": None, "referral_threshold": None}
+    fields: Json = {"decision": asdict(decision), "referable": None, "referral_threshold": None}
     # Where a threshold does not settle the label, as with grades, the referral is a second answer beside it.
     if settings.target.is_referable(settings.referable or "") and not settings.target.screens(None):
         fields["referable"] = settings.referable

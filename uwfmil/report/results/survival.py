@@ -98,8 +98,8 @@ def _rows_of_arm(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
         counts = {"cases": len(fullest.rows), "positives": events_by_horizon(data, fullest)}
         estimates = horizon_estimates(data, seeds)
         note = "nobody was followed to the horizon" if np.isnan(estimates["observed"].value) else ""
-        for metric, (value, low, high, _) in estimates.items():
-            figure = {"metric": metric, "value": value, "low": low, "high": high}
+        for metric, estimate in estimates.items():
+            figure = {"metric": metric, "value": estimate.value, "low": estimate.low, "high": estimate.high}
             yield {**keys, "group": group, **figure, **counts, "note": note}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.splits import describe_split
+from uwfmil.cohort.units import is_patients_own
 from uwfmil.core.errors import listed
 from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import counted, metric_title, share_text
@@ -53,7 +54,8 @@ def _cohort_paragraph(data: TargetResults) -> str:
     if cohort.unit == "image":
         return text
     text += f" All the images of one {_example_noun(cohort)} made one bag, with one label and one prediction."
-    if cohort.unit == "patient" and cohort.target.worst(cohort.labels(data.audit.usable)) is not None:
+    has_worse = cohort.target.worst(cohort.labels(data.audit.usable)) is not None
+    if cohort.unit == "patient" and has_worse and not is_patients_own(cohort.spec.label_column or data.target_name):
         text += " Where the eyes' labels differed, the patient had the worse."
     return text
 

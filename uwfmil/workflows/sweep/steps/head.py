@@ -1,6 +1,5 @@
 """The stage that fits and tests the model of one seed and fold."""
 
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,10 +8,11 @@ from safetensors import SafetensorError
 
 from uwfmil.cluster.ledger import Ledger
 from uwfmil.cluster.step import Needs, Outcome
+from uwfmil.cohort.cohort import UsableImage
 from uwfmil.cohort.fellows import fellow_rows
 from uwfmil.cohort.subsets import fitted_rows
 from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
-from uwfmil.core.files import DamagedFile, Json
+from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import cores
 from uwfmil.core.messages import counted, say
@@ -169,14 +169,7 @@ class HeadStep(SweepStep):
 
     def _repair_cache(self, folder: SweepFolder, resolved: ResolvedFeatures, stop: Stop) -> bool:
         """Makes again the cached images that fail their check. Returns false if it leaves that to the encode tasks."""
-        examples = folder.cohort(self.cohort).examples
-        audit, _ = folder.split(self.split)
-        image_facts = self._image_facts(folder)
-        paths = {
-            facts["sha256"]: image.path
-            for row in audit.usable
-            for image, facts in zip(examples[row].images, image_facts[row], strict=True)
-        }
+        paths = {facts["sha256"]: file.path for images in self._usable_images(folder) for file, facts in images}
         store = resolved.features if self.cached else resolved.prepared
         damaged = missing_from(store, paths)
         # Features from a CPU must not be put among a GPU's.
@@ -190,11 +183,10 @@ class HeadStep(SweepStep):
             resolved.prepare(damaged, stop)
         return True
 
-    def _image_facts(self, folder: SweepFolder) -> list[list[Json]]:
-        """For each example, the facts of its images. The split keeps them in one list."""
+    def _usable_images(self, folder: SweepFolder) -> list[list[UsableImage]]:
+        """For each example, those that its bag is made of."""
         _, facts = folder.split(self.split)
-        remaining = iter(facts)
-        return [list(islice(remaining, len(example.images))) for example in folder.cohort(self.cohort).examples]
+        return folder.cohort(self.cohort).usable_images(facts)
 
     def run_of(self, folder: SweepFolder, resolved: ResolvedFeatures) -> "Run":
         from uwfmil.mil.problem import Part, Problem
@@ -212,7 +204,7 @@ class HeadStep(SweepStep):
         return Run(
             problem=Problem(resolved.method, target, train, val, np.array(audit.groups), self.seed, fellows),
             test_rows=np.array(audit.folds[self.fold]["test"]),
-            image_facts=self._image_facts(folder),
+            image_facts=[[image.facts for image in images] for images in self._usable_images(folder)],
             columns=cohort.columns,
             labels=label_source_of(cohort, self.target),
             weights=resolved.weights,

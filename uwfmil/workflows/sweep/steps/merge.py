@@ -138,7 +138,8 @@ class PlannedSweep:
         targets = self._targets()
         arms: dict[tuple[object, ...], ArmResults] = {}
         missing = []
-        for task, head in [*self._heads(), *self.plan.steps(CovariateStep)]:
+        runs: list[tuple[Task, HeadStep | CovariateStep]] = [*self._heads(), *self.plan.steps(CovariateStep)]
+        for task, head in runs:
             arm_key = (head.dataset, head.target, head.encoder, head.variant, head.fraction)
             if arm_key not in arms:
                 arms[arm_key] = self._empty_arm(head)
