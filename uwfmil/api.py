@@ -159,6 +159,12 @@ class Model:
         blanks = {column: "" for column in table.columns if column not in numbers}
         return pd.DataFrame([blanks | row for row in table.rows], columns=table.columns)
 
+    def bundle(self, out: StrPath) -> float:
+        """Writes it as one ONNX file, as `uwfmil bundle` does. Returns the check's largest difference from predict."""
+        from uwfmil.commands.bundle.write import write_onnx
+
+        return write_onnx(self._ensemble, Path(out))
+
 
 def load_model(
     path: StrPath,

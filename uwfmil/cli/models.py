@@ -72,15 +72,27 @@ def card(model: Annotated[Path, Argument(metavar="MODEL", help="A file from `uwf
 
 
 def bundle(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A run's model, from results.csv.")],
-    out: Annotated[Path, Option(metavar="MODEL.safetensors", help="The file to write.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A model's file or, for ONNX, a sweep's folder too.")],
+    out: Annotated[Path, Option(metavar="FILE", help="NAME.onnx, to run without uwfmil; or NAME.safetensors.")],
+    choice: ChoiceFlags,
+    weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
 ) -> None:
-    """Copy a sweep's model, with its encoder, into one file.
+    """Make one file of a model and its encoder, such as an ONNX file.
 
-    uwfmil bundle runs/sweep/models/labels/mae/default/seed0-fold0-1a2b.safetensors --out model.safetensors
+    uwfmil bundle model.safetensors --out model.onnx
     """
+    from uwfmil.commands.bundle.write import is_onnx_name, write_onnx
     from uwfmil.mil.saved.model_file import bundle_model
+    from uwfmil.workflows.predict.choose import choose_models
 
+    if is_onnx_name(out):
+        write_onnx(choose_models(model, vars(choice)).ensemble("cpu", weights), out)
+        return
+    if model.is_dir() or weights or any(vars(choice).values()):
+        raise InputError(
+            f"{out} would be a copy of one model's file, so give just that file, from results.csv's model column. "
+            "A sweep's folder and the other options are for --out NAME.onnx."
+        )
     if not model.is_file():
         raise InputError(f"There is no file {model}; give a path from results.csv's model column.")
     if bundle_model(model, out):
