@@ -19,7 +19,7 @@ from uwfmil.migrations.sweep_folder import shared_model_folder
 from uwfmil.mil.saved.locations import ENCODERS, MODELS, encoder_file_name, sweeps_holding
 
 # What the steps after the split need to know of each image.
-_SPLIT_FACTS = ("sha256", "digest", "width", "height", "black", "burned_in")
+_SPLIT_FACTS = ("sha256", "digest", "width", "height", "black", "burned_in", "rejected")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class SweepFolder:
             write_json(path, {"cohort": cohort.to_json()})
 
     def split(self, key: str) -> tuple[Audit, list[Json]]:
-        """The folds and what the checks found, and the facts of each example's image."""
+        """The folds and what the checks found, and the facts of each of the cohort's images."""
         content = read_json(self.path("splits", key, "json"))
         return Audit(**content["audit"]), content["facts"]
 
