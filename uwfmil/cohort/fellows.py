@@ -7,7 +7,7 @@ from uwfmil.cohort.example import Example
 from uwfmil.core.iterables import grouped
 
 
-def fellow_rows(examples: Sequence[Example] | Sequence[Entry]) -> list[list[int]]:
+def fellow_rows(examples: Sequence[Example | Entry]) -> list[list[int]]:
     """For each example, the rows of its fellow eye: several where that eye has several, such as two views.
 
     There are none where the patient, the eye or the visit cannot be known, and none for an example of a whole patient.
