@@ -18,6 +18,7 @@ STAGES = (
     "dino",
     "host",
     "whole",
+    "waiting",
     "best",
     "planning",
 )

@@ -10,18 +10,22 @@ from uwfmil.core.files import write_text
 from uwfmil.core.messages import say
 from uwfmil.core.ownership import OwnFiles
 
-PATIENTS = 60
-UNLABELLED_PATIENTS = 30
+PATIENTS = 48
+UNLABELLED_PATIENTS = 20
+SIDE = 616  # of each image, which is three tiles across
 STUDY = f"""\
 # The demo's study. Its images are synthetic, so its scores mean nothing clinically.
 [datasets.synthetic]
 source = "labelled/labels.csv"
 classes = {json.dumps(GRADES)}
-folds = 3
+folds = 4
 
 [sweep]
 encoders = ["pretrain"]
 seeds = [0, 1]
+
+[images]
+size = {SIDE}
 
 [variants.standardised]
 head.standardise = true
@@ -40,15 +44,15 @@ def prepare_demo(out: Path) -> list[list[str]]:
         raise InputError(f"{out} is a file; give --out a folder.")
     say(f"Drawing {2 * (PATIENTS + UNLABELLED_PATIENTS)} synthetic images in {out}. They are not real eyes.")
     with OwnFiles(out).writing() as drafts:
-        write_cohort(drafts / "labelled", PATIENTS)
-        unlabelled = write_cohort(drafts / "unlabelled", UNLABELLED_PATIENTS, seed=1)
+        write_cohort(drafts / "labelled", PATIENTS, size=(SIDE, SIDE))
+        unlabelled = write_cohort(drafts / "unlabelled", UNLABELLED_PATIENTS, seed=1, size=(SIDE, SIDE))
         write_text(drafts / "demo.toml", STUDY)
         _discard_unchanged(drafts, out)
 
     shards = str(out / "shards")
-    recipe = ["--model=tiny", "--epochs=14", "--batch-size=16", "--set=learning_rate=1e-3", "--set=warmup_epochs=1"]
+    recipe = ["--model=tiny", "--epochs=5", "--batch-size=8", "--set=learning_rate=3e-3", "--set=warmup_epochs=1"]
     return [
-        ["shard", str(out / unlabelled.relative_to(drafts)), "--out", shards],
+        ["shard", str(out / unlabelled.relative_to(drafts)), "--out", shards, f"--set=size={SIDE}"],
         ["pretrain", "--shards", shards, "--out", str(out / "pretrain"), "--device=cpu", "--processes=2", *recipe],
         ["sweep", str(out / "demo.toml"), "--out", str(out / "sweep")],
     ]

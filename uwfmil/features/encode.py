@@ -14,6 +14,7 @@ from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json
 from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
+from uwfmil.core.messages import progress
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.feature_blocks import FeatureBlock
@@ -149,10 +150,11 @@ def encode_prepared(
 def encode_to_store(
     encoder: Encoder, prepared: ArrayStore, store: ArrayStore, hashes: Sequence[str], tiling: Tiles, stop: Stop
 ) -> None:
-    with store.writing() as keep:
+    with store.writing() as keep, progress("Encoding images", len(hashes)) as show:
         bags = encode_prepared(encoder, prepared, hashes, tiling)
-        for sha256, (features, layout) in zip(hashes, bags, strict=True):
+        for done, (sha256, (features, layout)) in enumerate(zip(hashes, bags, strict=True), start=1):
             write_features(keep, sha256, encoder, features, layout)
+            show(done, "")
             stop.check()
 
 

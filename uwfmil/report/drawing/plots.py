@@ -1,5 +1,6 @@
 """The report's charts. Each function returns one figure."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -259,14 +260,25 @@ def _box(axes: Any, values: Array, y: int) -> None:
     axes.plot(median, y, "o", color="white", markeredgecolor="black", markersize=5)
 
 
-def bag_space(data: TargetResults, arms: list[ArmResults]) -> Figure:
-    """The bag vectors of each arm's first run, in two dimensions."""
-    if min(len(arm.runs[0].tested.rows) for arm in arms) < FEWEST_UMAP_POINTS:
-        raise InputError(f"UMAP needs at least {FEWEST_UMAP_POINTS} test images in a fold.")
+def start_projecting(arms: list[ArmResults]) -> Future[list[Array]]:
+    """The bag vectors of each arm's first run, in two dimensions. Another process works them out meanwhile."""
+
+    def projected() -> list[Array]:
+        if min(len(arm.runs[0].tested.rows) for arm in arms) < FEWEST_UMAP_POINTS:
+            raise InputError(f"UMAP needs at least {FEWEST_UMAP_POINTS} test images in a fold.")
+        return project([arm.runs[0].array("vectors") for arm in arms])
+
+    thread = ThreadPoolExecutor(1)
+    future = thread.submit(projected)
+    thread.shutdown(wait=False)
+    return future
+
+
+def bag_space(data: TargetResults, arms: list[ArmResults], projecting: Future[list[Array]]) -> Figure:
+    projected = projecting.result()
     class_names, class_of = data.groups
     figure, all_axes = panels(len(arms))
     handles = {}
-    projected = project([arm.runs[0].array("vectors") for arm in arms])
     for axes, arm, points in zip(all_axes, arms, projected, strict=True):
         run = arm.runs[0]
         classes = class_of[run.tested.rows[run.array("vector_places")]]  # a large test set keeps only some vectors

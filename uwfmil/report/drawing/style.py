@@ -12,6 +12,7 @@ GUIDE = "#777777"  # for lines that are not data
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a class name is text
     "text.usetex": False,
+    "figure.autolayout": False,  # each figure chooses its own layout, whatever a matplotlibrc says
     "font.size": 9,
     "axes.titlesize": 9.5,
     "axes.spines.top": False,

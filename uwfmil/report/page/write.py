@@ -19,7 +19,7 @@ from uwfmil.report.drawing.style import STYLE
 from uwfmil.report.results.attention import write_tile_values
 from uwfmil.report.results.collected import SweepResults, TargetResults
 from uwfmil.report.sections.contents import SECTIONS, Section
-from uwfmil.report.sections.items import Flag, Illustration
+from uwfmil.report.sections.items import Flag, Illustration, Item
 from uwfmil.report.sections.methods import methods_paragraphs
 from uwfmil.report.sections.provenance import provenance
 from uwfmil.report.sections.scores import headline
@@ -73,18 +73,17 @@ def template(name: str) -> jinja2.Template:
 
 def _write_chapter(data: TargetResults, collected: SweepResults, out: Path, stem: str) -> Chapter:
     """Writes its files, whose names start with `stem`, and returns what the page shows of it."""
+    say(f"Report on {data.name}: working out its tables.")
     chapter = Chapter(data, headline(data), methods_paragraphs(data, collected.code))
-    sections = [section for section in SECTIONS if data.finished or not section.needs_runs]
-    for section in sections:
+    for section, items in _contents(data, collected).items():
+        say(f"Report on {data.name}: {section.title.lower().rstrip('?')}.")
         shown: list[TextTable | DrawnFigure] = []
-        for number, item in enumerate(section.items(data, collected.settings)):
-            if number == 0:  # most studies have nothing for several of the sections
-                say(f"Report on {data.name}: {section.title.lower().rstrip('?')}.")
+        for item in items:
             if isinstance(item, Flag):
                 chapter.flags.append(item.text)
             elif isinstance(item, Illustration):
                 shown.append(write_figure(item, out / "figures", f"{stem}-{item.name}"))
-            elif item.rows:
+            else:
                 item.write(out / "tables", f"{stem}-{item.name}")
                 shown.append(item)
         if shown:
@@ -92,6 +91,22 @@ def _write_chapter(data: TargetResults, collected: SweepResults, out: Path, stem
     _write_raw_values(data, out / "attention", stem)
     write_text(out / "tables" / f"{stem}-methods.txt", "\n\n".join(chapter.methods) + "\n")
     return chapter
+
+
+def _contents(data: TargetResults, collected: SweepResults) -> dict[Section, list[Item]]:
+    """The sections that have anything to show. No figure is drawn yet, so UMAP can run beside all the others."""
+    contents = {}
+    for section in SECTIONS:
+        if section.needs_runs and not data.finished:
+            continue
+        items = [item for item in section.items(data, collected.settings) if not _is_empty_table(item)]
+        if items:
+            contents[section] = items
+    return contents
+
+
+def _is_empty_table(item: Item) -> bool:
+    return isinstance(item, TextTable) and not item.rows
 
 
 def _write_raw_values(data: TargetResults, folder: Path, stem: str) -> None:
@@ -110,6 +125,7 @@ def write_figure(illustration: Illustration, folder: Path, stem: str) -> DrawnFi
         figure = illustration.draw()
         for suffix, buffer in files.items():
             figure.savefig(buffer, format=suffix, dpi=150)
+            figure.set_layout_engine(None)  # laying it out is slow, and once is enough
     except Exception as error:  # one figure must not cost the report
         fault = _fault(error)
         say(f"{illustration.title} was not drawn. {fault}")

@@ -35,7 +35,8 @@ def errors_section(data: TargetResults, _: Report) -> Iterator[Illustration]:
 
     arms, more = featured([arm for arm in data.finished if arm.uses_images and not arm.is_joint])
     caption = f"The test set of one run each, since heads do not share a space. A large set is thinned evenly.{more}"
-    yield Illustration("umap", "Bag vectors (UMAP)", caption, partial(plots.bag_space, data, arms))
+    draw = partial(plots.bag_space, data, arms, plots.start_projecting(arms))
+    yield Illustration("umap", "Bag vectors (UMAP)", caption, draw)
 
     trained, more = featured([arm for arm in data.finished if all(run.about["history"] for run in arm.runs)])
     if trained:
