@@ -25,7 +25,7 @@ def compile_only_what_runs() -> None:
     """
     import numba
 
-    njit = numba.njit
+    njit: Any = numba.njit
 
     def lazy_njit(function_or_types: Any = None, **options: Any) -> Callable[..., Any]:
         # A seeded UMAP runs on one thread, and parallel loops take several times as long to compile.

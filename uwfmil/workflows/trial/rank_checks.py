@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from uwfmil.core.errors import Interrupted, listed
+from uwfmil.core.files import Json
 from uwfmil.core.messages import Finding, counted
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import code_version
@@ -36,7 +37,7 @@ MAX_DIFFERENCE = 0.05  # as a share of the length of Adam's mean gradient. A GPU
 STEPS = 3
 CROPS_A_RANK = 2
 SUMMED_NUMBERS = {"cuda": 25_000_000, "cpu": 250_000}  # on a GPU, as many as a ViT-S has gradients
-MODELS = {"cuda": {"model": "small"}, "cpu": {"model": "tiny", "prototypes": 64, "local_views": 2}}
+MODELS: dict[str, Json] = {"cuda": {"model": "small"}, "cpu": {"model": "tiny", "prototypes": 64, "local_views": 2}}
 IMAGE_SIDE = 256
 
 
