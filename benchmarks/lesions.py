@@ -21,7 +21,10 @@ from uwfmil.core.arrays import Array
 from uwfmil.imaging.canvas import Canvas, load_canvas
 from uwfmil.imaging.field import find_retina
 from uwfmil.imaging.settings import Images
-from uwfmil.mil.saved.ensemble import Ensemble, LoadedExample, Prediction
+from uwfmil.mil.maps.example import Mapper
+from uwfmil.mil.saved.ensemble import Ensemble
+from uwfmil.mil.saved.head_results import HeadResults
+from uwfmil.mil.saved.model_file import read_card
 from uwfmil.report.drawing.heatmaps import TileValues, painted
 
 WITHIN = 15  # pixels of the original
@@ -29,7 +32,7 @@ HALVES = {"odd rows": slice(0, None, 2), "even rows": slice(1, None, 2)}
 
 
 def report(name: str, hits: Sequence[bool]) -> None:
-    """With Wilson's interval. The method was chosen on the odd rows of IDRiD's table, so each half is given too."""
+    """With Wilson's interval. Each half is given too, so that a method can be chosen on one of them."""
     cells = []
     for part, rows in {"all": slice(None), **HALVES}.items():
         own = hits[rows]
@@ -53,11 +56,11 @@ def without_a_model(images: list[Path], near: list[Array]) -> None:
         report("the best fixed point, chosen with these masks", [bool(is_near[best]) for is_near in near])
 
 
-def tile_peak(prediction: Prediction, canvas: Canvas, tile_size: int) -> tuple[int, int]:
+def tile_peak(results: HeadResults, canvas: Canvas, tile_size: int) -> tuple[int, int]:
     """The middle of the retina that the tiles' attention or evidence colours most strongly."""
-    assert prediction.tiles is not None
-    (layout,) = prediction.layouts
-    heat = painted(TileValues(prediction.tiles, layout.coords, tile_size, layout.canvas), canvas.pixels.shape[1:])
+    assert results.tiles is not None
+    (layout,) = results.layouts
+    heat = painted(TileValues(results.tiles, layout.coords, tile_size, layout.canvas), canvas.pixels.shape[1:])
     heat[~find_retina(canvas.pixels)] = np.nan
     rows, columns = np.nonzero(heat == np.nanmax(heat))
     left, top, right, bottom = canvas.facts["box"]
@@ -65,39 +68,45 @@ def tile_peak(prediction: Prediction, canvas: Canvas, tile_size: int) -> tuple[i
     return int(left + columns.mean() * (right - left) / width), int(top + rows.mean() * (bottom - top) / height)
 
 
-def randomise_heads(ensemble: Ensemble) -> None:
-    """Each output's weights are shuffled and given random signs, which keeps their sizes."""
-    for model in ensemble.mapper.models:
-        for weights in model.head.classifier.weight.data:
-            signs = 2 * torch.randint(2, weights.shape) - 1
-            weights.copy_(weights[torch.randperm(len(weights))] * signs)
+def randomise_heads(mapper: Mapper) -> None:
+    """Each weight gets a random sign. It keeps its size, which suits the scale of its feature."""
+    for model in mapper.models:
+        weights = model.head.classifier.weight.data
+        weights *= 2 * torch.randint(2, weights.shape) - 1
 
 
 def measure(model: Path, images: list[Path], near: list[Array]) -> None:
-    ensemble = Ensemble([model], torch.device("cpu"), None)
-    method = ensemble.card.method
-    canvases = [load_canvas(path, method.images) for path in images]
-    examples = (LoadedExample(row, Example((), None), [], [canvas]) for row, canvas in enumerate(canvases))
-    predictions = [prediction for _, prediction in ensemble.predict(examples)]
-    predicted = list(zip(predictions, canvases, strict=True))
+    card = read_card(model)
+    ensemble = Ensemble([model], card, "cpu", None)
+    networks = ensemble.networks
+    mapper = Mapper(networks.encoder, card.method, card.target, [head.model for head in networks.heads])
+    canvases = [load_canvas(path, card.method.images) for path in images]
+
+    started = time.process_time()
+    results = [networks.run_heads([encoded]) for encoded in networks.encode(canvases)]
+    print(f"{model.stem}: {(time.process_time() - started) / len(images):.2f} core-seconds a prediction")
+    predictions = ensemble.predict([Example((), None)] * len(images), np.array([each.outputs for each in results]))
+    probabilities = [prediction.probabilities for prediction in predictions]
 
     def hits(peaks: Sequence[tuple[int, int]]) -> list[bool]:
         return [bool(is_near[y, x]) for is_near, (x, y) in zip(near, peaks, strict=True)]
 
-    def peak(prediction: Prediction, canvas: Canvas) -> tuple[int, int]:
-        return ensemble.mapper.maps([canvas], prediction.probabilities)[0].peak()
+    def peak(row: int) -> tuple[int, int]:
+        (evidence,) = mapper.maps([canvases[row]], probabilities[row])
+        return evidence.peak()
 
     started = time.process_time()
-    report(f"{model.stem}, evidence map", hits([peak(*pair) for pair in predicted]))
+    report(f"{model.stem}, evidence map", hits([peak(row) for row in range(len(images))]))
     print(f"{model.stem}: {(time.process_time() - started) / len(images):.2f} core-seconds a map")
-    if predictions[0].tiles is not None:
-        report(f"{model.stem}, tile map", hits([tile_peak(*pair, method.tiles.size) for pair in predicted]))
+    if results[0].tiles is not None:
+        peaks = [tile_peak(*pair, card.method.tiles.size) for pair in zip(results, canvases, strict=True)]
+        report(f"{model.stem}, tile map", hits(peaks))
 
     torch.manual_seed(0)
     peaks = []
-    for pair in predicted:
-        randomise_heads(ensemble)  # afresh for each image, so that the rate is not one draw's luck
-        peaks.append(peak(*pair))
+    for row in range(len(images)):
+        randomise_heads(mapper)  # afresh for each image, so that the rate is not one draw's luck
+        peaks.append(peak(row))
     report(f"{model.stem}, random head", hits(peaks))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.colors import to_rgb
 from PIL import Image
-from scipy.ndimage import gaussian_filter, grey_dilation
+from scipy.ndimage import gaussian_filter
 
 from uwfmil.core.arrays import Array
 from uwfmil.imaging.canvas import load_canvas
@@ -17,10 +17,11 @@ from uwfmil.report.drawing.heatmaps import Legend, backdrop, with_legend
 from uwfmil.report.drawing.style import short
 
 # In the unit of an `EvidenceMap`. Less than QUIET is not tinted, and more than STRONG is tinted no further.
-QUIET = 15
-STRONG = 150
+QUIET = 8
+STRONG = 50
+SPOT_BLUR = 1 / 120  # of the longer side: a spot then has about one size and strength, whatever the canvas's size
 TINT = "cyan"  # which no retina has
-OPACITY = 0.8
+OPACITY = 0.7
 WITHHELD_BLUR = 1 / 40  # of the longer side: no letter can be read through it
 MAX_BRIGHTENING = 3
 RETINA_LEVEL = 0.5  # the brightness to which a dark retina's median is raised
@@ -63,7 +64,7 @@ def tinted(under: Photograph, evidence: EvidenceMap | None) -> Array:
 
 def _strength(under: Photograph, evidence: EvidenceMap) -> Array:
     """From 0 to 1, for each pixel of the photograph."""
-    values = grey_dilation(evidence.values, size=3)  # or a small lesion's spot would be lost in a small picture
+    values = gaussian_filter(evidence.values, SPOT_BLUR * max(evidence.values.shape))
     strength = np.clip((values - QUIET) / (STRONG - QUIET), 0, 1) * evidence.retina
     left, top, right, bottom = (round(edge * under.scale) for edge in evidence.box)
     size = (max(1, right - left), max(1, bottom - top))
