@@ -163,3 +163,32 @@ def test_one_scale_tints_strong_evidence_alone_and_never_the_frame():
     assert not is_tinted(drawing.STRONG)[~disc].any() and is_tinted(drawing.STRONG)[disc].mean() > 0.99
     cropped = is_tinted(drawing.STRONG, (150, 50, 200, 100))
     assert cropped[50:100, 150:200].all() and cropped.sum() == 50 * 50
+
+
+def test_every_kind_of_target_and_unit_is_mapped(planted):
+    rows = []
+    for number in range(48):
+        patient = number // 4 * 2 + number % 2  # both of a patient's eyes are ill, or neither is
+        ill = number % 2
+        labels = {"kind": "abc"[patient % 3], "findings": ("a", "a;b")[ill], "depth": 10 * ill + patient / 7}
+        labels |= {"event": int(patient % 3 > 0), "years": 9 - 5 * ill + patient / 10, "age": 40 + patient}
+        rows.append({"image": planted / f"patient-{number}.png", "patient": patient, **labels})
+    write_csv(Path("t.csv"), list(rows[0]), rows)
+    table = 'source = "t.csv", folds = 2, group_repeats = false'
+    Path("study.toml").write_text(f"""
+        datasets.kinds = {{ {table}, label_column = "kind", task = "multiclass", unit = "patient" }}
+        datasets.findings = {{ {table}, label_column = "findings", task = "multilabel" }}
+        datasets.depth = {{ {table}, label_column = "depth", task = "regression", covariates = ["age"] }}
+        datasets.event = {{ {table}, label_column = "event", task = "survival", time_column = "years" }}
+        encoders.tiny = {{ architecture = "{CNN}", weights = "{generated(CNN, planted)[0].path}" }}
+        sweep = {{ encoders = ["tiny"], seeds = [0], recipe = "strong" }}
+        images.size = 224
+        report.resamples = 100
+    """)
+    uwfmil("sweep", "study.toml", "--out=out", "--cache", planted / "out/cache", "--device=cpu", "--no-report")
+
+    for data in PlannedSweep.open(Path("out").absolute()).collect().datasets:
+        examples, rings = evidence_section(data, Report(maps=2))
+        assert "summed over 2 tested" in rings.caption
+        for illustration in (examples, *gallery_section(data, Report())):
+            assert not any("no map" in text for text in texts(illustration.draw()))
