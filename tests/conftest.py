@@ -55,6 +55,7 @@ def without_umap(monkeypatch):
 def without_rendering(monkeypatch, without_umap):
     """For a test that needs a report and looks at none of its figures. Rendering them is most of a report's time."""
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"a figure"))
+    monkeypatch.setattr("uwfmil.workflows.sweep.report_maps.MAX_MINUTES", 0)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """Runs any encoder from pixels to features with a gradient, and keeps the feature maps that the features come from."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -103,7 +103,7 @@ def _trace_tail(encoder: Encoder, tail: Tail, pooling: str, tiles: Tensor) -> Tr
 def _trace_network(network: Network, x: Tensor, pooling: str, dtype: torch.dtype) -> Traced:
     with (
         _inputs_of(network.blocks[-1:]) as entering,
-        _last_grid_of(network.module) as last_grid,
+        _last_grid_of(() if network.blocks else network.module.modules()) as last_grid,
         computing_in(dtype, x.device),
     ):
         output = network.run(network.module, x)
@@ -130,7 +130,7 @@ def _inputs_of(blocks: Sequence[nn.Module] | nn.ModuleList) -> Iterator[list[Ten
 
 
 @contextmanager
-def _last_grid_of(network: nn.Module) -> Iterator[list[Tensor]]:
+def _last_grid_of(layers: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
     """A list of one: the last output of any layer that still has cells. No two libraries name that layer alike."""
     last: list[Tensor] = []
 
@@ -139,7 +139,7 @@ def _last_grid_of(network: nn.Module) -> Iterator[list[Tensor]]:
             last[:] = [output]
 
     with ExitStack() as hooks:
-        for layer in network.modules():
+        for layer in layers:
             hooks.enter_context(layer.register_forward_hook(record))
         yield last
 

@@ -13,9 +13,9 @@ from uwfmil.report.drawing.heatmaps import add_legend, label_text
 from uwfmil.report.drawing.style import wrapped
 from uwfmil.targets.base import Label, Target
 
-IN_A_ROW = 4
+IN_A_ROW = 3  # each picture costs a map
 PICTURE_SIZE = 512
-INCHES = 2.5  # a picture's width
+INCHES = 2.8  # a picture's width
 
 
 class Exhibit(NamedTuple):
