@@ -27,14 +27,12 @@ seeds = [0, 1]
 [images]
 size = {SIDE}
 
-[variants.standardised]
-head.standardise = true
-
 [variants.strong]
 recipe = "strong"
 
 [report]
 title = "uwfmil demo on synthetic images"
+maps = 3
 """
 
 
