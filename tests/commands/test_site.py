@@ -230,8 +230,21 @@ def test_a_sample_of_positives_alone_sets_the_threshold_and_nothing_else(model, 
     positives = [row for row in read_csv(site) if row["label"] in GRADES[2:]]
     ran = uwfmil("recalibrate", model, table_of(site, positives), "--out", NEW, FEW_RESAMPLES)
     assert "specificity is unknown" in ran.err
+    before = uwfmil("predict", model, "part.csv", "--out=p.csv", FEW_RESAMPLES).out
+    assert "labelled none, mild, which alone can lower" in before and "cleared" not in before
     assert read_card(NEW).decision == read_card(model).decision
     assert read_card(NEW).referral_threshold < read_card(model).referral_threshold
+
+
+def test_the_papers_recipe_is_recalibrated_by_eye(train, site):
+    flags = ("--recipe=paper", "--set=head.epochs=2", "--unit=eye", "--referable=moderate", "--sensitivity=0.8")
+    model = train("paper", *CLASSES, *flags)
+    assert "recalibrated on 48 eyes" in uwfmil("recalibrate", model, site, "--out", NEW, FEW_RESAMPLES).err
+    uwfmil("predict", NEW, site, "--out=p.csv", FEW_RESAMPLES)
+    rows = read_csv(Path("p.csv"))
+    positive = np.array([row["label"] in GRADES[2:] for row in rows])
+    assert 0.8 <= np.mean([row["referable"] == "yes" for row in rows], where=positive) < 1
+    assert np.mean([float(row["referable_probability"]) for row in rows]) == pytest.approx(positive.mean(), abs=0.05)
 
 
 @pytest.mark.parametrize("kind", ["binary", "multilabel", "regression"])

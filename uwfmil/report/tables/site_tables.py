@@ -2,6 +2,7 @@
 
 import math
 
+from uwfmil.core.errors import listed
 from uwfmil.core.messages import count_text, counted, estimate_text, interval_text, metric_title, score_text
 from uwfmil.report.results.clinical import ALL, finest_level
 from uwfmil.report.results.promises import JUDGED, Judged, Verdict, differ, estimate_of
@@ -100,9 +101,12 @@ def outcome_sentences(site: Site) -> list[str]:
             counts.setdefault(figure.question, {})[figure.metric] = figure.estimate.value
     sentences = []
     for question, cells in counts.items():
-        found = f"{count_text(cells['tp'])} of {counted(int(cells['tp'] + cells['fn']), f'positive {site.noun}')}"
-        cleared = f"{count_text(cells['tn'])} of {counted(int(cells['tn'] + cells['fp']), f'negative {site.noun}')}"
-        sentences.append(f"For {question}, it found {found}, and cleared {cleared}.")
+        outcomes = []
+        for verb, kind, right, wrong in (("found", "positive", "tp", "fn"), ("cleared", "negative", "tn", "fp")):
+            total = int(cells[right] + cells[wrong])
+            if total:
+                outcomes.append(f"{verb} {count_text(cells[right])} of {counted(total, f'{kind} {site.noun}')}")
+        sentences.append(f"For {question}, it {', and '.join(outcomes)}.")
     return sentences
 
 
@@ -122,6 +126,9 @@ def verdict_sentences(site: Site) -> list[str]:
 
     missed = [figure for figure in figures if figure.verdict == Verdict.MISSED]
     sentences = [f"The card's promise is not met here: {_shortfall(site, figure)}." for figure in missed]
+    absent_classes = [name for name, count in site.card.target.tally(site.results.cohort.labels()).items() if not count]
+    if absent_classes and any(not figure.question for figure in missed):
+        sentences.append(f"No {site.noun} here is labelled {listed(absent_classes)}, which alone can lower that score.")
     for figure in figures:
         if figure.verdict == Verdict.UNSURE and figure.aim:
             sentences.append(f"The target may be missed: {_shortfall(site, figure)}. More labels would tell.")

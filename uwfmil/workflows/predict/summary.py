@@ -46,8 +46,9 @@ def _warnings(table: PredictionTable, site: Site) -> list[str]:
         consequence = "no fair test of it"
         if site.figures and not site.is_scored_on_seen:
             consequence = "the scores leave them out"
+        fitted = "trained or recalibrated" if site.card.recalibrated_from else "trained"
         warnings.append(
-            f"Warning: the model was trained on {seen:,} of these {site.noun}s (see seen_in_training): {consequence}."
+            f"Warning: the model was {fitted} on {seen:,} of these {site.noun}s (see seen_in_training): {consequence}."
         )
     unlike = table.count("unfamiliar", "yes")
     if unlike:
