@@ -161,6 +161,7 @@ def test_one_scale_tints_strong_evidence_alone_and_never_the_frame():
 
     assert not is_tinted(drawing.QUIET).any()
     assert not is_tinted(drawing.STRONG)[~disc].any() and is_tinted(drawing.STRONG)[disc].mean() > 0.99
+    assert not is_tinted(-drawing.QUIET).any() and is_tinted(-drawing.STRONG)[disc].mean() > 0.99
     cropped = is_tinted(drawing.STRONG, (150, 50, 200, 100))
     assert cropped[50:100, 150:200].all() and cropped.sum() == 50 * 50
 

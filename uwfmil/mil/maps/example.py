@@ -89,7 +89,7 @@ class Mapper:
             bag = Bag(features, positions)
             splits = [split_among_tiles(model, model.head_input([bag]).x, output_weights) for model in models]
             count = len(tracers) * len(self.models)
-            share = TileParts(*(sum(field) / count for field in zip(*splits, strict=True)))
+            share = TileParts(*(torch.stack(field).sum(dim=0) / count for field in zip(*splits, strict=True)))
             passes += [_Pass(tracer, share) for tracer in tracers]
         return passes
 

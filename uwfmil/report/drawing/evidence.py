@@ -19,8 +19,10 @@ from uwfmil.report.drawing.style import short
 # In the unit of an `EvidenceMap`. Less than QUIET is not tinted, and more than STRONG is tinted no further.
 QUIET = 8
 STRONG = 50
+STRONG_AGAINST = 25  # evidence against is not gathered onto details, so it never runs as high
 SPOT_BLUR = 1 / 120  # of the longer side: a spot then has about one size and strength, whatever the canvas's size
-TINT = "cyan"  # which no retina has
+TINT = "cyan"  # no retina has either colour
+TINT_AGAINST = "darkviolet"
 OPACITY = 0.7
 WITHHELD_BLUR = 1 / 40  # of the longer side: no letter can be read through it
 MAX_BRIGHTENING = 3
@@ -48,8 +50,8 @@ def photograph(path: str, images: Images, size: int) -> Photograph:
         return Photograph(np.zeros_like(colours), backdrop(path, whole, size).retina, scale, is_withheld=True)
 
     retina = find_retina(canvas.pixels)
-    level = np.median(colours.max(axis=2)[retina])
-    brightening = np.clip(RETINA_LEVEL / max(level, 1e-3), 1, MAX_BRIGHTENING)
+    median, brightest = np.maximum(np.quantile(colours.max(axis=2)[retina], [0.5, 0.99]), 1e-3)
+    brightening = np.clip(min(RETINA_LEVEL / median, 1 / brightest), 1, MAX_BRIGHTENING)  # or a lesion would burn out
     return Photograph(np.minimum(colours * brightening, 1), retina, scale, is_withheld=False)
 
 
@@ -57,15 +59,17 @@ def tinted(under: Photograph, evidence: EvidenceMap | None) -> Array:
     """[height, width, 3], uint8."""
     colours = under.colours
     if evidence is not None:
-        opacity = OPACITY * _strength(under, evidence)[..., None]
-        colours = (1 - opacity) * colours + opacity * np.array(to_rgb(TINT))
+        values = gaussian_filter(evidence.values, SPOT_BLUR * max(evidence.values.shape))
+        for tint, amounts, strong in ((TINT_AGAINST, -values, STRONG_AGAINST), (TINT, values, STRONG)):
+            strength = np.clip((amounts - QUIET) / (strong - QUIET), 0, 1)
+            opacity = OPACITY * _placed(under, evidence, strength)[..., None]
+            colours = (1 - opacity) * colours + opacity * np.array(to_rgb(tint))
     return np.rint(255 * colours).astype(np.uint8)
 
 
-def _strength(under: Photograph, evidence: EvidenceMap) -> Array:
-    """From 0 to 1, for each pixel of the photograph."""
-    values = gaussian_filter(evidence.values, SPOT_BLUR * max(evidence.values.shape))
-    strength = np.clip((values - QUIET) / (STRONG - QUIET), 0, 1) * evidence.retina
+def _placed(under: Photograph, evidence: EvidenceMap, strength: Array) -> Array:
+    """From the map's grid to the photograph's pixels, and zero on the frame."""
+    strength = strength * evidence.retina
     left, top, right, bottom = (round(edge * under.scale) for edge in evidence.box)
     size = (max(1, right - left), max(1, bottom - top))
     whole = Image.new("F", under.retina.shape[::-1])
@@ -83,4 +87,6 @@ def evidence_picture(path: str, images: Images, evidence: EvidenceMap, subject: 
 
 
 def legend_for(subject: str) -> Legend:
-    return Legend(("dimgrey", TINT), f"evidence for {short(subject)}", ("little or none", "", "strong"))
+    return Legend(
+        (TINT_AGAINST, "dimgrey", TINT), f"evidence for {short(subject)}", ("against", "little or none", "for")
+    )

@@ -19,8 +19,9 @@ from uwfmil.report.tables.text_table import TextTable
 from uwfmil.stats.bootstrap import Estimate
 
 WHAT_MAPS_ARE = (
-    "A map shows which parts of the retina raise the model's score above an average image's, on one scale for all "
-    "images. Each comes from a model that did not train on that patient. It is not a segmentation of lesions."
+    "A map shows which parts of the retina raise or lower the model's score, against an average image's, on one "
+    "scale for all images. Each comes from a model that did not train on that patient. "
+    "It is not a segmentation of lesions."
 )
 MAX_ARMS = 4  # each has its encoder loaded and run
 MAX_ROWS = 6
