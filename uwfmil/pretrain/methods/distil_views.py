@@ -23,7 +23,8 @@ def teacher_tile(pixels: Array, corner: tuple[int, int], zoom_out: float, rng: n
     side = min(round(TILE * zoom), *canvas_size)
     top, left = (np.array(corner) - (side - TILE) // 2).clip(0, canvas_size - side)
     field = pixels[:, top : top + side, left : left + side]
-    return np.stack([Image.fromarray(plane).resize((TILE, TILE), Image.Resampling.BILINEAR) for plane in field])
+    planes = [Image.fromarray(plane).resize((TILE, TILE), Image.Resampling.BILINEAR) for plane in field]
+    return np.stack([np.asarray(plane) for plane in planes])
 
 
 def student_tile(tile: Array, grid_side: int, rng: np.random.Generator) -> tuple[Array, Array]:

@@ -47,7 +47,14 @@ PRETEXTS = {
         "uwfmil.pretrain.methods.distil:Distillation",
         from_scratch=None,
         from_a_start=MethodDefaults(
-            epochs=10, batch_size=32, learning_rate=4e-4, crops=4, micro_batch=32, adapt="full", max_black=0.9
+            epochs=10,
+            batch_size=32,
+            learning_rate=1e-3,
+            crops=4,
+            micro_batch=32,
+            encoder_rate=0.1,
+            adapt="full",
+            max_black=0.9,
         ),
         own_settings=("teacher", "keep_teacher", "zoom_out"),
     ),
