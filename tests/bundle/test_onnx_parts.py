@@ -79,7 +79,7 @@ SETTINGS = [
 def test_an_image_of_any_shape_gives_the_tiles_of_predict(images, tiles):
     method = Method(images=images, tiles=tiles)
     session = tiler(method)
-    for size in ((200, 200), (731, 523), (90, 401), (120, 75)):
+    for size in ((200, 200), (731, 523), (90, 401), (120, 75), (300, 400), (300, 401)):
         pixels = eye(*size)
         found, positions = session.run(None, {"image": pixels})
         expected, expected_positions = tiles_of_predict(pixels, method)
@@ -87,11 +87,11 @@ def test_an_image_of_any_shape_gives_the_tiles_of_predict(images, tiles):
         assert found.shape == expected.shape
         difference = np.abs(found.astype(int) - expected)
         assert difference.max() <= 1, size
-        assert difference.mean() < 0.03, size  # the passes in the other order would give 0.1
+        assert difference.mean() < 1e-4, size
 
 
 def test_an_eyes_images_make_one_bag():
-    method = Method(images={"size": "native"}, tiles=SMALL)
+    method = Method(images={"size": 150, "keep_aspect": True, "colour": "rgb"}, tiles=SMALL)
     session = tiler(method, "eye")
     images = [eye(200, 150), eye(90, 130), eye(64, 64)]
     for count in (1, 3):

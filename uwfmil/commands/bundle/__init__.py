@@ -1,7 +1,7 @@
 """`uwfmil bundle --out model.onnx`: all that `predict` does to an image, as one ONNX graph.
 
 graph.py      joins the parts:
-  canvas.py     the image to its canvas, and field.py to the part of that which is kept
+  canvas.py     the image to its canvas, with resize.py, and field.py for the part that is kept
   tiles.py      the canvas to tiles
   networks.py   the encoder and the heads, which torch exports
   covariates.py their inputs, and their part in the outputs

@@ -5,6 +5,7 @@ from onnxscript import OpBuilder
 
 from uwfmil.commands.bundle.field import kept_part
 from uwfmil.commands.bundle.ops import DOUBLE, FLOAT, INT64, UINT8, Value, constant, required
+from uwfmil.commands.bundle.resize import resized_bytes, resized_grey
 from uwfmil.imaging.field import BLACK
 from uwfmil.imaging.repeats import THUMBNAIL
 from uwfmil.imaging.settings import Images
@@ -23,9 +24,9 @@ def canvas_of(op: OpBuilder, image: Value, settings: Images) -> Value:
 
     size = _canvas_size(op, shown, settings)
     if settings.colour == "grey" and settings.fast_decode:
-        grey = op.Round(_resized(op, _grey(op, pixels), size))
+        grey = resized_grey(op, _grey(op, pixels), size)
     else:
-        pixels = _resized_as_bytes(op, pixels, size)
+        pixels = resized_bytes(op, pixels, size)
         grey = _grey(op, pixels)
 
     canvas = required(op, _channels(op, pixels, grey, settings.colour), _has_a_picture(op, grey), BLANK)
@@ -41,23 +42,6 @@ def _grey(op: OpBuilder, pixels: Value) -> Value:
         plane = op.Cast(op.Gather(pixels, [channel], axis=0), to=FLOAT)
         total = op.Add(total, op.Mul(plane, constant(op, share, np.float32)))
     return op.Floor(total)
-
-
-def _resized(op: OpBuilder, pixels: Value, size: Value) -> Value:
-    """By Pillow's antialiased bilinear filter."""
-    batch = op.Unsqueeze(pixels, [0])
-    sizes = op.Concat(op.Shape(batch, end=2), size, axis=0)
-    return op.Squeeze(op.Resize(batch, None, None, sizes, mode="linear", antialias=1, exclude_outside=1), [0])
-
-
-def _resized_as_bytes(op: OpBuilder, pixels: Value, size: Value) -> Value:
-    """Bytes are rounded after each pass. Pillow goes across first, unless the height loses over twice as much."""
-    sides = op.Shape(pixels, start=1)
-    lost_rows, lost_columns = op.Split(op.Sub(sides, size), num_outputs=2, _outputs=2)
-    least = op.Max(op.Add(lost_columns, lost_columns), constant(op, 0, np.int64))
-    is_down_first = op.Greater(lost_rows, least)
-    is_in_first_pass = op.Concat(is_down_first, op.Not(is_down_first), axis=0)
-    return _resized(op, _resized(op, pixels, op.Where(is_in_first_pass, size, sides)), size)
 
 
 def _canvas_size(op: OpBuilder, shown: Value, settings: Images) -> Value:
@@ -98,7 +82,7 @@ def _channels(op: OpBuilder, pixels: Value, grey: Value, colour: str) -> Value:
 
 def _has_a_picture(op: OpBuilder, grey: Value) -> Value:
     """`predict` rejects an image that has none, so the graph must not grade one either."""
-    thumbnail = op.Round(_resized(op, grey, constant(op, [THUMBNAIL, THUMBNAIL], np.int64)))
+    thumbnail = resized_grey(op, grey, constant(op, [THUMBNAIL, THUMBNAIL], np.int64))
     brightest = op.ReduceMax(thumbnail, keepdims=0)
     contrast = op.Sub(brightest, op.ReduceMin(thumbnail, keepdims=0))
     is_lit = op.Greater(brightest, constant(op, BLACK, np.float32))

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 from onnxscript import GraphBuilder, OpBuilder, ir
 
-OPSET = 19  # the first in which Equal compares text. Resize has had antialiasing since 18
+OPSET = 19  # the first in which Equal compares text
 IR_VERSION = 9  # that goes with it
 FLOAT = ir.DataType.FLOAT
 DOUBLE = ir.DataType.DOUBLE
