@@ -25,6 +25,8 @@ from uwfmil.commands.bundle.check import Case, largest_difference
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.encoders.loading import load_encoder
+from uwfmil.imaging.canvas import draft_for
+from uwfmil.imaging.pixels import open_picture
 from uwfmil.method import Method
 from uwfmil.mil.model import MilModel
 from uwfmil.mil.saved.ensemble import Prediction
@@ -40,6 +42,11 @@ CPU = torch.device("cpu")
 
 def pixels_of(path):
     return np.asarray(Image.open(path).convert("RGB"))
+
+
+def docs_lines():
+    (lines,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "onnx.md").read_text(), re.DOTALL)
+    return lines
 
 
 def files_here():
@@ -67,14 +74,27 @@ def test_the_docs_lines_run_without_torch_or_uwfmil_and_give_what_that_release_p
     expected = read_csv(RELEASE / "predicted-by-model.csv")[0]
     shutil.copy(bundled, "model.onnx")
     shutil.copy(RELEASE / "data" / expected["image"], "eye.jpg")
-    (lines,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "onnx.md").read_text(), re.DOTALL)
     forbidden = "import sys; sys.modules.update(dict.fromkeys(['torch', 'uwfmil', 'onnx', 'onnxscript']))\n"
-    printed = subprocess.run([sys.executable, "-c", forbidden + lines], capture_output=True, text=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, "-c", forbidden + docs_lines()], capture_output=True, text=True, check=True
+    )
 
     predicted, _, probabilities = printed.stdout.partition(" ")
     assert predicted == expected["predicted"]
     for name, probability in json.loads(probabilities.replace("'", '"')).items():
         assert probability == pytest.approx(float(expected[f"p_{name}"]), abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scale", "extra"), [(0.5, 0), (2, 0), (2, 1), (4, 0), (4, 2)])
+def test_the_docs_lines_decode_a_jpeg_as_predict_does(bundled, scale, extra):
+    settings = read_card(MODEL).method.images
+    side = int(scale * settings.size)
+    Image.open(IMAGES[0]).resize((side + 80 + extra, side)).save("eye.jpg")
+    shutil.copy(bundled, "model.onnx")
+    exec(docs_lines(), names := {})
+    expected = open_picture(Path("eye.jpg"), settings, draft_for(settings)).image
+    assert np.array_equal(names["image"], expected.convert("RGB"))
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ EXTRAS = {
     "hf": ("transformers", "hf: encoders"),
     "dicom": ("libjpeg", "lossless-JPEG and JPEG-LS DICOM"),
     "h5": ("h5py", "export --format h5"),
+    "onnx": ("onnxscript", "bundle --out model.onnx"),
 }
 MIN_FREE_BYTES = 15e9
 

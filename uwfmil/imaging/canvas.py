@@ -32,7 +32,7 @@ class Canvas(NamedTuple):
 
 
 def load_canvas(path: Path, settings: Images) -> Canvas:
-    image, (width, height), burned_in = open_picture(path, settings, _draft_for(settings))
+    image, (width, height), burned_in = open_picture(path, settings, draft_for(settings))
 
     box = (0, 0, width, height)
     if settings.crop_to_retina:
@@ -78,7 +78,10 @@ def _is_kept(distances: Array, settings: Images) -> Array:
     return is_kept
 
 
-def _draft_for(settings: Images) -> Draft | None:
+def draft_for(settings: Images) -> Draft | None:
+    """How a JPEG is decoded. None where that is in full."""
+    if not settings.fast_decode:
+        return None
     # A crop is enlarged afterwards, so it needs every pixel of the original.
     if settings.size == "native" or settings.crop_to_retina:
         return None

@@ -7,7 +7,7 @@ import numpy as np
 from onnxscript import OpBuilder
 
 from uwfmil.commands.bundle.covariates import joint_outputs
-from uwfmil.commands.bundle.ops import INT64, Value, constant
+from uwfmil.commands.bundle.ops import INT64, Value, constant, length_of
 from uwfmil.mil.saved.fold_ensemble import has_softmax
 from uwfmil.mil.saved.model_file import ModelCard
 from uwfmil.stats.decision import ClassRule
@@ -71,9 +71,9 @@ def _probabilities(op: OpBuilder, rule: ClassRule, outputs: Value) -> Value:
     logits = outputs
     if rule.slopes:
         logits = op.Add(op.Mul(outputs, constant(op, rule.slopes)), constant(op, rule.offsets))
-    elif outputs.shape[0] == 1:  # the positive class's logit alone
+    elif length_of(outputs) == 1:  # the positive class's logit alone
         logits = op.Concat(constant(op, [0]), outputs, axis=0)
-    (classes,) = logits.shape
+    classes = length_of(logits)
     probabilities = op.Softmax(op.Div(logits, constant(op, rule.temperature)))
     return op.Add(constant(op, rule.floor), op.Mul(constant(op, 1 - classes * rule.floor), probabilities))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from onnxscript import OpBuilder, ir
 
-from uwfmil.commands.bundle.ops import BOOL, DOUBLE, FLOAT, Value, constant, required
+from uwfmil.commands.bundle.ops import BOOL, DOUBLE, FLOAT, Value, constant, length_of, required
 from uwfmil.core.arrays import Array
 from uwfmil.core.iterables import grouped
 from uwfmil.mil.covariates.coding import KNOTS, LIMIT, Coding
@@ -69,7 +69,7 @@ def joint_outputs(op: OpBuilder, model: CovariateModel, values: dict[str, Value]
 
 
 def _image_scores(op: OpBuilder, head: Value, loss: Loss) -> Value:
-    (count,) = head.shape
+    count = length_of(head)
     if count > loss.outputs:  # a logit for each grade, which becomes the expected grade
         return op.ReduceSum(op.Mul(op.Softmax(head), constant(op, np.arange(count))))
     if has_softmax(loss):

@@ -7,6 +7,7 @@ from uwfmil.commands.bundle.answers import class_limits
 from uwfmil.commands.bundle.graph import IMAGE, MORE_IMAGES, covariates_of
 from uwfmil.core.files import Json
 from uwfmil.core.version import __version__
+from uwfmil.imaging.canvas import draft_for
 from uwfmil.mil.saved.ensemble import Ensemble
 from uwfmil.mil.saved.model_file import ModelCard
 from uwfmil.stats.decision import ClassRule
@@ -24,7 +25,7 @@ def metadata_of(ensemble: Ensemble, made_from: str) -> dict[str, str]:
         about = {"categories": covariate.categories} if covariate.categories else {"unit": covariate.unit}
         covariates[covariate.input_name] = about
     has_card = len(cards) == 1 and card.description  # one model's figures are not those of an ensemble
-    return {
+    metadata = {
         "classes": json.dumps(card.classes),
         "thresholds": json.dumps(_thresholds(cards)),
         "covariates": json.dumps(covariates),
@@ -35,6 +36,10 @@ def metadata_of(ensemble: Ensemble, made_from: str) -> dict[str, str]:
         "uwfmil": __version__,
         MADE_FROM: made_from,
     }
+    draft = draft_for(card.method.images)
+    if draft:
+        metadata |= {"jpeg_mode": draft.mode, "jpeg_side": str(draft.min_side)}
+    return metadata
 
 
 def usage_notes(ensemble: Ensemble) -> list[str]:
@@ -49,6 +54,11 @@ def usage_notes(ensemble: Ensemble) -> list[str]:
     covariates = covariates_of(ensemble.cards)
     if covariates:
         notes.append(f"It also takes {', '.join(f'`{covariate.input_name}`' for covariate in covariates)}.")
+    if draft_for(card.method.images):
+        notes.append(
+            "Decode JPEGs as the lines in docs/onnx.md do, by `jpeg_mode` and `jpeg_side`. That is how it was "
+            "trained, and a full decode can change some answers."
+        )
     if ensemble.uses_fellow_eye:
         notes.append(
             "It reads one eye alone, and gives what `predict` gives for an eye that has no fellow in the table. "

@@ -105,5 +105,5 @@ def _call(op: OpBuilder, graph: ir.Graph, *inputs: Value) -> Value:
     weights = list(graph.initializers.values())
     graph.initializers.clear()
     graph.inputs.extend(weights)
-    copies = [op.initializer(weight.const_value, weight.name) for weight in weights]
-    return op.call_inline(ir.Function("", graph.name, graph=graph, attributes=[]), *inputs, *copies)
+    copies = [op.initializer(weight.const_value, weight.name) for weight in weights if weight.const_value is not None]
+    return op.call_inline(ir.Function("", str(graph.name), graph=graph, attributes=[]), *inputs, *copies)

@@ -28,6 +28,13 @@ def constant(op: OpBuilder, values: ArrayLike, dtype: DTypeLike = np.float64) ->
     return op.Constant(value=ir.tensor(np.asarray(values, dtype)))
 
 
+def length_of(vector: Value) -> int:
+    """It must be known while the graph is built."""
+    assert vector.shape is not None
+    (length,) = vector.shape.numpy()
+    return length
+
+
 def add_output(op: OpBuilder, name: str, value: Value, dtype: ir.DataType) -> None:
     op.builder.add_output(op.Cast(value, to=dtype), name)
 
@@ -69,7 +76,8 @@ def finished(op: OpBuilder) -> ir.Model:
     DeduplicateHashedInitializersPass()(model)  # a network that runs at two sizes has its weights twice
     for node in model.graph.all_nodes():
         # The exporter notes each node's line of source, with paths of this machine.
-        for part in (node, *node.outputs):
-            part.metadata_props.clear()
-            part.doc_string = None
+        node.metadata_props.clear()
+        node.doc_string = None
+        for output in node.outputs:
+            output.metadata_props.clear()
     return model
