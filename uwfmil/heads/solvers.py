@@ -118,8 +118,8 @@ class Selection(RidgeRegression):
     def _fitting_sentence(self, settings: Any, target: Target, leaving_out: str) -> str:
         return (
             "Each head chose its poolings, depths and views in turn, on the training and validation sets alone: an "
-            "option replaced the default where it lowered a ridge regression's squared error by more than one "
-            f"standard error, {leaving_out}. The chosen blocks of features were weighted alike. "
+            "option replaced the default where it lowered a ridge regression's squared error by more than two "
+            f"standard errors, {leaving_out}. The chosen blocks of features were weighted alike. "
             f"{target.linear_fit_sentence(leaving_out)}"
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.stats.ridge import PENALTIES, floored, groups_by_size
 
-MIN_STANDARD_ERRORS = 1.0  # by which a change must lower the error. A smaller gain is as likely to be luck
+MIN_STANDARD_ERRORS = 2.0  # by which a change must lower the error. Of a dozen that are tried, some gain less by luck
 INTERCEPT = 1e3  # added to a kernel, it fits an intercept that is all but unpenalised
 
 Traits = Mapping[str, str]  # what a block is, such as {"view": "colour", "depth": "depth 2"}
