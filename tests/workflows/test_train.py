@@ -142,7 +142,8 @@ def test_every_kind_of_target(own_cohort, encoder, shared_cache, target):
     data = ("--data", own_cohort, *target, *unused, "--encoder", encoder, *QUICK, shared_cache)
     uwfmil("train", *data, "--recipe=strong", "--out", MODEL)
     uwfmil("predict", MODEL, own_cohort, "--out=p.csv")
-    scores = {row["metric"]: float(row["value"]) for row in read_csv(Path("p-scores.csv"))}
+    own_scores = [row for row in read_csv(Path("p-scores.csv")) if not row["question"]]
+    scores = {row["metric"]: float(row["value"]) for row in own_scores}
     assert scores["r2"] > 0.2 if "r2" in scores else scores["auroc"] > 0.7
 
 

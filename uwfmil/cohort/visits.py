@@ -150,8 +150,12 @@ def _patients_with_repeats(entries: list[Entry], visits: list[str | None]) -> se
         for entry, visit in zip(entries, visits, strict=True)
         if entry.patient and entry.eye
     )
-    eyes = {capture[:2] for capture in files_by_capture}
-    repeated_eyes = {capture[:2] for capture, files in files_by_capture.items() if len(set(files)) > 1}
+    eyes = set()
+    repeated_eyes = set()
+    for (patient, eye, *_), files in files_by_capture.items():
+        eyes.add((str(patient), eye))
+        if len(set(files)) > 1:
+            repeated_eyes.add((str(patient), eye))
     if len(repeated_eyes) > MAX_REPEATED_EYES * len(eyes):
         return {patient for patient, _ in eyes}
     return {patient for patient, _ in repeated_eyes}
