@@ -10,7 +10,7 @@ from uwfmil.cohort.covariates.cells import Covariate
 from uwfmil.mil.covariates.coding import learn_coding
 from uwfmil.mil.covariates.fitting import Training, fit_alone, fit_joint
 from uwfmil.mil.covariates.model import covariate_loss, image_scores
-from uwfmil.mil.covariates.regression import Regression
+from uwfmil.mil.covariates.regression import CovariateRegression
 from uwfmil.mil.problem import HeldOut
 from uwfmil.stats.ridge import fit_ridge
 
@@ -41,7 +41,9 @@ def test_the_regression_is_scikit_learns(task, classes):
     if classes:
         labels = np.digitize(labels, [3, 4][: classes - 1])
     loss = covariate_loss(target(task, classes))
-    regression = Regression(loss, terms, loss.wanted(labels) * 1.0, np.zeros(200), np.zeros((200, loss.outputs)))
+    regression = CovariateRegression(
+        loss, terms, loss.wanted(labels) * 1.0, np.zeros(200), np.zeros((200, loss.outputs))
+    )
     theirs = LogisticRegression(C=1 / 5, tol=1e-8) if classes else Ridge(alpha=5)
     ours = regression.fit(np.full(4, 5.0)).weight.T
     assert ours == pytest.approx(np.atleast_2d(theirs.fit(terms, labels).coef_), abs=2e-3)

@@ -305,7 +305,7 @@ def test_doctor_tries_every_path_and_finds_one_that_is_wrong(monkeypatch, fresh_
     monkeypatch.setitem(BATCH, "cuda", 8)
     with pretend_cuda():
         lines = uwfmil("doctor", "--gpu").out.splitlines()
-        monkeypatch.setattr(paths, "PRETEXTS", {})
+        monkeypatch.setattr(paths, "METHODS_FROM_SCRATCH", ())
         monkeypatch.setattr(
             "uwfmil.encoders.encoder._speed_up", lambda network, *_: shaken(network.module.cpu(), 0.2).cuda()
         )

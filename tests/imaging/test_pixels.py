@@ -251,7 +251,8 @@ def cached_by_an_older_decoder(name):
     """A store with a stand-in for this file's canvas, under the hash that earlier releases knew it by."""
     store = ArrayStore(Path("cache"))
     with store.writing() as keep:
-        keep(hash_file(name), {"signature": np.zeros(1)}, {"facts": {"width": -1, "burned_in": False}})
+        arrays = {"pixels": np.zeros(1), "signature": np.zeros(1)}
+        keep(hash_file(name), arrays, {"facts": {"width": -1, "burned_in": False}})
     return store
 
 

@@ -121,8 +121,8 @@ def test_colour_shards_are_shown_as_a_sweep_at_another_size_would_show_their_ima
     index = read_index(Path("shards"))
     pretext = tiny_pretext(size=448, colour="grey", crops=1)
     shown = []
-    pretext.draw_views = lambda pixels, _: shown.append(pixels) or []
-    next(Feed(index, "val", pretext).batches(0, [(0, 1)], 0, CPU))
+    with mock.patch.object(type(pretext), "draw_views", lambda _, pixels, rng: shown.append(pixels) or []):
+        next(Feed(index, "val", pretext).batches(0, [(0, 1)], 0, CPU))
     swept = [load_canvas(path, Images(size=448)).pixels for path in cohort.parent.glob("images/*")]
     assert min(np.abs(shown[0].astype(int) - pixels).mean() for pixels in swept) < 2
     assert sweep_settings(pretext.settings, index) == {"images.size": 448}

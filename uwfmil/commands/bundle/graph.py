@@ -20,7 +20,7 @@ from uwfmil.commands.bundle.ops import (
     new_graph,
     subgraph,
 )
-from uwfmil.commands.bundle.tiles import Bag, bag_of
+from uwfmil.commands.bundle.tiles import GraphBag, bag_of
 from uwfmil.core.errors import InputError
 from uwfmil.method import Method
 from uwfmil.mil.saved.ensemble import Ensemble
@@ -52,10 +52,10 @@ def build_model(ensemble: Ensemble) -> ir.Model:
     return finished(op)
 
 
-def add_images(op: OpBuilder, method: Method, unit: str) -> Bag:
+def add_images(op: OpBuilder, method: Method, unit: str) -> GraphBag:
     """Adds the inputs that are images, and gives the tiles of them all."""
 
-    def bag_of_image(op: OpBuilder, image: Value) -> Bag:
+    def bag_of_image(op: OpBuilder, image: Value) -> GraphBag:
         return bag_of(op, canvas_of(op, image, method.images), method.tiles)
 
     image = op.builder.input(IMAGE, UINT8, ["height", "width", 3])
@@ -66,7 +66,7 @@ def add_images(op: OpBuilder, method: Method, unit: str) -> Bag:
     outputs = [ir.val("own_tiles", UINT8), ir.val("own_positions", INT64)]
     body = subgraph(op, "image", bag_of_image, [ir.val("one_image", UINT8, [None, None, 3])], outputs)
     tiles, positions = op.SequenceMap(op.SequenceInsert(others, image, 0), body=body, _outputs=2)
-    return Bag(op.ConcatFromSequence(tiles, axis=0), op.ConcatFromSequence(positions, axis=0))
+    return GraphBag(op.ConcatFromSequence(tiles, axis=0), op.ConcatFromSequence(positions, axis=0))
 
 
 def add_answers(op: OpBuilder, cards: Sequence[ModelCard], heads: Value) -> None:

@@ -11,14 +11,14 @@ from onnxscript import OpBuilder, ir
 from torch import Tensor, nn
 
 from uwfmil.commands.bundle.ops import FLOAT, OPSET, UINT8, Value, for_each
-from uwfmil.commands.bundle.tiles import Bag
+from uwfmil.commands.bundle.tiles import GraphBag
 from uwfmil.core.errors import InputError, first_line
 from uwfmil.mil.saved.ensemble import Ensemble
 
 EXAMPLE_TILES = 3  # in the bag that the heads are traced with. torch would take a length of 1 to be fixed
 
 
-def head_outputs(op: OpBuilder, bag: Bag, ensemble: Ensemble) -> Value:
+def head_outputs(op: OpBuilder, bag: GraphBag, ensemble: Ensemble) -> Value:
     """[heads, outputs], for the heads of each model in turn."""
     encoder, heads = _export_networks(ensemble)
 

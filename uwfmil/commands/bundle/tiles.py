@@ -10,14 +10,14 @@ from uwfmil.imaging.field import BLACK
 from uwfmil.imaging.settings import Tiles
 
 
-class Bag(NamedTuple):
+class GraphBag(NamedTuple):
     """The tiles of one image, or of all of an example's."""
 
     tiles: Value  # [tiles, channels, size, size], bytes
     positions: Value  # [tiles, 2]: column and row in the grid of tiles
 
 
-def bag_of(op: OpBuilder, canvas: Value, settings: Tiles) -> Bag:
+def bag_of(op: OpBuilder, canvas: Value, settings: Tiles) -> GraphBag:
     size = constant(op, [settings.size, settings.size], np.int64)
     sides = op.Max(op.Shape(canvas, start=1), size)
     missing = op.Sub(sides, op.Shape(canvas, start=1))
@@ -33,9 +33,9 @@ def bag_of(op: OpBuilder, canvas: Value, settings: Tiles) -> Bag:
     tiles = for_each(op, "cut", corners, INT64, cut, UINT8, rank=3)
     positions = op.Gather(_grid(op, rows, columns), [1, 0], axis=1)
     if settings.max_black == 1:
-        return Bag(tiles, positions)
+        return GraphBag(tiles, positions)
     is_kept = _is_lit_enough(op, tiles, settings)
-    return Bag(op.Compress(tiles, is_kept, axis=0), op.Compress(positions, is_kept, axis=0))
+    return GraphBag(op.Compress(tiles, is_kept, axis=0), op.Compress(positions, is_kept, axis=0))
 
 
 def _offsets(op: OpBuilder, length: Value, settings: Tiles) -> tuple[Value, Value]:

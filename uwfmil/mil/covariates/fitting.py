@@ -14,7 +14,7 @@ from uwfmil.cohort.covariates.cells import Covariate, Values
 from uwfmil.core.arrays import Array
 from uwfmil.mil.covariates.coding import learn_coding, terms_of
 from uwfmil.mil.covariates.model import CovariateModel, covariate_loss, image_scores
-from uwfmil.mil.covariates.regression import Regression
+from uwfmil.mil.covariates.regression import CovariateRegression
 from uwfmil.mil.problem import HeldOut
 from uwfmil.mil.saved.fold_ensemble import deal_patients
 from uwfmil.targets.base import Target
@@ -50,7 +50,7 @@ def fit_alone(training: Training) -> FittedCovariates:
     loss = covariate_loss(training.target)
     codings = [learn_coding(covariate, training.values, training.patients) for covariate in training.covariates]
     terms, is_bend = terms_of(codings, training.values)
-    regression = Regression(
+    regression = CovariateRegression(
         loss=loss,
         terms=terms,
         wanted=loss.wanted(training.labels).astype(np.float64),
@@ -85,7 +85,7 @@ def fit_joint(training: Training, images: HeldOut) -> FittedCovariates:
     # Each output takes its own score and its own rescaling, and none of another output's.
     own = np.eye(loss.outputs, dtype=bool)
     free = np.full((terms.shape[1], loss.outputs), np.inf)
-    regression = Regression(
+    regression = CovariateRegression(
         loss=loss,
         terms=np.hstack([scores / spread, known, terms]),
         wanted=loss.wanted(images.labels).astype(np.float64),

@@ -32,7 +32,7 @@ class Validated(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Regression:
+class CovariateRegression:
     """The problem: outputs = offset + terms × weight + bias, with each weight between its bounds."""
 
     loss: Loss

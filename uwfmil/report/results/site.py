@@ -29,7 +29,7 @@ from uwfmil.stats.screening import Answers
 from uwfmil.targets.base import Label
 
 
-class Graded(NamedTuple):
+class KeptPrediction(NamedTuple):
     """What is kept of one example's prediction."""
 
     predicted: Label
@@ -51,7 +51,7 @@ class Site:
     card: ModelCard
     spec: Dataset
     examples: Sequence[Example]
-    graded: Mapping[int, Graded]  # by row, for those that have a usable image
+    graded: Mapping[int, KeptPrediction]  # by row, for those that have a usable image
     rejected: Mapping[int, Reason]  # by row, for the others
     distance: float | None  # of the new images as a whole from the training images. None where it cannot be measured
     clinical: Clinical  # the question that is asked, and the bins of subgroups. The thresholds are the model's own

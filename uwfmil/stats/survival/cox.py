@@ -40,7 +40,7 @@ class _Subset(NamedTuple):
     risk_sets: RiskSets
 
 
-class _Trial(NamedTuple):
+class _PenaltyTrial(NamedTuple):
     """What the inner folds gave under one penalty."""
 
     loss: float  # of all the held-out risks together
@@ -74,7 +74,7 @@ def fit_cox(
         weights = _minimise(x, variances, folds, penalty, start=weights)
         held_out = (x @ weights.astype(np.float32))[whole.rows, fold_of].astype(np.float64)
         loss, _ = whole.risk_sets.loss_and_gradient(held_out)
-        trials.append(_Trial(loss, float(penalty), weights, held_out))
+        trials.append(_PenaltyTrial(loss, float(penalty), weights, held_out))
         best = min(trials, key=lambda trial: trial.loss)
         if loss > best.loss + HOPELESS:
             break

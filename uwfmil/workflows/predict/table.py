@@ -16,7 +16,7 @@ from uwfmil.imaging.reasons import Reason
 from uwfmil.mil.saved.ensemble import Prediction
 from uwfmil.mil.saved.model_file import ModelCard
 from uwfmil.mil.saved.site_distance import SiteDistance
-from uwfmil.report.results.site import Graded, Site
+from uwfmil.report.results.site import KeptPrediction, Site
 from uwfmil.stats.metrics import Scored
 from uwfmil.workflows.predict.reading import ExampleReader, ReadExample
 from uwfmil.workflows.predict.settings import SiteSettings
@@ -37,7 +37,7 @@ class PredictionTable:
     rows: list[Json]  # one for each example that was asked for, in order
     rejected: list[Reason] = field(default_factory=list)  # one for each image that could not be used
     first_reasons: dict[int, Reason] = field(default_factory=dict)  # by row, for those that have such an image
-    graded: dict[int, Graded] = field(default_factory=dict)  # by row
+    graded: dict[int, KeptPrediction] = field(default_factory=dict)  # by row
     distance: SiteDistance = field(default_factory=SiteDistance)  # of the examples that are new to the model
 
     def count(self, column: str, value: str) -> int:
@@ -79,7 +79,7 @@ def predict_table(
         table.rows[row]["seen_in_training"] = "yes" if own.is_seen else ""
         if ensemble.uses_fellow_eye:
             table.rows[row][USED_FELLOW_EYE] = YES_NO[prediction.used_fellow_eye]
-        table.graded[row] = Graded(
+        table.graded[row] = KeptPrediction(
             prediction.predicted, prediction.probabilities, prediction.outputs, own.is_seen, own.images, own.facts
         )
     return table
