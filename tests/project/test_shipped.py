@@ -56,7 +56,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout():
     # The demo's own steps, on fewer images.
     script = (
         "import uwfmil.commands.demo as d, uwfmil.cli.main as m; assert '/site/' in d.__file__;"
-        "d.PATIENTS, d.UNLABELLED_PATIENTS = 12, 3; m.run(['demo']); m.run(['init'])"
+        "d.PATIENTS, d.UNLABELLED_PATIENTS = 16, 3; m.run(['demo']); m.run(['init'])"
     )
     subprocess.run(
         [sys.executable, "-c", script], env={**os.environ, "PYTHONPATH": str(Path("site").absolute())}, check=True
