@@ -249,7 +249,8 @@ def test_the_papers_study_and_its_figures(encoder):
 
 def test_fine_tuning_is_set_beside_the_same_head_frozen(monkeypatch):
     def arm(variant, score, **settings):
-        return SimpleNamespace(encoder="e", label=variant, method=Method(**settings), is_selected=False, score=score)
+        kind = {"is_selected": False, "uses_images": True, "is_joint": False}
+        return SimpleNamespace(encoder="e", label=variant, method=Method(**settings), score=score, **kind)
 
     monkeypatch.setattr(tables, "summarise", lambda _, arm, __: {"mean": arm.score})
     monkeypatch.setattr(tables, "_cell", lambda _, row: str(row["mean"]))
