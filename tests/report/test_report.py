@@ -255,8 +255,9 @@ def test_fine_tuning_is_set_beside_the_same_head_frozen(monkeypatch):
     monkeypatch.setattr(tables, "summarise", lambda _, arm, __: {"mean": arm.score})
     monkeypatch.setattr(tables, "_cell", lambda _, row: str(row["mean"]))
     arms = [arm("strong", 0.9, **RECIPES["strong"]), arm("tuned", 0.8, finetune={"blocks": 1})]
-    assert not tables._tuning_table(SimpleNamespace(contenders=arms, primary="qwk")).rows
-    data = SimpleNamespace(contenders=[*arms, arm("paper", 0.7)], primary="qwk")
+    data = SimpleNamespace(contenders=arms, primary="qwk", cohort=SimpleNamespace(unit="image"))
+    assert not tables._tuning_table(data).rows
+    data.contenders.append(arm("paper", 0.7))
     assert tables._tuning_table(data).rows == [["tuned", "0.7", "0.8", "+0.100"]]
 
 
