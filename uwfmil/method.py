@@ -120,6 +120,7 @@ RECIPES: dict[str, dict[str, Any]] = {
             "position": 0,
             "dropout": 0,
             "batch_size": 16,
+            "learning_rate": 2e-4,  # its input is normalised, so the paper's rate would shake its output
             "class_weights": False,
             "epochs": 25,
             "calibrate": True,

@@ -31,7 +31,7 @@ def test_it_equals_a_plain_loop_with_adamw_a_schedule_and_clipping():
     plain.fc = torch.nn.Sequential(copy.deepcopy(ours.model.head.norm), copy.deepcopy(ours.model.head.classifier))
     body = [each for name, each in plain.named_parameters() if not name.startswith("fc.")]
     groups = [
-        {"params": plain.fc.parameters(), "lr": 1e-3, "weight_decay": 0},
+        {"params": plain.fc.parameters(), "lr": 2e-4, "weight_decay": 0},
         {"params": [each for each in body if each.ndim > 1], "weight_decay": 1},
         {"params": [each for each in body if each.ndim == 1], "weight_decay": 0},
     ]
@@ -143,7 +143,7 @@ def test_each_kind_of_network_gets_its_own_rates():
             torch.nn.init.constant_(parameter, size)
         return encoder_rates(tuned_method().finetune, cnn.model.tail)
 
-    assert [rate_at(0.015), rate_at(0.25)] == [(1e-4, 1), (2e-3, 1)]
+    assert [rate_at(0.015), rate_at(0.25)] == [(1e-4, 1), (1e-3, 1)]
 
 
 def test_moves_are_torchs_own_affine_maps():

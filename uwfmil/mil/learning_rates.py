@@ -15,7 +15,7 @@ from uwfmil.mil.model import MilModel
 ParameterGroup = dict[str, Any]  # as torch.optim takes it
 
 LAYER_NORM_RATE = 1e-4  # for a network with no batch norm: a ViT, a Swin or a ConvNeXt
-RELATIVE_RATE = 0.008  # for one with batch norms, as a share of the size of its weights
+RELATIVE_RATE = 0.004  # for one with batch norms, as a share of the size of its weights
 RELATIVE_RATE_LIMITS = (1e-4, 3e-3)
 VIT_LAYER_DECAY = 0.75  # for 12 blocks. A deeper ViT gets the same fall from its last block to its first
 NOMINAL_LAYERS = 12  # that a network with no blocks is cut into
