@@ -205,11 +205,24 @@ def fit_rule(settings: RuleSettings, outputs: Array, labels: Array, patients: Ar
     target = settings.target
     decision = target.decide(outputs, labels, settings.loss, calibrate=False)
     decision = target.recalibrated(decision, outputs, labels)
+    return aimed_rule(decision, settings, outputs, labels, patients, threshold_for)
+
+
+def aimed_rule(
+    decision: DecisionRule,
+    settings: RuleSettings,
+    outputs: Array,
+    labels: Array,
+    patients: Array,
+    find_point: Callable[[str, float, Answers, Array], OperatingPoint],
+) -> Rule:
+    """The decision, with each question's threshold set for the aim, if there is one."""
+    target = settings.target
     if settings.aim is None:
         return Rule(decision, {})
 
     questions = target.questions(decision.scored(outputs, labels), settings.referable)
-    points = {question: threshold_for(*settings.aim, answers, patients) for question, answers in questions.items()}
+    points = {question: find_point(*settings.aim, answers, patients) for question, answers in questions.items()}
     thresholds = {question: point.threshold for question, point in points.items()}
     return Rule(target.with_thresholds(decision, thresholds) or decision, points)
 

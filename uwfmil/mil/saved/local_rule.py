@@ -7,7 +7,7 @@ import numpy as np
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.messages import counted
-from uwfmil.mil.saved.fold_ensemble import Rule, RuleSettings
+from uwfmil.mil.saved.fold_ensemble import Rule, RuleSettings, aimed_rule
 from uwfmil.stats.decision import DecisionRule
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.recalibration import counted_cases, local_threshold, patients_worth
@@ -24,13 +24,7 @@ def refit_rule(present: DecisionRule, settings: RuleSettings, outputs: Array, la
     decision = present
     if not is_one_sided(settings, labels):
         decision = target.refitted(present, outputs, labels)
-    if settings.aim is None:
-        return Rule(decision, {})
-
-    questions = target.questions(decision.scored(outputs, labels), settings.referable)
-    points = {question: local_threshold(*settings.aim, answers, patients) for question, answers in questions.items()}
-    thresholds = {question: point.threshold for question, point in points.items()}
-    return Rule(target.with_thresholds(decision, thresholds) or decision, points)
+    return aimed_rule(decision, settings, outputs, labels, patients, local_threshold)
 
 
 def is_one_sided(settings: RuleSettings, labels: Array) -> bool:
