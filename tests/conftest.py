@@ -54,7 +54,8 @@ def without_umap(monkeypatch):
 @pytest.fixture
 def without_rendering(monkeypatch, without_umap):
     """For a test that needs a report and looks at none of its figures. Rendering them is most of a report's time."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"a figure"))
+    files = dict.fromkeys(["png", "pdf"], b"a figure")
+    monkeypatch.setattr("uwfmil.report.page.figures.FigureWriter._render", lambda *_: files)
     monkeypatch.setattr("uwfmil.workflows.sweep.report_maps.MAX_MINUTES", 0)
 
 

@@ -1,15 +1,12 @@
 """Assembles the page of an external validation, and writes each of its tables and figures as files too."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import matplotlib
-
 from uwfmil.core.files import write_text
 from uwfmil.core.version import __version__
-from uwfmil.report.drawing.style import STYLE
-from uwfmil.report.page.write import DrawnFigure, template, write_figure
+from uwfmil.report.page.figures import Started, finished, writing_figures
+from uwfmil.report.page.write import template
 from uwfmil.report.results.site import Site
 from uwfmil.report.sections.items import Illustration
 from uwfmil.report.sections.site import ALWAYS, WITH_LABELS, model_table
@@ -19,16 +16,16 @@ from uwfmil.report.tables.text_table import TextTable
 
 def write_site_report(site: Site, model_hashes: Sequence[str], page: Path, stem: str) -> None:
     """The names of the files in tables/ and figures/, beside the page, start with `stem`."""
-    sections: dict[str, list[TextTable | DrawnFigure]] = {}
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
+    started: dict[str, list[Started]] = {}
+    with writing_figures(page.parent / "figures") as figures:
         for title, section in (ALWAYS | WITH_LABELS if site.scored_rows else ALWAYS).items():
             for item in section(site):
                 if isinstance(item, Illustration):
-                    figure = write_figure(item, page.parent / "figures", f"{stem}-{item.name}")
-                    sections.setdefault(title, []).append(figure)
+                    started.setdefault(title, []).append(figures.start(item, f"{stem}-{item.name}"))
                 elif isinstance(item, TextTable) and item.rows:
                     item.write(page.parent / "tables", f"{stem}-{item.name}")
-                    sections.setdefault(title, []).append(item)
+                    started.setdefault(title, []).append(item)
+        sections = {title: finished(items) for title, items in started.items()}
 
     html = template("site.html").render(
         title=site.report.title,
