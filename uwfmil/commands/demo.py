@@ -48,7 +48,7 @@ def prepare_demo(out: Path) -> list[list[str]]:
         _discard_unchanged(drafts, out)
 
     shards = str(out / "shards")
-    recipe = ["--model=tiny", "--epochs=5", "--batch-size=8", "--set=learning_rate=3e-3", "--set=warmup_epochs=1"]
+    recipe = ["--model=tiny", "--epochs=3", "--batch-size=8", "--set=crops=4", "--set=learning_rate=3e-3"]
     return [
         ["shard", str(out / unlabelled.relative_to(drafts)), "--out", shards, f"--set=size={SIDE}"],
         ["pretrain", "--shards", shards, "--out", str(out / "pretrain"), "--device=cpu", "--processes=2", *recipe],
