@@ -83,13 +83,24 @@ def test_each_of_the_students_patches_is_paired_with_the_one_that_shows_the_same
     torch.testing.assert_close(*student._paired_tokens(views | {"targets": means(views["teacher"])})["patch"])
 
 
-def test_half_of_the_tiles_are_at_the_sweeps_scale_and_the_rest_zoom_out():
+def test_half_of_the_tiles_are_at_the_sweeps_scale_and_the_rest_zoom_in_or_out():
     canvas, rng = np.full((1, 1024, 1024), 60, np.uint8), np.random.default_rng(0)
     canvas[:, 492:532, 592:632] = 200  # in the middle of the crop
     areas = np.array([(teacher_tile(canvas, (400, 500), 2, rng) > 130).sum() for _ in range(100)])
-    assert 0.4 < (areas == 1600).mean() < 0.65 and 380 < areas.min() < 500
-    assert teacher_tile(canvas[:, :300, :300], (76, 0), 30, rng).shape == (1, 224, 224)
+    assert 0.4 < (areas == 1600).mean() < 0.65 and 380 < areas.min() < 500 and 5000 < areas.max() < 6600
+    for _ in range(20):
+        assert teacher_tile(canvas[:, :300, :300], (76, 0), 30, rng).shape == (1, 224, 224)
     assert student_tile(np.zeros((1, 224, 224), np.uint8), 14, rng)[0].max() == 0  # the frame stays black
+
+
+def test_the_student_sees_half_of_the_colour_tiles_in_grey():
+    red, rng = np.zeros((3, 224, 224), np.uint8), np.random.default_rng(0)
+    red[0] = 200
+    pixels = np.array([student_tile(red, 14, rng)[0][:, 0, 0] for _ in range(100)])
+    is_grey = (pixels == pixels[:, :1]).all(axis=1)
+    assert 0.4 < is_grey.mean() < 0.65
+    assert np.median(pixels[is_grey]) == pytest.approx(0.299 * 200, abs=6)
+    assert not pixels[~is_grey, 1:].any()
 
 
 def test_a_head_is_fitted_as_ridge_regression_would_fit_it():

@@ -32,7 +32,7 @@ ADDED_SINCE_FIRST = {
     "colour": None,
     "the probe's images": None,
 }
-ADDED_SINCE_SECOND = {"teacher": None, "keep_teacher": False, "zoom_out": 1.0, "teacher weights": None}
+ADDED_SINCE_SECOND = {"teacher": None, "keep_teacher": False, "zoom": 1.0, "teacher weights": None}
 SHARDS_MIXED_AT_ONCE = 8
 SECOND_FORMAT_FROZEN_STEPS = 200  # at most
 

@@ -66,7 +66,7 @@ class Pretraining(Settings):
         default_factory=lambda earlier: DEFAULT_TEACHER if earlier["method"] == "distil" else None
     )
     keep_teacher: bool = False  # the planner suits this default to the run
-    zoom_out: Annotated[float, Field(ge=1, le=32)] = 1.0
+    zoom: Annotated[float, Field(ge=1, le=32)] = 1.0
 
     # Starting from an encoder
     adapt: Literal["lora", "full"] = Field(default_factory=lambda earlier: _defaults(earlier).adapt)

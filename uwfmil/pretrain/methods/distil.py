@@ -49,7 +49,7 @@ class Distillation(Pretext):
             tile_rng = np.random.default_rng([self.settings.seed, zlib.crc32(pixels.tobytes())])
         crops = []
         for corner in self.find_crops(pixels, tile_rng):
-            tile = teacher_tile(pixels, corner, self.settings.zoom_out, tile_rng)
+            tile = teacher_tile(pixels, corner, self.settings.zoom, tile_rng)
             view, places = student_tile(tile, self.grid_side, rng)
             crops.append({"teacher": tile, "student": view, "places": places})
         return crops

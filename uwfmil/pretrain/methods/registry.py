@@ -56,7 +56,7 @@ PRETEXTS = {
             adapt="full",
             max_black=0.9,
         ),
-        own_settings=("teacher", "keep_teacher", "zoom_out"),
+        own_settings=("teacher", "keep_teacher", "zoom"),
     ),
 }
 METHODS_FROM_SCRATCH = [name for name, entry in PRETEXTS.items() if entry.from_scratch]
