@@ -13,7 +13,7 @@ from uwfmil.cluster.step import Needs
 from uwfmil.core.arrays import read_arrays
 from uwfmil.pretrain.backbone.build import SIZES, Size
 from uwfmil.shards.index import read_index
-from uwfmil.workflows.shard.steps import PackStep
+from uwfmil.workflows.shard.steps.pack import PackStep
 
 RELEASE = ROOT / "tests" / "released" / "c35ff6e"
 

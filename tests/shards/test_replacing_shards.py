@@ -12,7 +12,7 @@ from support import noise, uwfmil
 from uwfmil.cluster.step import Needs
 from uwfmil.core.spreadsheet import read_csv
 from uwfmil.shards.index import read_index
-from uwfmil.workflows.shard import steps
+from uwfmil.workflows.shard.steps import pack as pack_stage
 
 COMMAND = ("shard", "images", "--exclude", "labelled", "--set=size=224", "--set=shard_size=6", "--workers=1")
 IMAGES = 24  # of which the last is in the labelled cohort too
@@ -22,14 +22,14 @@ IMAGES = 24  # of which the last is in the labelled cohort too
 def packed(monkeypatch):
     """The names of the tars that get packed. That is done in this process, since workers are not what is tested."""
     names = []
-    pack_shard = steps.pack_shard
+    pack_shard = pack_stage.pack_shard
 
     def counting(path, *arguments):
         names.append(f"{path.stem}.tar")
         return pack_shard(path, *arguments)
 
-    monkeypatch.setattr(steps.PackStep, "default_needs", Needs("thread"))
-    monkeypatch.setattr(steps, "pack_shard", counting)
+    monkeypatch.setattr(pack_stage.PackStep, "default_needs", Needs("thread"))
+    monkeypatch.setattr(pack_stage, "pack_shard", counting)
     return names
 
 
@@ -135,14 +135,14 @@ def test_a_copied_project_is_not_packed_again(good_set, packed, monkeypatch):
 
 def test_a_failure_while_packing_leaves_the_old_set(good_set, monkeypatch):
     draw("images/new.tif", 50)
-    pack_shard = steps.pack_shard
+    pack_shard = pack_stage.pack_shard
 
     def all_but_the_last(path, *arguments):
         if path.stem == "test-000000":
             raise OSError("the node went down")
         return pack_shard(path, *arguments)
 
-    monkeypatch.setattr(steps, "pack_shard", all_but_the_last)
+    monkeypatch.setattr(pack_stage, "pack_shard", all_but_the_last)
     uwfmil(*COMMAND, expect=1)
     assert list(Path("shards").rglob("*.draft"))
     assert published() == good_set
@@ -150,9 +150,9 @@ def test_a_failure_while_packing_leaves_the_old_set(good_set, monkeypatch):
 
 def test_an_image_that_goes_bad_after_it_was_hashed_is_not_recorded_as_bad(packed, monkeypatch):
     write_images()
-    pack_shard = steps.pack_shard
+    pack_shard = pack_stage.pack_shard
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "pack_shard", lambda *given: os.truncate("images/00.tif", 0) or pack_shard(*given))
+        patch.setattr(pack_stage, "pack_shard", lambda *given: os.truncate("images/00.tif", 0) or pack_shard(*given))
         assert "changed while it was being packed" in uwfmil(*COMMAND, expect=1).err
     write_images()
     uwfmil(*COMMAND)

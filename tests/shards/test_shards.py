@@ -26,7 +26,7 @@ from uwfmil.shards.order import stored_order
 from uwfmil.shards.pack import pack_shard
 from uwfmil.shards.settings import Sharding
 from uwfmil.shards.stream import stream_images
-from uwfmil.workflows.shard.steps import PackStep
+from uwfmil.workflows.shard.steps.pack import PackStep
 
 SMALL = ("--set=size=224", "--workers=1")
 

@@ -3,7 +3,10 @@
 from uwfmil.cluster.step import Step
 from uwfmil.workflows.predict.steps import PredictStep, ScoreStep
 from uwfmil.workflows.pretrain.step import PretrainStep
-from uwfmil.workflows.shard.steps import IndexStep, PackStep, ScanStep, SelectStep
+from uwfmil.workflows.shard.steps.index import IndexStep
+from uwfmil.workflows.shard.steps.pack import PackStep
+from uwfmil.workflows.shard.steps.scan import ScanStep
+from uwfmil.workflows.shard.steps.select import SelectStep
 from uwfmil.workflows.sweep.steps.covariates import CovariateStep
 from uwfmil.workflows.sweep.steps.encode import EncodeStep
 from uwfmil.workflows.sweep.steps.head import HeadStep

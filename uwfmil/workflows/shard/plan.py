@@ -28,7 +28,11 @@ from uwfmil.shards.settings import Sharding
 from uwfmil.workflows.launch import Launch, raise_if_failed, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.shard.origin import ORIGIN_FILE, Origin, read_origin
-from uwfmil.workflows.shard.steps import IndexStep, PackStep, ScanStep, SelectStep, inputs_file
+from uwfmil.workflows.shard.paths import inputs_file
+from uwfmil.workflows.shard.steps.index import IndexStep
+from uwfmil.workflows.shard.steps.pack import PackStep
+from uwfmil.workflows.shard.steps.scan import ScanStep
+from uwfmil.workflows.shard.steps.select import SelectStep
 from uwfmil.workflows.sweep.definition import load_study
 
 FILES_IN_A_SCAN: dict[Literal["sources", "excluded_files"], int] = {"sources": 5000, "excluded_files": 1000}
