@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -18,9 +19,13 @@ def grouped(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
     return groups
 
 
-def chunks(items: list[Item], size: int) -> list[list[Item]]:
-    """Consecutive lists of `size` items. The last may be shorter."""
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Consecutive lists of `size` items, of which the last may be shorter. It takes only one list's items at a time."""
+    if size < 1:  # every item would be dropped
+        raise ValueError(f"A chunk cannot hold {size} items.")
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
 
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:

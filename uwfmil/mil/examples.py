@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.iterables import map_ahead
+from uwfmil.core.iterables import chunks, map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.feature_blocks import FeatureBlock
@@ -24,7 +24,6 @@ from uwfmil.imaging.tiles import Layout, cut
 from uwfmil.method import Method
 from uwfmil.mil.augmentation import augmented
 
-Item = TypeVar("Item")
 ImageHashes = Sequence[Sequence[str]]  # for each example, the hash of each of its images
 
 
@@ -171,8 +170,4 @@ def drop_tiles(bag: Bag, probability: float, rng: np.random.Generator) -> Bag:
     return Bag(bag.tiles[torch.from_numpy(kept)], bag.positions[kept])
 
 
-def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Takes only one batch at a time from `items`. The last batch may be short."""
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch
+in_batches = chunks  # the name that benchmarks/whole_encoder.py imports

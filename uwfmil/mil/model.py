@@ -14,12 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.backoff import MemoryBackoff
+from uwfmil.core.iterables import chunks
 from uwfmil.core.tensors import to_arrays, to_tensors
 from uwfmil.encoders.encoder import Encoder, TunedPart
 from uwfmil.encoders.whole import EVERY_FLIP, NO_FLIPS, WholeNetwork
 from uwfmil.heads.head import Head, Pooled
 from uwfmil.method import Method
-from uwfmil.mil.examples import Bag, in_batches
+from uwfmil.mil.examples import Bag
 from uwfmil.targets.base import Target
 
 PREDICTION_BATCH = 64  # bags through the head at once, and tiles through the tuned blocks
@@ -151,10 +152,10 @@ class MilModel(nn.Module):
         """Batches for predicting. By default each bag is encoded alone, so its result depends on no other."""
         encoded = (
             bag
-            for group in in_batches(bags, together)
+            for group in chunks(bags, together)
             for bag in self._prediction_backoff.run(partial(self._encode, group), count_tiles(group))
         )
-        for batch in in_batches(encoded, PREDICTION_BATCH):
+        for batch in chunks(encoded, PREDICTION_BATCH):
             yield self.head_input(batch)
 
     @torch.no_grad()
@@ -196,7 +197,7 @@ class MilModel(nn.Module):
         count = 0
         total = torch.zeros(1).double()
         squares = torch.zeros(1).double()
-        for batch in in_batches(bags, PREDICTION_BATCH):
+        for batch in chunks(bags, PREDICTION_BATCH):
             tiles = torch.cat([bag.tiles for bag in batch]).double()
             count += len(tiles)
             total = total + tiles.sum(dim=0)

@@ -16,12 +16,13 @@ from uwfmil.core.arrays import Array, is_whole, read_arrays, write_arrays
 from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.core.errors import WorkError
 from uwfmil.core.files import Json
+from uwfmil.core.iterables import chunks
 from uwfmil.core.messages import metric_title, say
 from uwfmil.core.tensors import optimiser_arrays, restore_optimiser, to_arrays
 from uwfmil.encoders.whole import WholeNetwork
 from uwfmil.migrations.head_checkpoints import upgrade_head_checkpoint
 from uwfmil.mil import cpu_tuning
-from uwfmil.mil.examples import Bag, BagSource, drop_tiles, in_batches
+from uwfmil.mil.examples import Bag, BagSource, drop_tiles
 from uwfmil.mil.learning_rates import encoder_rates, parameter_groups, share_of_peak
 from uwfmil.mil.model import MilModel, count_tiles
 from uwfmil.mil.problem import Checkpointing, Fitted, HeldOut, Problem
@@ -135,7 +136,7 @@ class Trainer:
             torch.manual_seed(rng.integers(2**63))  # for any dropout of its own
         bags = (drop_tiles(bag, self.settings.dropout, rng) for bag in self.bags.read(rows))
         wanted, weights = self.loss_inputs(labels)
-        batches = zip(in_batches(bags, size), wanted.split(size), weights.split(size), strict=True)
+        batches = zip(chunks(bags, size), wanted.split(size), weights.split(size), strict=True)
         losses = []
         with self.model.in_training():
             for number, (batch, *loss_inputs) in enumerate(batches):

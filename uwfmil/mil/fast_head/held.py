@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from uwfmil.core.arrays import Array
-from uwfmil.mil.examples import BagSource, in_batches
+from uwfmil.core.iterables import chunks
+from uwfmil.mil.examples import BagSource
 from uwfmil.mil.model import HeadInput, MilModel, padding_mask
 from uwfmil.mil.trainer import WINDOW
 
@@ -29,7 +30,7 @@ class HeldBags:
         features = len(self.model.head.centre)
         held = torch.zeros(len(rows), 0, features, device=device)
         start = 0
-        for bags in in_batches(self.source.read(rows), WINDOW):
+        for bags in chunks(self.source.read(rows), WINDOW):
             x, mask = self.model.head_input(bags)
             longest = x.shape[1]
             if longest > held.shape[1]:

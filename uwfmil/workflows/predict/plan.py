@@ -52,7 +52,7 @@ def _run_on_slurm(request: Request, launch: Launch) -> Summary | None:
     weights = run.chosen.weights_on_disk(request.weights)  # a compute node may have no network
     store = PredictionCache(cache, run.chosen.ensemble(device, weights), images).outputs.key
     chunk_size = min(max(math.ceil(len(paths) / CHUNKS), MIN_CHUNK), MAX_CHUNK)
-    path_chunks = chunks(paths, chunk_size)
+    path_chunks = list(chunks(paths, chunk_size))
     steps = [
         PredictStep(
             models=[file.absolute() for file in run.chosen.files],

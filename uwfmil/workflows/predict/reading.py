@@ -103,7 +103,7 @@ class ExampleReader:
             return
 
         with self.cache.writing() as writer:
-            for block in chunks(list(enumerate(examples)), BLOCK):
+            for block in chunks(enumerate(examples), BLOCK):
                 yield from self._read_with_cache(block, writer, needs_canvases)
 
     def _read_with_cache(
