@@ -7,12 +7,11 @@ from uwfmil.core.errors import InputError
 from uwfmil.encoders.encoder import Encoder, computing_in, token_pool
 from uwfmil.encoders.feature_blocks import CELL_POOLINGS, HALF_SIZE_GREY, FeatureBlock
 from uwfmil.encoders.network import patch_map, tokens_at_depths
-from uwfmil.encoders.settings import MULTISCALE
+from uwfmil.encoders.settings import LUMA, MULTISCALE
 from uwfmil.encoders.weights import TILE, Weights
 from uwfmil.encoders.whole import in_whole_patches
 
 MAX_DEPTHS = 4
-LUMA = (0.299, 0.587, 0.114)  # each colour's part in grey, as Pillow has them
 # What networks raise when they cannot give some depths, or take some size.
 REFUSALS = (AssertionError, AttributeError, IndexError, InputError, RuntimeError, TypeError, ValueError)
 

@@ -13,6 +13,7 @@ from uwfmil.encoders.weights import TILE, Weights
 
 MULTISCALE = "multiscale"  # the kind of output that encode.multiscale gives
 LAST_BLOCKS_RATE = 5e-5  # the paper's
+LUMA = (0.299, 0.587, 0.114)  # the parts of red, green and blue in grey, as Pillow has them
 # How far augmentation goes, each as a share.
 MAX_ZOOM = 0.1
 MAX_SHIFT = 0.05

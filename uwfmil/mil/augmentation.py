@@ -6,9 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from uwfmil.core.arrays import Array
-from uwfmil.encoders.settings import COLOUR_JITTER, MAX_SHIFT, MAX_ZOOM
+from uwfmil.encoders.settings import COLOUR_JITTER, LUMA, MAX_SHIFT, MAX_ZOOM
 
-LUMA = np.array([0.299, 0.587, 0.114])
 PIXELS_AT_ONCE = 2**22  # as floats, with their sampling grid, they take about 200 MB
 
 

@@ -10,7 +10,7 @@ from uwfmil.imaging.field import BLACK
 from uwfmil.imaging.repeats import THUMBNAIL
 from uwfmil.imaging.settings import Images
 
-LUMA = np.array([19595, 38470, 7471]) / 2**16  # Pillow's. Their sums over bytes are exact in fp32
+FIXED_POINT_LUMA = np.array([19595, 38470, 7471]) / 2**16  # Pillow's. Their sums over bytes are exact in fp32
 FLAT = 2  # grey levels, from an image's darkest part to its brightest
 BLANK = "The image is black or one flat colour"
 
@@ -38,7 +38,7 @@ def canvas_of(op: OpBuilder, image: Value, settings: Images) -> Value:
 def _grey(op: OpBuilder, pixels: Value) -> Value:
     """[1, height, width]: whole numbers, as floats."""
     total = constant(op, 0.5, np.float32)  # so that the floor rounds
-    for channel, share in enumerate(LUMA):
+    for channel, share in enumerate(FIXED_POINT_LUMA):
         plane = op.Cast(op.Gather(pixels, [channel], axis=0), to=FLOAT)
         total = op.Add(total, op.Mul(plane, constant(op, share, np.float32)))
     return op.Floor(total)
