@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from uwfmil.mil.winograd import WinogradConv2d, use_winograd
+from uwfmil.mil.winograd import TrainingWinogradConv, use_training_winograd
 
 
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
@@ -15,7 +15,7 @@ def test_its_outputs_and_gradients_are_torchs(shape, bias, layout):
     torch.manual_seed(0)
     plain = nn.Conv2d(shape[1], 80, 3, padding=1, bias=bias).to(memory_format=layout)
     fast = copy.deepcopy(plain)
-    use_winograd(fast)
+    use_training_winograd(fast)
     x = torch.randn(shape).contiguous(memory_format=layout).requires_grad_()
     slope = torch.randn(shape[0], 80, *shape[2:]).contiguous(memory_format=layout)
 
@@ -36,5 +36,5 @@ def test_its_outputs_and_gradients_are_torchs(shape, bias, layout):
 )
 def test_other_convolutions_are_left_alone(change):
     conv = nn.Conv2d(64, 64, **{"kernel_size": 3, "padding": 1, **change})
-    use_winograd(conv)
-    assert not isinstance(conv, WinogradConv2d)
+    use_training_winograd(conv)
+    assert not isinstance(conv, TrainingWinogradConv)

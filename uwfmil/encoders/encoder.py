@@ -18,7 +18,7 @@ from uwfmil.encoders.network import Network
 from uwfmil.encoders.sources.base import CHANGE_THE_SETTING, no_cls, not_a_vit
 from uwfmil.encoders.sources.registry import load_network
 from uwfmil.encoders.weights import TILE, Weights
-from uwfmil.encoders.winograd import WinogradConv, use_winograd
+from uwfmil.encoders.winograd import FrozenWinogradConv, use_frozen_winograd
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PAPER_NORMALISATION = ([0.5], [0.5])
@@ -175,8 +175,8 @@ class Encoder:
         test_input = self._test_input()
         _speed_up(self.network, self.dtype, test_input)
         is_cnn = not self.network.blocks
-        if is_cnn and self.dtype == torch.float32 and any(map(WinogradConv.suits, self.network.module.modules())):
-            _change_if_same(self.network, use_winograd, test_input)
+        if is_cnn and self.dtype == torch.float32 and any(map(FrozenWinogradConv.suits, self.network.module.modules())):
+            _change_if_same(self.network, use_frozen_winograd, test_input)
 
     def _lower_precision(self, precision: str) -> None:
         # Only the CPU's fast path has been measured, so a GPU's is compared with fp32 before it is used.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uwfmil.core.machine import keep_all_freed_memory
 from uwfmil.encoders.whole import MIN_TILES_FOR_BATCH_NORM, WholeNetwork
-from uwfmil.mil.winograd import use_winograd
+from uwfmil.mil.winograd import use_training_winograd
 
 # For what a pass keeps for its gradients. It is not what happens to be free, since batch norms would then give
 # another result on a busier machine.
@@ -18,7 +18,7 @@ MAX_KEPT_BYTES = 3e9
 def speed_up(tuned: WholeNetwork) -> None:
     keep_all_freed_memory()
     if tuned.dtype == torch.float32:  # Winograd's transforms need more digits than bf16 has
-        use_winograd(tuned.module)
+        use_training_winograd(tuned.module)
 
 
 def tiles_that_fit(tuned: WholeNetwork) -> int:

@@ -6,6 +6,8 @@ Winograd's F(4 × 4, 3 × 3) gets a 4 × 4 square of outputs from 36 products fo
 The 6 × 6 window under each square, and each 3 × 3 filter, become 36 coefficients. The convolution is then one matrix
 product for each coefficient, and the 36 results become the square. Every step is linear, so the backward pass takes
 the same steps transposed.
+
+encoders/winograd.py is the form for frozen weights, and says why the two keep their own matrices.
 """
 
 from typing import Any
@@ -14,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-SQUARE = 4
-WINDOW = SQUARE + 2
+from uwfmil.encoders.winograd import SQUARE, WINDOW, is_plain_3x3, windows_of
+
 MIN_CHANNELS = 64  # with fewer, the transforms cost more than the products save
 MIN_SQUARES = 32  # in a batch. With fewer, transforming the filters does
 SQUARES_AT_ONCE = 256  # so that their coefficients stay in the processor's cache
@@ -57,7 +59,7 @@ TO_SQUARE = _in_two_dimensions(  # [16 pixels, 36 coefficients]
 )
 
 
-class WinogradConv2d(nn.Conv2d):
+class TrainingWinogradConv(nn.Conv2d):
     """It takes the fast way only while it trains, so a model predicts and is exported as any other."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -74,17 +76,15 @@ class WinogradConv2d(nn.Conv2d):
         return y
 
 
-def use_winograd(network: nn.Module) -> None:
+def use_training_winograd(network: nn.Module) -> None:
     """Changes in place each of its convolutions that gains. Their weights and their names stay."""
     for module in network.modules():
         if type(module) is nn.Conv2d and _gains(module):
-            module.__class__ = WinogradConv2d
+            module.__class__ = TrainingWinogradConv
 
 
 def _gains(conv: nn.Conv2d) -> bool:
-    is_plain = conv.stride == conv.dilation == (1, 1) and conv.groups == 1
-    keeps_size = conv.kernel_size == (3, 3) and conv.padding == (1, 1) and conv.padding_mode == "zeros"
-    return is_plain and keeps_size and min(conv.in_channels, conv.out_channels) >= MIN_CHANNELS
+    return is_plain_3x3(conv) and min(conv.in_channels, conv.out_channels) >= MIN_CHANNELS
 
 
 class _Convolution(torch.autograd.Function):
@@ -140,9 +140,7 @@ def _squares(piece: Tensor) -> Tensor:
 
 def _windows(piece: Tensor) -> Tensor:
     """The pixels that each square reads: [36, squares, channels]."""
-    padded = F.pad(piece, (0, 0, 1, 1, 1, 1))
-    windows = padded.unfold(1, WINDOW, SQUARE).unfold(2, WINDOW, SQUARE)  # [images, rows, columns, channels, 6, 6]
-    return windows.permute(4, 5, 0, 1, 2, 3).reshape(WINDOW**2, -1, piece.shape[-1])
+    return windows_of(F.pad(piece, (0, 0, 1, 1, 1, 1)))
 
 
 def _sum_of_windows(windows: Tensor, shape: torch.Size) -> Tensor:
