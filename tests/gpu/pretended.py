@@ -22,7 +22,8 @@ from uwfmil.cohort.synthetic import GRADES
 from uwfmil.core.errors import WorkError
 from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.core.stop import Stop
-from uwfmil.encoders.encoder import Encoder, Tail
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.tail import Tail
 from uwfmil.features.encode import BATCH, encode_bags
 from uwfmil.imaging.settings import Tiles
 from uwfmil.imaging.tiles import cut
@@ -132,7 +133,7 @@ def test_fine_tuning_halves_its_tiles_and_takes_the_same_steps(encoder, monkeypa
 
 def test_auto_encodes_in_fp32_where_bf16_gives_other_features(cohort, encoder, in_this_process, monkeypatch):
     monkeypatch.setattr(
-        "uwfmil.encoders.encoder._speed_up", lambda network, *_: shaken(network.module.cpu(), 0.2).cuda()
+        "uwfmil.encoders.encoder.fold_and_cast", lambda network, *_: shaken(network.module.cpu(), 0.2).cuda()
     )
     data = "--data", cohort, *CLASSES, "--encoder", encoder, *SMALL, "--set=images.size=224", "--folds=2", "--seeds=1"
     with pretend_cuda():
@@ -307,7 +308,7 @@ def test_doctor_tries_every_path_and_finds_one_that_is_wrong(monkeypatch, fresh_
         lines = uwfmil("doctor", "--gpu").out.splitlines()
         monkeypatch.setattr(paths, "METHODS_FROM_SCRATCH", ())
         monkeypatch.setattr(
-            "uwfmil.encoders.encoder._speed_up", lambda network, *_: shaken(network.module.cpu(), 0.2).cuda()
+            "uwfmil.encoders.encoder.fold_and_cast", lambda network, *_: shaken(network.module.cpu(), 0.2).cuda()
         )
         wrong = uwfmil("doctor", "--gpu", expect=1).out
     assert [line.split()[:2] for line in lines] == [

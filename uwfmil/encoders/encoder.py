@@ -2,10 +2,9 @@
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
-from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,40 +13,15 @@ from torch.nn import functional as F
 from uwfmil.core.errors import InputError
 from uwfmil.core.messages import say
 from uwfmil.encoders.feature_blocks import FeatureBlock
-from uwfmil.encoders.network import Network
+from uwfmil.encoders.network import computing_in, token_pool
 from uwfmil.encoders.sources.base import CHANGE_THE_SETTING, no_cls, not_a_vit
 from uwfmil.encoders.sources.registry import load_network
+from uwfmil.encoders.speed_ups import cast_weights, fold_and_cast, speed_up_on_a_cpu
+from uwfmil.encoders.tail import BlockCall, Tail, TunedPart
 from uwfmil.encoders.weights import TILE, Weights
-from uwfmil.encoders.winograd import FrozenWinogradConv, use_frozen_winograd
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PAPER_NORMALISATION = ([0.5], [0.5])
-
-
-def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
-
-
-def token_pool(network: Network, kind: str, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """A function from [tiles, tokens, width] to [tiles, width]. `kind` is cls, mean or own."""
-
-    def pool(tokens: Tensor) -> Tensor:
-        if kind == "own" and network.own_pool:
-            with computing_in(dtype, tokens.device):
-                return network.own_pool(tokens).float()
-        if kind == "cls":
-            return network.pooled_norm(tokens[:, 0].float())
-        patches = tokens[:, network.prefix :]
-        return network.pooled_norm(patches.mean(dim=1, dtype=torch.float32))
-
-    return pool
-
-
-class BlockCall(NamedTuple):
-    """The arguments that a ViT passes to one of its blocks."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 class _BlockReached(Exception):
@@ -90,9 +64,9 @@ class Encoder:
         if blocks:
             self._tail = self._cut_tail()  # before the weights are cast, since it trains in fp32
         if device.type == "cpu":
-            self._speed_up_on_a_cpu()
+            speed_up_on_a_cpu(self.network, self.dtype, self._test_input())
         elif self.dtype == torch.float32:
-            _cast_weights(self.network, self.dtype)
+            cast_weights(self.network, self.dtype)
         else:
             self._lower_precision(precision)
 
@@ -134,7 +108,7 @@ class Encoder:
         x = x.expand(-1, self.network.channels, -1, -1)
         return x.contiguous(memory_format=torch.channels_last)
 
-    def tail(self, pooling: str) -> "TunedPart":
+    def tail(self, pooling: str) -> TunedPart:
         """A fresh, trainable copy of the last blocks."""
         kind = self.pooling if pooling == "auto" else pooling
         if kind == "cls" and not self.network.has_cls:
@@ -170,18 +144,10 @@ class Encoder:
             raise InputError(f"{self.name} takes one channel; give it one mean and one std.")
         return mean, std
 
-    @torch.no_grad()
-    def _speed_up_on_a_cpu(self) -> None:
-        test_input = self._test_input()
-        _speed_up(self.network, self.dtype, test_input)
-        is_cnn = not self.network.blocks
-        if is_cnn and self.dtype == torch.float32 and any(map(FrozenWinogradConv.suits, self.network.module.modules())):
-            _change_if_same(self.network, use_frozen_winograd, test_input)
-
     def _lower_precision(self, precision: str) -> None:
         # Only the CPU's fast path has been measured, so a GPU's is compared with fp32 before it is used.
         exact = self._test_output(torch.float32)
-        _speed_up(self.network, self.dtype, self._test_input())
+        fold_and_cast(self.network, self.dtype, self._test_input())
         cosine = torch.cosine_similarity(exact, self._test_output(self.dtype), 0)
         self.agrees_with_fp32 = bool(cosine > 0.99)  # false for NaN too
         if not self.agrees_with_fp32:
@@ -220,7 +186,7 @@ class Encoder:
         return calls[0]
 
     @torch.no_grad()
-    def _cut_tail(self) -> "Tail":
+    def _cut_tail(self) -> Tail:
         """The last blocks on their own, checked against the whole network."""
         network = self.network
         if not network.blocks:
@@ -241,95 +207,3 @@ class Encoder:
             if found.shape == expected.shape and torch.allclose(found, expected, atol=1e-3):
                 return tail
         raise InputError(f"{self.name} does more between its blocks than uwfmil can follow; use it frozen.")
-
-
-class TunedPart(nn.Module):
-    """The part of an encoder that trains. It takes what the frozen part leaves of each tile, and gives features."""
-
-    array_prefix: str  # of its weights in a model's file
-    max_tiles = sys.maxsize  # that it should be given at once
-
-    @property
-    def trained(self) -> nn.Module:
-        """What a model's file holds of it."""
-        raise NotImplementedError
-
-    def statistics(self) -> list[Tensor]:
-        """What training changes beside the parameters."""
-        return []
-
-
-class Tail(TunedPart):
-    """The part of a ViT that is fine-tuned: its last blocks, its final norm and its pooling.
-
-    It stays in evaluation mode, so it draws no random numbers.
-    """
-
-    array_prefix = "blocks."
-
-    def __init__(self, network: Network, other_arguments: list[BlockCall], dtype: torch.dtype) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(copy.deepcopy(network.blocks[-len(other_arguments) :]))
-        self.norm = copy.deepcopy(network.norm)
-        self.other_arguments = other_arguments  # of each block, after its tokens
-        self.dtype = dtype
-        self.pool = token_pool(network, network.pooling, dtype)
-
-    @property
-    def trained(self) -> nn.Module:
-        return self.blocks
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
-
-    def tokens(self, x: Tensor) -> Tensor:
-        """[tiles, tokens, width], in and out."""
-        for block, (args, kwargs) in zip(self.blocks, self.other_arguments, strict=True):
-            x = block(x, *args, **kwargs)
-            if isinstance(x, tuple):  # as some of transformers' blocks return
-                x = x[0]
-        return self.norm(x)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """[tiles, tokens, width] to [tiles, width]."""
-        # fp16 gradients would underflow without loss scaling, so only bf16 is used for training.
-        dtype = torch.float32 if self.dtype == torch.float16 else self.dtype
-        with computing_in(dtype, x.device):
-            tokens = self.tokens(x.float())
-        return self.pool(tokens)
-
-
-@torch.no_grad()
-def _speed_up(network: Network, dtype: torch.dtype, test_input: Tensor) -> None:
-    """Folds a CNN's batch norms away, and casts weights once where autocast would cast them on every call."""
-    if not network.blocks:
-        _change_if_same(network, _fold_batch_norms, test_input)
-    _cast_weights(network, dtype)
-
-
-def _change_if_same(network: Network, change: Callable[[nn.Module], None], test_input: Tensor) -> None:
-    """Checks it, since a forward pass need not call its modules in their order, and may read their weights itself."""
-    changed = copy.deepcopy(network.module)
-    change(changed)
-    with suppress(RuntimeError, AttributeError):
-        found = network.run(changed, test_input)
-        expected = network.run(network.module, test_input)
-        if torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
-            network.module = changed
-
-
-def _cast_weights(network: Network, dtype: torch.dtype) -> None:
-    """To the type and memory layout that the kernels want, which would otherwise be copied on every call."""
-    for module in network.module.modules():
-        if type(module) is nn.Linear:
-            module.to(dtype)
-        elif type(module) is nn.Conv2d and not network.blocks:
-            module.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def _fold_batch_norms(root: nn.Module) -> None:
-    for parent in list(root.modules()):
-        for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
-            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and conv.out_channels == norm.num_features:
-                setattr(parent, conv_name, nn.utils.fuse_conv_bn_eval(conv, norm))
-                setattr(parent, norm_name, nn.Identity())

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from uwfmil.core.errors import InputError
-from uwfmil.encoders.encoder import Encoder, computing_in, token_pool
+from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.feature_blocks import CELL_POOLINGS, HALF_SIZE_GREY, FeatureBlock
-from uwfmil.encoders.network import patch_map, tokens_at_depths
+from uwfmil.encoders.network import computing_in, patch_map, token_pool, tokens_at_depths
 from uwfmil.encoders.settings import LUMA, MULTISCALE
 from uwfmil.encoders.weights import TILE, Weights
 from uwfmil.encoders.whole import in_whole_patches

@@ -41,6 +41,25 @@ class Network:
     note: str = ""  # how its file was read
 
 
+def computing_in(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+def token_pool(network: Network, kind: str, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """A function from [tiles, tokens, width] to [tiles, width]. `kind` is cls, mean or own."""
+
+    def pool(tokens: Tensor) -> Tensor:
+        if kind == "own" and network.own_pool:
+            with computing_in(dtype, tokens.device):
+                return network.own_pool(tokens).float()
+        if kind == "cls":
+            return network.pooled_norm(tokens[:, 0].float())
+        patches = tokens[:, network.prefix :]
+        return network.pooled_norm(patches.mean(dim=1, dtype=torch.float32))
+
+    return pool
+
+
 def _require_depths(available: int, count: int) -> None:
     if count > available:
         raise InputError(f"An encoder of {available} blocks or stages cannot give {count} depths; lower encode.depths.")

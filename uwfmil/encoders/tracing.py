@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from uwfmil.encoders.encoder import Encoder, Tail, TunedPart, computing_in, token_pool
+from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.joined import JoinedEncoder
 from uwfmil.encoders.multiscale import MultiscaleEncoder, pooled_cells
-from uwfmil.encoders.network import Network
+from uwfmil.encoders.network import Network, computing_in, token_pool
+from uwfmil.encoders.tail import Tail, TunedPart
 from uwfmil.encoders.weights import JOINED
 from uwfmil.encoders.whole import WholeNetwork
 

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from uwfmil.encoders.encoder import Encoder, TunedPart, computing_in, token_pool
-from uwfmil.encoders.network import Network
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.network import Network, computing_in, token_pool
 from uwfmil.encoders.sources.base import no_cls
 from uwfmil.encoders.sources.registry import load_network
+from uwfmil.encoders.tail import TunedPart
 from uwfmil.encoders.weights import Weights
 
 Flips = tuple[tuple[int, ...], ...]  # for each view of a tile, the axes that are reversed

@@ -16,7 +16,8 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.core.iterables import chunks
 from uwfmil.core.tensors import to_arrays, to_tensors
-from uwfmil.encoders.encoder import Encoder, TunedPart
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.tail import TunedPart
 from uwfmil.encoders.whole import EVERY_FLIP, NO_FLIPS, WholeNetwork
 from uwfmil.heads.head import Head, Pooled
 from uwfmil.method import Method
