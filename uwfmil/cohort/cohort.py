@@ -14,10 +14,11 @@ from uwfmil.cohort.example import Example, ImageFile
 from uwfmil.cohort.eyes import EYE
 from uwfmil.cohort.folders import list_images
 from uwfmil.cohort.graders import Readings, read_graders
+from uwfmil.cohort.joining import joined_examples, joined_readings
 from uwfmil.cohort.listing import read_listing
 from uwfmil.cohort.outcomes import TargetLabels, flag_writer, read_labels, targets_of
 from uwfmil.cohort.settings import Dataset
-from uwfmil.cohort.units import joined_examples, joined_readings, patient_label_column, settle_units
+from uwfmil.cohort.units import patient_label_column, settle_units
 from uwfmil.core.errors import InputError, listed
 from uwfmil.core.files import Json
 from uwfmil.core.messages import counted

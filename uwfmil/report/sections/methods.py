@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.joining import is_patients_own
 from uwfmil.cohort.splits import describe_split
-from uwfmil.cohort.units import is_patients_own
 from uwfmil.core.errors import listed
 from uwfmil.core.iterables import grouped
 from uwfmil.core.messages import counted, metric_title, share_text

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.example import Example
+from uwfmil.cohort.joining import clash_text, group_images, joined_example, joined_label
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import TABLE_SUFFIXES, read_table
-from uwfmil.cohort.units import clash_text, group_images, joined_example, joined_label, settle_units
+from uwfmil.cohort.units import settle_units
 from uwfmil.core.errors import InputError
 from uwfmil.mil.saved.label_source import GROUPING_COLUMNS, LabelSource
 from uwfmil.targets.base import Target
