@@ -22,7 +22,7 @@ from uwfmil.imaging.tiles import cut
 from uwfmil.method import Method
 from uwfmil.mil.covariates.coding import Coding, terms_of
 from uwfmil.mil.covariates.model import CovariateModel
-from uwfmil.mil.saved.fold_ensemble import combine_outputs, has_softmax
+from uwfmil.mil.saved.alignment import combine_outputs, has_softmax
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.mil.saved.model_file import Member, ModelCard
 from uwfmil.stats.metrics import Scored

@@ -7,15 +7,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from uwfmil.mil.saved.fold_ensemble import (
-    FoldOutputs,
-    RuleSettings,
-    align_heads,
-    apply_rule,
-    combine_outputs,
-    cross_fit,
-    fit_rule,
-)
+from uwfmil.mil.saved.alignment import FoldOutputs, align_heads, combine_outputs
+from uwfmil.mil.saved.fold_ensemble import RuleSettings, apply_rule, cross_fit, fit_rule
 from uwfmil.stats.screening import worst_of_each
 from uwfmil.targets.registry import TARGETS
 

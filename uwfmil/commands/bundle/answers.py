@@ -8,7 +8,7 @@ from onnxscript import OpBuilder
 
 from uwfmil.commands.bundle.covariates import joint_outputs
 from uwfmil.commands.bundle.ops import INT64, Value, constant, length_of
-from uwfmil.mil.saved.fold_ensemble import has_softmax
+from uwfmil.mil.saved.alignment import has_softmax
 from uwfmil.mil.saved.model_file import ModelCard
 from uwfmil.stats.decision import ClassRule
 from uwfmil.stats.survival.likelihood import Baseline

@@ -11,7 +11,7 @@ from uwfmil.core.arrays import Array
 from uwfmil.core.iterables import grouped
 from uwfmil.mil.covariates.coding import KNOTS, LIMIT, Coding
 from uwfmil.mil.covariates.model import CovariateModel
-from uwfmil.mil.saved.fold_ensemble import has_softmax
+from uwfmil.mil.saved.alignment import has_softmax
 from uwfmil.targets.losses import Loss
 
 MISSING = ""

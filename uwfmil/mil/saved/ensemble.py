@@ -17,7 +17,7 @@ from uwfmil.core.files import Json
 from uwfmil.core.keys import key_of
 from uwfmil.core.machine import resolve_device
 from uwfmil.encoders.sources.registry import identity_of
-from uwfmil.mil.saved.fold_ensemble import combine_outputs, has_softmax
+from uwfmil.mil.saved.alignment import combine_outputs, has_softmax
 from uwfmil.mil.saved.model_file import SEEN, ModelCard, image_marks, member_arrays, read_card, read_model_arrays
 from uwfmil.stats.fellow_eye import FellowBlend
 from uwfmil.targets.base import Label, Target

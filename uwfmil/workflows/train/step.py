@@ -12,15 +12,8 @@ from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.keys import hash_file, key_of
 from uwfmil.core.ownership import OwnFiles
 from uwfmil.core.version import FORMATS
-from uwfmil.mil.saved.fold_ensemble import (
-    FoldOutputs,
-    RuleSettings,
-    align_heads,
-    card_fields,
-    cross_fit,
-    fit_rule,
-    has_softmax,
-)
+from uwfmil.mil.saved.alignment import FoldOutputs, align_heads, has_softmax
+from uwfmil.mil.saved.fold_ensemble import RuleSettings, card_fields, cross_fit, fit_rule
 from uwfmil.mil.saved.label_source import label_source_of
 from uwfmil.mil.saved.model_file import ModelCard, join_models, read_card, stored_encoder
 from uwfmil.report.results.collected import RunResult, TargetResults
