@@ -12,7 +12,7 @@ from uwfmil.cli.options import CohortFlags
 from uwfmil.cohort.cohort import read_cohort
 from uwfmil.core.config import parse_assignments
 from uwfmil.core.errors import InputError
-from uwfmil.workflows.sweep.definition import load_study
+from uwfmil.workflows.sweep.study_file import load_study
 
 COUNT = 24
 

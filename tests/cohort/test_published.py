@@ -16,7 +16,7 @@ from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import parse_assignments
 from uwfmil.core.errors import InputError
 from uwfmil.targets.regression import number_in
-from uwfmil.workflows.sweep.definition import load_study
+from uwfmil.workflows.sweep.study_file import load_study
 
 COUNT = 24
 NAMES = [f"e{i:02}.png" for i in range(COUNT)]

@@ -34,7 +34,7 @@ def check(
     """
     from uwfmil.commands.check import check_data
     from uwfmil.core.config import parse_assignments
-    from uwfmil.workflows.sweep.definition import load_study
+    from uwfmil.workflows.sweep.study_file import load_study
 
     assignments = parse_assignments(changes or ())
     if data.lower().endswith(".toml"):

@@ -19,7 +19,8 @@ from uwfmil.features.cache import named_cache
 from uwfmil.workflows.hardware import Hardware
 from uwfmil.workflows.launch import Launch
 from uwfmil.workflows.stages import STEPS
-from uwfmil.workflows.sweep.definition import STUDY_FILE, resolve_study
+from uwfmil.workflows.sweep.definition import resolve_study
+from uwfmil.workflows.sweep.study_file import STUDY_FILE
 from uwfmil.workflows.trial.plan import run_trial
 
 # For each optional extra: a module that it installs, and what it is for.

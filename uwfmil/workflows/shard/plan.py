@@ -33,7 +33,7 @@ from uwfmil.workflows.shard.steps.index import IndexStep
 from uwfmil.workflows.shard.steps.pack import PackStep
 from uwfmil.workflows.shard.steps.scan import ScanStep
 from uwfmil.workflows.shard.steps.select import SelectStep
-from uwfmil.workflows.sweep.definition import load_study
+from uwfmil.workflows.sweep.study_file import load_study
 
 FILES_IN_A_SCAN: dict[Literal["sources", "excluded_files"], int] = {"sources": 5000, "excluded_files": 1000}
 BYTES_PER_PIXEL = {"png": 0.3, "jpeg": 0.1}  # low guesses: the check is for a disk that is plainly too small

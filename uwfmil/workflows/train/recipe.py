@@ -6,8 +6,9 @@ from typing import Any
 
 from uwfmil.core.errors import listed
 from uwfmil.core.messages import say
-from uwfmil.workflows.sweep.definition import ResolvedStudy, load_study, resolve_study
+from uwfmil.workflows.sweep.definition import ResolvedStudy, resolve_study
 from uwfmil.workflows.sweep.layers import given_settings
+from uwfmil.workflows.sweep.study_file import load_study
 
 BEST = "best"
 # Any other setting of these sections describes a head or features that the recipe best does not have.
