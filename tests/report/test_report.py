@@ -21,7 +21,7 @@ from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.method import RECIPES, Method
-from uwfmil.report.drawing import heatmaps
+from uwfmil.report.drawing import legends
 from uwfmil.report.results.collected import ArmResults
 from uwfmil.report.results.comparisons import compare
 from uwfmil.report.sections import paper
@@ -169,7 +169,7 @@ def test_attention_peaks_on_a_planted_lesion_of_a_wide_image_and_nothing_is_flag
     hits = []
     for number in ill:
         picture = np.asarray(Image.open(next(Path("maps").glob(f"clean_{number}-*.png")))).astype(int)
-        assert picture.shape == (461 + heatmaps.LEGEND_HEIGHT, 2 * 768, 3)
+        assert picture.shape == (461 + legends.LEGEND_HEIGHT, 2 * 768, 3)
         yellow = (picture[..., 0] - picture[..., 2])[:461, :768]  # of the min-max view; the grey image cancels
         y, x = np.argwhere(yellow >= yellow.max() - 1).mean(axis=0) / yellow.shape
         hits.append(np.abs(places[number] - (x, y)).max() < 0.12)

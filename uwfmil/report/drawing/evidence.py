@@ -13,7 +13,8 @@ from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.evidence import EvidenceMap
 from uwfmil.imaging.field import find_retina
 from uwfmil.imaging.settings import Images
-from uwfmil.report.drawing.heatmaps import Legend, backdrop, with_legend
+from uwfmil.report.drawing.heatmaps import backdrop
+from uwfmil.report.drawing.legends import Legend, with_legend
 from uwfmil.report.drawing.style import short
 
 # In the unit of an `EvidenceMap`. Less than QUIET is not tinted, and more than STRONG is tinted no further.

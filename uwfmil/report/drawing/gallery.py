@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from uwfmil.imaging.evidence import EvidenceMap, NotMapped, strongest
 from uwfmil.imaging.settings import Images
 from uwfmil.report.drawing.evidence import legend_for, photograph, tinted
-from uwfmil.report.drawing.heatmaps import add_legend, label_text
-from uwfmil.report.drawing.style import wrapped
+from uwfmil.report.drawing.legends import add_legend
+from uwfmil.report.drawing.style import label_text, wrapped
 from uwfmil.targets.base import Label, Target
 
 IN_A_ROW = 3  # each picture costs a map

@@ -49,3 +49,9 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.3, 3.0))
     for spare in axes[count:]:
         spare.remove()
     return figure, axes[:count]
+
+
+def label_text(label: str | float) -> str:
+    if isinstance(label, str):
+        return short(label)
+    return f"{label:.3g}"

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from uwfmil.report.drawing import plots
-from uwfmil.report.drawing.heatmaps import FIXED, MIN_MAX, heatmap_grid
+from uwfmil.report.drawing.attention_grid import heatmap_grid
+from uwfmil.report.drawing.heatmaps import FIXED, MIN_MAX
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.sections.items import Illustration, featured
 from uwfmil.report.settings import Report
