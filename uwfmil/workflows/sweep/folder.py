@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from uwfmil.cluster.ledger import STATE, Ledger
 from uwfmil.cluster.step import Context, Outcome, Step
@@ -20,6 +21,25 @@ from uwfmil.mil.saved.locations import ENCODERS, MODELS, encoder_file_name, swee
 
 # What the steps after the split need to know of each image.
 _SPLIT_FACTS = ("sha256", "digest", "width", "height", "black", "burned_in", "rejected")
+
+
+class RunPlace(NamedTuple):
+    """Which of an arm's runs this is. Its task and its model's file are named by it."""
+
+    seed: int
+    fold: int
+    fraction: float  # of the labels
+
+    @property
+    def fraction_name(self) -> str:
+        if self.fraction < 1:
+            return f"fraction{self.fraction:g}"
+        return ""
+
+    def task_name(self, *arm_parts: str) -> str:
+        """Empty parts are left out."""
+        parts = [*arm_parts, self.fraction_name, f"seed{self.seed}", f"fold{self.fold}"]
+        return "/".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
@@ -44,8 +64,10 @@ class SweepFolder:
     def path(self, kind: str, key: str, suffix: str = "safetensors") -> Path:
         return self.ledger.folder / kind / f"{key}.{suffix}"
 
-    def model_file(self, folder: str, name: str) -> Path:
-        """Where a run's model is, or will be. `folder` is relative to models/."""
+    def model_file(self, arm_folder: str, place: RunPlace, key: str) -> Path:
+        """Where a run's model is, or will be. `arm_folder` is relative to models/."""
+        folder = f"{arm_folder}/{place.fraction_name}"
+        name = f"seed{place.seed}-fold{place.fold}-{key[:10]}.safetensors"
         earlier = self.out / MODELS / shared_model_folder(folder) / name
         if earlier.is_file():
             return earlier

@@ -16,7 +16,7 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
 from uwfmil.workflows.sweep.feature_set import FeatureSet
-from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
+from uwfmil.workflows.sweep.folder import RunPlace, SweepFolder, SweepStep
 
 if TYPE_CHECKING:
     from uwfmil.cohort.covariates.cells import Values
@@ -56,12 +56,11 @@ class CovariateStep(SweepStep):
 
     def name(self) -> str:
         encoder = self.encoder if self.features else ""
-        parts = [self.stage, self.dataset, self.target, encoder, self.variant, self._fraction_name]
-        return "/".join([*filter(None, parts), f"seed{self.seed}", f"fold{self.fold}"])
+        return self._place.task_name(self.stage, self.dataset, self.target, encoder, self.variant)
 
     @property
-    def _fraction_name(self) -> str:
-        return f"fraction{self.fraction:g}" if self.fraction < 1 else ""
+    def _place(self) -> RunPlace:
+        return RunPlace(self.seed, self.fold, self.fraction)
 
     def key(self) -> str:
         return key_of(self.name(), REVISIONS["head"], REVISIONS["calibration"], self.data, self.values, self.head)
@@ -108,8 +107,7 @@ class CovariateStep(SweepStep):
         key = key_of(self.key(), head.get("outputs"))
         written: dict[str, Path] = {"outputs": folder.path("outputs", key)}
         if self.head:
-            name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
-            written["model"] = folder.model_file(f"{self.model_folder}/{self._fraction_name}", name)
+            written["model"] = folder.model_file(self.model_folder, self._place, key)
             save_with_covariates(written["model"], folder.out / head["model"], model, asdict(decision))
         write_arrays(written["outputs"], arrays, about | {"decision": asdict(decision)})
 

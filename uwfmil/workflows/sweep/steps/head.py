@@ -23,7 +23,7 @@ from uwfmil.features.store import ArrayStore
 from uwfmil.migrations.run_outputs import has_arrays
 from uwfmil.stats.fellow_eye import fellows_among
 from uwfmil.workflows.sweep.feature_set import FeatureSet, ResolvedFeatures, missing_from
-from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
+from uwfmil.workflows.sweep.folder import RunPlace, SweepFolder, SweepStep
 
 if TYPE_CHECKING:
     from uwfmil.mil.run import Run
@@ -79,14 +79,11 @@ class HeadStep(SweepStep):
         return f"{family}-recomputed"
 
     def name(self) -> str:
-        parts = ["head", self.dataset, self.target, self.encoder, self.variant, self._fraction_name]
-        return "/".join([*filter(None, parts), f"seed{self.seed}", f"fold{self.fold}"])
+        return self._place.task_name(self.stage, self.dataset, self.target, self.encoder, self.variant)
 
     @property
-    def _fraction_name(self) -> str:
-        if self.fraction < 1:
-            return f"fraction{self.fraction:g}"
-        return ""
+    def _place(self) -> RunPlace:
+        return RunPlace(self.seed, self.fold, self.fraction)
 
     def needs(self) -> Needs:
         needs = self.default_needs._replace(gpu=self.device != "cpu")
@@ -141,8 +138,7 @@ class HeadStep(SweepStep):
         key = training_key
         if self._calibration_revision():
             key = key_of(training_key, *self._calibration_revision())
-        model_name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
-        model = folder.model_file(f"{self.model_folder}/{self._fraction_name}", model_name)
+        model = folder.model_file(self.model_folder, self._place, key)
         outputs = folder.path("outputs", key)
         encoder = _keep_encoder(folder, resolved.weights)
 
