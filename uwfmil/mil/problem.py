@@ -54,3 +54,16 @@ class Fitted(NamedTuple):
     held_out: HeldOut
     about: Json  # how the fit went, for the report
     fellow_blend: FellowBlend | None = None  # it comes between the model's outputs and the decision
+
+
+def prediction_arrays(decision: DecisionRule, test_outputs: Array, held_out: HeldOut) -> dict[str, Array]:
+    """What every run's outputs file has, whatever was fitted. The report reads them by these names."""
+    return {
+        "outputs": test_outputs,
+        "probabilities": decision.probabilities(test_outputs),
+        "predicted": decision.predicted(test_outputs),
+        "held_places": held_out.indices,
+        "held_outputs": held_out.outputs,
+        "held_probabilities": decision.probabilities(held_out.outputs),
+        "held_predicted": decision.predicted(held_out.outputs),
+    }

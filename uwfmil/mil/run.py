@@ -20,7 +20,7 @@ from uwfmil.features.store import ArrayStore
 from uwfmil.mil.examples import BagSource, CachedFeatures, CachedTokens, ComputedFeatures, Pixels
 from uwfmil.mil.fitting import fit
 from uwfmil.mil.model import MilModel
-from uwfmil.mil.problem import Checkpointing, Fitted, Problem
+from uwfmil.mil.problem import Checkpointing, Fitted, Problem, prediction_arrays
 from uwfmil.mil.saved.label_source import LabelSource
 from uwfmil.mil.saved.model_file import ModelCard, save_model
 from uwfmil.mil.saved.out_of_distribution import MAX_IMAGES, fit_ood_detector, mean_features
@@ -133,19 +133,9 @@ def _test(run: Run, model: MilModel, bags: BagSource, fitted: Fitted) -> dict[st
         raise WorkError("The trained head gives outputs that are not finite; lower the learning rate.")
     if fitted.fellow_blend:
         outputs = fitted.fellow_blend.apply(outputs, fellows_among(run.test_rows, run.problem.fellows))
-    decision = fitted.decision
-    held_out = fitted.held_out
-    arrays = {
-        "outputs": outputs,
-        "probabilities": decision.probabilities(outputs),
-        "predicted": decision.predicted(outputs),
-        "held_places": held_out.indices,
-        "held_outputs": held_out.outputs,
-        "held_probabilities": decision.probabilities(held_out.outputs),
-        "held_predicted": decision.predicted(held_out.outputs),
-        "vectors": vectors,
-        "vector_places": np.arange(0, len(run.test_rows), vector_step),
-    }
+    arrays = prediction_arrays(fitted.decision, outputs, fitted.held_out)
+    arrays["vectors"] = vectors
+    arrays["vector_places"] = np.arange(0, len(run.test_rows), vector_step)
     if tile_scores:
         layouts = bags.layouts(run.test_rows)
         # All the bags' tiles lie end to end, and `counts` parts them again.

@@ -74,7 +74,7 @@ class CovariateStep(SweepStep):
 
         from uwfmil.mil.covariates.fitting import fit_alone, fit_joint
         from uwfmil.mil.covariates.model import covariate_loss
-        from uwfmil.mil.problem import HeldOut
+        from uwfmil.mil.problem import HeldOut, prediction_arrays
         from uwfmil.mil.saved.model_file import save_with_covariates
 
         torch.set_num_threads(1)  # the same bits in any allocation
@@ -95,15 +95,7 @@ class CovariateStep(SweepStep):
             outputs = model.outputs(test_values)
 
         decision: Any = training.target.decide(held_out.outputs, held_out.labels, loss, calibrate=False)
-        arrays = {
-            "outputs": outputs,
-            "probabilities": decision.probabilities(outputs),
-            "predicted": decision.predicted(outputs),
-            "held_places": held_out.indices,
-            "held_outputs": held_out.outputs,
-            "held_probabilities": decision.probabilities(held_out.outputs),
-            "held_predicted": decision.predicted(held_out.outputs),
-        }
+        arrays = prediction_arrays(decision, outputs, held_out)
         key = key_of(self.key(), head.get("outputs"))
         written: dict[str, Path] = {"outputs": folder.path("outputs", key)}
         if self.head:
