@@ -162,14 +162,26 @@ def write_shared_json(path: Path, content: Json) -> None:
     share(path)
 
 
+# Folders that may not exist yet
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def require_possible_folder(folder: Path, flag: str) -> None:
+    """Refuses one that a file stands in the way of. `flag` is the one that named it."""
+    nearest = _nearest_existing(folder)
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, where a folder is needed; move it, or choose another {flag}.")
+
+
 # Disk space
 
 
 def free_bytes(folder: Path) -> int:
     """On the disk that has this folder, or would have it."""
-    folder = folder.absolute()
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    return shutil.disk_usage(nearest).free
+    return shutil.disk_usage(_nearest_existing(folder.absolute())).free
 
 
 def require_space(folder: Path, needed: float, remedy: str) -> None:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from uwfmil.core.errors import InputError
-from uwfmil.core.files import naming_full_folder, read_json_if_there, write_json
+from uwfmil.core.files import naming_full_folder, read_json_if_there, require_possible_folder, write_json
 from uwfmil.core.keys import hash_file, key_of
 
 RECORDS = ".uwfmil-written"  # a hidden folder, with the hash of each file that was written beside it
@@ -53,7 +53,7 @@ class OwnFiles:
         for name in names:
             path = self.folder / name
             if not os.path.lexists(path):
-                self._require_folder(path.parent)
+                require_possible_folder(path.parent, self.flag)
                 continue
             is_empty = path.is_file() and path.stat().st_size == 0
             if is_empty or self.owns(name):
@@ -62,12 +62,6 @@ class OwnFiles:
             if self.has_record(name):
                 reason = "has been changed since uwfmil wrote it"
             raise InputError(f"{path} {reason}, and would be replaced; move it, or choose another {self.flag}.")
-
-    def _require_folder(self, folder: Path) -> None:
-        """The nearest part of the path that exists must be a folder."""
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        if not nearest.is_dir():
-            raise InputError(f"{nearest} is a file, where a folder is needed; move it, or choose another {self.flag}.")
 
     @contextmanager
     def writing(self) -> Iterator[Path]:

@@ -6,8 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from uwfmil.core.errors import InputError
-from uwfmil.core.files import DamagedFile, Json
+from uwfmil.core.files import DamagedFile, Json, require_possible_folder
 from uwfmil.core.version import code_version
 from uwfmil.features.cache import feature_store, outputs_store, prepared_store
 from uwfmil.imaging.reasons import Reason
@@ -44,9 +43,7 @@ class PredictionCache:
     """The stores of one cache that serve one ensemble. No canvas is added: they are large, and are needed only once."""
 
     def __init__(self, folder: Path, ensemble: Ensemble, images: Images) -> None:
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        if not nearest.is_dir():
-            raise InputError(f"{nearest} is a file, where a folder is needed; move it, or choose another --cache.")
+        require_possible_folder(folder, "--cache")
         card = ensemble.card
         self.ensemble = ensemble
         self.prepared = prepared_store(folder, images)
