@@ -16,6 +16,7 @@ from uwfmil.cli.options import (
     SiteFlags,
     StudyFile,
     StudyFlags,
+    WeightsCopy,
     Workers,
     name_option,
     set_option,
@@ -75,7 +76,7 @@ def bundle(
     model: Annotated[Path, Argument(metavar="MODEL", help="A model's file or, for ONNX, a sweep's folder too.")],
     out: Annotated[Path, Option(metavar="FILE", help="NAME.onnx, to run without uwfmil; or NAME.safetensors.")],
     choice: ChoiceFlags,
-    weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
+    weights: WeightsCopy = None,
 ) -> None:
     """Make one file of a model and its encoder, such as an ONNX file.
 
@@ -112,7 +113,7 @@ def predict(
     referable: Annotated[str | None, Option(metavar="GRADE", help="Score the screen for this grade or above.")] = None,
     heatmaps: Annotated[Path | None, Option(metavar="DIR", help="Also draw maps, and add their peaks.")] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="Keep the work here, or use a sweep's cache.")] = None,
-    weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
+    weights: WeightsCopy = None,
     changes: Annotated[list[str] | None, set_option("images.bit_depth=12")] = None,
     device: Device = "auto",
 ) -> int:

@@ -63,6 +63,7 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="The folder that --out nam
 ProfileFile = Annotated[Path | None, Option(metavar="FILE", help="The cluster profile.", show_default="cluster.toml")]
 StudyFile = Annotated[Path | None, Argument(metavar="STUDY", help="A study file (default: uwfmil.toml).")]
 DataFlag = Annotated[str | None, Option("--data", metavar="DATA", help="A table, or class folders.")]
+WeightsCopy = Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")]
 Workers = Annotated[int | None, count_option("Local workers (default: one a GPU or core).", limit=1024)]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from uwfmil.cli.options import Device, SiteFlags, set_option
+from uwfmil.cli.options import Device, SiteFlags, WeightsCopy, set_option
 from uwfmil.core.messages import counted, say
 
 
@@ -19,7 +19,7 @@ def recalibrate(
     sensitivity: Annotated[float | None, Option(metavar="SHARE", help="Aim for this, not the card's target.")] = None,
     specificity: Annotated[float | None, Option(metavar="SHARE", help="Or for this.")] = None,
     cache: Annotated[Path | None, Option(metavar="DIR", help="The cache of predict, or of a sweep.")] = None,
-    weights: Annotated[str | None, Option(metavar="PATH", help="A copy on disk of the encoder's weights.")] = None,
+    weights: WeightsCopy = None,
     changes: Annotated[list[str] | None, set_option("images.bit_depth=12")] = None,
     device: Device = "auto",
 ) -> None:
