@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from uwfmil.core.arrays import Array, read_arrays, write_arrays
-from uwfmil.core.errors import WorkError
 from uwfmil.core.files import DamagedFile, Json
 from uwfmil.core.keys import stamp_of
 from uwfmil.features.store import ArrayStore, Keep
 from uwfmil.imaging.canvas import Canvas, load_canvas
-from uwfmil.imaging.pixels import content_hash, is_dicom, unreadable_source
+from uwfmil.imaging.pixels import changed_source, content_hash, is_dicom, unreadable_source
 from uwfmil.imaging.reasons import Rejected
 from uwfmil.imaging.repeats import SIGNATURE
 from uwfmil.imaging.settings import Images
@@ -83,7 +82,7 @@ def inspect_image(
     except OSError as error:
         raise unreadable_source(error) from None
     if has_changed:  # its pixels would be stored under the hash of other bytes
-        raise WorkError("An image changed while it was being read; run the command again once copying has ended.")
+        raise changed_source()
     if keep:
         keep(file_facts["sha256"], {"pixels": canvas.pixels, "signature": canvas.signature}, {"facts": canvas.facts})
     return Inspected({**canvas.facts, **file_facts}, canvas.signature)

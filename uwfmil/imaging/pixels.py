@@ -70,6 +70,10 @@ def unreadable_source(error: OSError) -> WorkError:
     return WorkError(f"An image could not be opened ({error.strerror}); check that this machine can read the data.")
 
 
+def changed_source() -> WorkError:
+    return WorkError("An image changed while it was being read; run the command again once copying has ended.")
+
+
 def try_decoders(paths: Iterable[str], settings: Decoding) -> None:
     """Opens one DICOM file, so that a missing decoder is named now and not by every task."""
     for path in paths:

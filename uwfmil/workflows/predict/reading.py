@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from uwfmil.cohort.example import Example, ImageFile
-from uwfmil.core.errors import WorkError
 from uwfmil.core.iterables import chunks, map_ahead
 from uwfmil.core.keys import hash_file, stamp_of
 from uwfmil.core.machine import cores
 from uwfmil.features.prepare import stored_canvas
 from uwfmil.imaging.canvas import Canvas, load_canvas
-from uwfmil.imaging.pixels import content_hash
+from uwfmil.imaging.pixels import changed_source, content_hash
 from uwfmil.imaging.reasons import NO_FILE, Reason, Rejected
 from uwfmil.imaging.settings import Images
 from uwfmil.mil.saved.ensemble import Ensemble
@@ -163,7 +162,7 @@ class ExampleReader:
         except Rejected as rejection:
             outcome = rejection.reason
         if file.stamp and stamp_of(path) != file.stamp:  # it would be stored under the hash of other bytes
-            raise WorkError("An image changed while it was being read; run the command again once copying has ended.")
+            raise changed_source()
         return outcome
 
     def _encode(self, examples: Iterable[_Decoded]) -> "Iterator[tuple[_Decoded, list[EncodedImage]]]":
