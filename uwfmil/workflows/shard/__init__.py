@@ -1,1 +1,1 @@
-"""`uwfmil shard`. plan.py lists the images, and steps.py scans, selects, packs and indexes them."""
+"""`uwfmil shard`. plan.py lists the images, and the stages in steps/ scan, select, pack and index them."""
