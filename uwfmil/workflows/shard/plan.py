@@ -28,8 +28,12 @@ from uwfmil.shards.settings import Sharding
 from uwfmil.workflows.launch import Launch, raise_if_failed, start
 from uwfmil.workflows.outputs import ledger_for
 from uwfmil.workflows.shard.origin import ORIGIN_FILE, Origin, read_origin
-from uwfmil.workflows.shard.steps import IndexStep, PackStep, ScanStep, SelectStep, inputs_file
-from uwfmil.workflows.sweep.definition import load_study
+from uwfmil.workflows.shard.paths import inputs_file
+from uwfmil.workflows.shard.steps.index import IndexStep
+from uwfmil.workflows.shard.steps.pack import PackStep
+from uwfmil.workflows.shard.steps.scan import ScanStep
+from uwfmil.workflows.shard.steps.select import SelectStep
+from uwfmil.workflows.sweep.study_file import load_study
 
 FILES_IN_A_SCAN: dict[Literal["sources", "excluded_files"], int] = {"sources": 5000, "excluded_files": 1000}
 BYTES_PER_PIXEL = {"png": 0.3, "jpeg": 0.1}  # low guesses: the check is for a disk that is plainly too small

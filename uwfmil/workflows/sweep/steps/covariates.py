@@ -16,7 +16,7 @@ from uwfmil.core.keys import key_of
 from uwfmil.core.stop import Stop
 from uwfmil.core.version import REVISIONS
 from uwfmil.workflows.sweep.feature_set import FeatureSet
-from uwfmil.workflows.sweep.folder import SweepFolder, SweepStep
+from uwfmil.workflows.sweep.folder import RunPlace, SweepFolder, SweepStep
 
 if TYPE_CHECKING:
     from uwfmil.cohort.covariates.cells import Values
@@ -56,12 +56,11 @@ class CovariateStep(SweepStep):
 
     def name(self) -> str:
         encoder = self.encoder if self.features else ""
-        parts = [self.stage, self.dataset, self.target, encoder, self.variant, self._fraction_name]
-        return "/".join([*filter(None, parts), f"seed{self.seed}", f"fold{self.fold}"])
+        return self._place.task_name(self.stage, self.dataset, self.target, encoder, self.variant)
 
     @property
-    def _fraction_name(self) -> str:
-        return f"fraction{self.fraction:g}" if self.fraction < 1 else ""
+    def _place(self) -> RunPlace:
+        return RunPlace(self.seed, self.fold, self.fraction)
 
     def key(self) -> str:
         return key_of(self.name(), REVISIONS["head"], REVISIONS["calibration"], self.data, self.values, self.head)
@@ -75,7 +74,7 @@ class CovariateStep(SweepStep):
 
         from uwfmil.mil.covariates.fitting import fit_alone, fit_joint
         from uwfmil.mil.covariates.model import covariate_loss
-        from uwfmil.mil.problem import HeldOut
+        from uwfmil.mil.problem import HeldOut, prediction_arrays
         from uwfmil.mil.saved.model_file import save_with_covariates
 
         torch.set_num_threads(1)  # the same bits in any allocation
@@ -96,20 +95,11 @@ class CovariateStep(SweepStep):
             outputs = model.outputs(test_values)
 
         decision: Any = training.target.decide(held_out.outputs, held_out.labels, loss, calibrate=False)
-        arrays = {
-            "outputs": outputs,
-            "probabilities": decision.probabilities(outputs),
-            "predicted": decision.predicted(outputs),
-            "held_places": held_out.indices,
-            "held_outputs": held_out.outputs,
-            "held_probabilities": decision.probabilities(held_out.outputs),
-            "held_predicted": decision.predicted(held_out.outputs),
-        }
+        arrays = prediction_arrays(decision, outputs, held_out)
         key = key_of(self.key(), head.get("outputs"))
         written: dict[str, Path] = {"outputs": folder.path("outputs", key)}
         if self.head:
-            name = f"seed{self.seed}-fold{self.fold}-{key[:10]}.safetensors"
-            written["model"] = folder.model_file(f"{self.model_folder}/{self._fraction_name}", name)
+            written["model"] = folder.model_file(self.model_folder, self._place, key)
             save_with_covariates(written["model"], folder.out / head["model"], model, asdict(decision))
         write_arrays(written["outputs"], arrays, about | {"decision": asdict(decision)})
 
