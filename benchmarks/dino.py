@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from benchmarks.timing import Row, Setup
 from benchmarks.turns import in_turns
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
-from uwfmil.encoders.encoder import DTYPES, computing_in
+from uwfmil.encoders.encoder import DTYPES
+from uwfmil.encoders.network import computing_in
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.backbone.adapters import choose_what_trains

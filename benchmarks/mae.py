@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
-from uwfmil.encoders.encoder import DTYPES, computing_in
+from uwfmil.encoders.encoder import DTYPES
+from uwfmil.encoders.network import computing_in
 from uwfmil.pretrain.loop.step import make_optimiser
 from uwfmil.pretrain.methods.mae import MaskedAutoencoder
 from uwfmil.pretrain.methods.pretext import Batch, Sums, build_pretext

@@ -14,6 +14,7 @@ from torchvision.transforms.functional import normalize
 from benchmarks import plain_tuned
 from benchmarks.timing import Row, Setup
 from benchmarks.turns import in_turns
+from uwfmil.core.iterables import chunks
 from uwfmil.core.machine import cores, resolve_device, resolve_precision
 from uwfmil.core.stop import Stop
 from uwfmil.encoders.loading import load_encoder
@@ -22,7 +23,7 @@ from uwfmil.encoders.sources.registry import parse_encoder
 from uwfmil.features.prepare import inspect_image
 from uwfmil.features.store import ArrayStore
 from uwfmil.method import TUNED_CANVAS, Method
-from uwfmil.mil.examples import Pixels, in_batches
+from uwfmil.mil.examples import Pixels
 from uwfmil.mil.model import MilModel
 from uwfmil.mil.problem import Checkpointing, Part, Problem
 from uwfmil.mil.trainer import Trainer
@@ -85,10 +86,10 @@ def _feed(paths: list[Path], scratch: Path) -> Row:
     rows = np.resize(np.arange(len(paths)), 4 * plain_tuned.BATCH)
 
     start = time.process_time()
-    for batch in in_batches(rows, plain_tuned.BATCH):
+    for batch in chunks(rows, plain_tuned.BATCH):
         torch.stack([theirs[int(row)][0] for row in batch])
     between = time.process_time()
-    for bags in in_batches(ours.read(rows), plain_tuned.BATCH):
+    for bags in chunks(ours.read(rows), plain_tuned.BATCH):
         ours.augmented(bags, np.random.default_rng(0))
     end = time.process_time()
     name = f"Feeding a GPU an image of {TUNED_CANVAS} px, in CPU time"

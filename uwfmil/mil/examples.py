@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from uwfmil.core.arrays import Array
-from uwfmil.core.iterables import chunks, map_ahead
+from uwfmil.core.iterables import map_ahead
 from uwfmil.core.machine import cores
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.feature_blocks import FeatureBlock
@@ -168,6 +168,3 @@ def drop_tiles(bag: Bag, probability: float, rng: np.random.Generator) -> Bag:
     if kept.all():
         return bag
     return Bag(bag.tiles[torch.from_numpy(kept)], bag.positions[kept])
-
-
-in_batches = chunks  # the name that benchmarks/whole_encoder.py imports

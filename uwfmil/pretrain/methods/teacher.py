@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from uwfmil.core.arrays import read_arrays, write_arrays
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.files import DamagedFile
-from uwfmil.encoders.encoder import Encoder, computing_in
+from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.network import computing_in
 from uwfmil.encoders.weights import TILE, Weights
 
 KEPT_OUTPUTS = Path("state", "teacher")  # in a run's folder

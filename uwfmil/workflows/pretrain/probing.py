@@ -18,7 +18,7 @@ from uwfmil.imaging.reasons import by_reason, too_many_rejected
 from uwfmil.imaging.repeats import components, equal_pairs, members, similar_pairs
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.probe.images import Probed, ProbeSet
-from uwfmil.workflows.sweep.definition import load_study
+from uwfmil.workflows.sweep.study_file import load_study
 
 TASKS = ("binary", "graded", "multiclass")
 MIN_GROUPS = 2  # of a class: with one, holding it out leaves nothing of that class to learn from
