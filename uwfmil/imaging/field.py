@@ -14,6 +14,7 @@ from uwfmil.core.arrays import Array
 
 BLACK = 10  # this grey level or less is frame, not retina
 LETTERING = 1 / 64  # of the longer side: what is lit and thinner than this is a speck or text on the frame
+MIN_PIECE = 0.1  # of the retina: a smaller piece that stands apart may be a block of bold text
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom
 
@@ -56,6 +57,17 @@ def find_retina(pixels: Array) -> Array:
     if not retina.any():  # too dark, or too thin, to tell from the frame
         return np.ones_like(lit)
     return ndimage.binary_fill_holes(retina)
+
+
+def without_lettering(pixels: Array) -> Array:
+    """A canvas with its frame made black, for a picture that may be shared. An export can name the patient there."""
+    from scipy import ndimage
+
+    pieces, _ = ndimage.label(find_retina(pixels))  # the frame is number 0
+    areas = np.bincount(pieces.ravel())
+    areas[0] = 0
+    is_kept = areas >= min(MIN_PIECE * areas.sum(), areas.max())
+    return pixels * is_kept[pieces]
 
 
 def lettering_width(longer_side: int) -> int:

@@ -10,6 +10,7 @@ from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.example import ImageFile
 from uwfmil.core.files import atomic_write
 from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.field import without_lettering
 from uwfmil.imaging.settings import Images
 
 COLUMNS = 8
@@ -28,7 +29,8 @@ def draw_contact_sheet(cohort: Cohort, shareable: Mapping[int, list[ImageFile]],
         ImageDraw.Draw(sheet).text((MARGIN, top + 4), f"{name} ({len(files):,})", "black", font_size=15)
         evenly_spaced = np.linspace(0, len(files) - 1, min(COLUMNS, len(files))).astype(int)
         for column, index in enumerate(evenly_spaced):
-            pixels = load_canvas(Path(files[index].path), thumbnail).pixels  # [3, height, width]
+            canvas = load_canvas(Path(files[index].path), thumbnail)
+            pixels = without_lettering(canvas.pixels)  # [3, height, width]
             sheet.paste(Image.fromarray(pixels.transpose(1, 2, 0)), (column * CELL + MARGIN, top + CAPTION))
     with atomic_write(path) as draft:
         sheet.save(draft, "PNG")

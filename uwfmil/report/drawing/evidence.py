@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter
 from uwfmil.core.arrays import Array
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.evidence import EvidenceMap
-from uwfmil.imaging.field import find_retina
+from uwfmil.imaging.field import find_retina, without_lettering
 from uwfmil.imaging.settings import Images
 from uwfmil.report.drawing.heatmaps import backdrop
 from uwfmil.report.drawing.legends import Legend, with_legend
@@ -46,11 +46,12 @@ def photograph(path: str, images: Images, size: int) -> Photograph:
     )
     canvas = load_canvas(Path(path), whole)
     scale = size / max(canvas.facts["width"], canvas.facts["height"])
-    colours = canvas.pixels.transpose(1, 2, 0) / 255
+    pixels = without_lettering(canvas.pixels)
+    colours = pixels.transpose(1, 2, 0) / 255
     if not canvas.is_shareable:
         return Photograph(np.zeros_like(colours), backdrop(path, whole, size).retina, scale, is_withheld=True)
 
-    retina = find_retina(canvas.pixels)
+    retina = find_retina(pixels)
     median, brightest = np.maximum(np.quantile(colours.max(axis=2)[retina], [0.5, 0.99]), 1e-3)
     brightening = np.clip(min(RETINA_LEVEL / median, 1 / brightest), 1, MAX_BRIGHTENING)  # or a lesion would burn out
     return Photograph(np.minimum(colours * brightening, 1), retina, scale, is_withheld=False)

@@ -15,6 +15,7 @@ from uwfmil.cohort.cohort import UsableImage
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError
 from uwfmil.imaging.canvas import BLACK, load_canvas
+from uwfmil.imaging.field import without_lettering
 from uwfmil.imaging.pixels import content_hash
 from uwfmil.imaging.settings import Images
 from uwfmil.report.drawing.legends import Legend, colour_map, with_legend
@@ -75,7 +76,7 @@ def backdrop(path: str, images: Images, size: int = 384) -> Backdrop:
     """The part of the image that the canvas shows, `size` pixels on its long side."""
     small = images.model_copy(update={"size": size, "keep_aspect": True, "colour": "grey"})
     canvas = load_canvas(Path(path), small)
-    grey = canvas.pixels[0]
+    grey = without_lettering(canvas.pixels)[0]
     lit = grey > BLACK
     if canvas.is_shareable:
         # Opening removes specks and lettering on the frame.

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from uwfmil.core.arrays import Array
 from uwfmil.imaging.canvas import load_canvas
+from uwfmil.imaging.field import without_lettering
 from uwfmil.imaging.settings import Images
 from uwfmil.report.drawing.roc import MAX_QUESTIONS
 from uwfmil.report.drawing.style import GUIDE, colour, panels, short, wrapped
@@ -58,7 +59,7 @@ def mistakes_figure(mistakes: Mapping[str, Sequence[Mistake]], images: Images) -
     grid = figure.subplots(len(mistakes), columns, squeeze=False)
     for row, (kind, own) in zip(grid, mistakes.items(), strict=True):
         for axes, mistake in zip(row, own, strict=False):
-            pixels = load_canvas(Path(mistake.path), thumbnail).pixels  # [3, height, width]
+            pixels = without_lettering(load_canvas(Path(mistake.path), thumbnail).pixels)  # [3, height, width]
             axes.imshow(pixels.transpose(1, 2, 0))
             axes.set(xticks=[], yticks=[], xlabel=mistake.caption)
         for spare in row[len(own) :]:
