@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 from bag_files import parameters, trainer, tuning_trainer, write_bags
 from pretend_cuda import Graph, pretend_cuda
 from pretexts import metrics, shaken, timm_start, tiny_pretext
-from support import CLASSES, SMALL, noise, pinned, predictions, status, uwfmil
+from support import CLASSES, SMALL, noise, pinned, predictions, status, uwfmil, write_encoder
 
 from uwfmil import load_model
 from uwfmil.cluster import local
@@ -32,6 +32,7 @@ from uwfmil.mil.saved.model_file import read_card
 from uwfmil.pretrain.loop.cuda_graph import GraphedSums
 from uwfmil.pretrain.loop.step import Stepper, make_optimiser
 from uwfmil.pretrain.loop.trainer import Pretrainer
+from uwfmil.pretrain.methods.registry import PRETEXTS
 from uwfmil.pretrain.ranks import Ranks, take_own_gpu
 from uwfmil.pretrain.schedule import Schedule
 from uwfmil.pretrain.settings import Pretraining
@@ -173,15 +174,17 @@ def test_train_and_predict(cohort, encoder, in_this_process, setting):
     assert [float(row["p_none"]) for row in read_csv(Path("p.csv"))] == pytest.approx(expected, abs=0.05)
 
 
-@pytest.mark.parametrize("method", ["mae", "dino"])
+@pytest.mark.parametrize("method", PRETEXTS)
 def test_pretraining_as_on_the_cpu(shards, encoder, method, monkeypatch):
     how = {"model": "tiny", "init": str(encoder), "method": method, "epochs": 2, "crops": 1, "batch_size": 16}
-    how = Pretraining(**how, workers=0, local_views=2, prototypes=64, precision="bf16")
+    how = Pretraining(**how, workers=0, local_views=2, prototypes=64, precision="bf16", keep_teacher=True)
+    start = pinned(str(encoder))
+    teacher = pinned(str(write_encoder(Path("teacher"), seed=1))) if method == "distil" else None
 
     def trained(device):
         AcceleratorState._reset_state(reset_partial_state=True)
         ranks = Ranks(how, device, 1, Path(device))
-        Pretrainer(Path(device), read_index(shards), how, pinned(str(encoder)), ranks, Stop()).run()
+        Pretrainer(Path(device), read_index(shards), how, start, ranks, Stop(), teacher=teacher).run()
         return metrics(device)[-1]["val_loss"]
 
     def full(*_):

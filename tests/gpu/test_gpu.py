@@ -11,7 +11,7 @@ import torch
 from bag_files import parameters, trainer, write_bags
 from pixel_files import CNN, VIT, generated, whole_trainer
 from pretexts import metrics
-from support import CLASSES, SMALL, cosine, noise, pinned, uwfmil
+from support import CLASSES, SMALL, cosine, noise, pinned, uwfmil, write_encoder
 
 from uwfmil import load_model, load_results
 from uwfmil.encoders.encoder import Encoder
@@ -47,9 +47,12 @@ def test_pretraining_on_every_gpu(shards, setting):
 
 
 @pytest.mark.parametrize("setting", ["precision=auto", "precision=fp16", "compile=true"])
-def test_dino_on_every_gpu_gives_the_cpus_losses(shards, encoder, cohort, setting):
-    command = ("pretrain", "--shards", shards, "--model=tiny", "--epochs=2", "--method=dino", "--init", encoder)
+@pytest.mark.parametrize("method", ["dino", "distil"])
+def test_adapting_on_every_gpu_gives_the_cpus_losses(shards, encoder, cohort, method, setting):
+    command = ("pretrain", "--shards", shards, "--model=tiny", "--epochs=2", "--method", method, "--init", encoder)
     command += ("--probe", cohort, *CLASSES)
+    if method == "distil":
+        command += ("--teacher", write_encoder(Path("teacher"), seed=1))
     uwfmil(*command, "--gpus", torch.cuda.device_count(), "--set", setting, "--out", "gpu")
     uwfmil(*command, "--device=cpu", "--out", "cpu")
     np.testing.assert_allclose(*([line["val_loss"] for line in metrics(run)[1:]] for run in ("gpu", "cpu")), rtol=0.05)

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from sklearn.linear_model import Ridge
 from support import CLASSES, InputError, children, noise, pinned, spawn, uwfmil, wait_for, write_encoder
 
-from uwfmil.encoders.encoder import Encoder
+from uwfmil.encoders.encoder import DTYPES, Encoder
 from uwfmil.pretrain.backbone.vit import patchify
 from uwfmil.pretrain.loop.step import make_optimiser
 from uwfmil.pretrain.methods.distil_head import Moments, TokenHead
@@ -65,6 +65,14 @@ def test_kept_tokens_are_the_fresh_ones_and_a_damaged_file_is_made_again(teacher
     assert counts == [1, 2, 1]
     another = Teacher(pinned(str(write_encoder(Path("another"), seed=2))), CPU, "fp32", Path("kept"))
     assert not torch.equal(another.tokens(TILES, 14), fresh)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("folder", [None, Path("kept")])
+def test_the_students_autocast_does_not_reach_the_teacher(teacher, precision, folder):
+    expected = Teacher(teacher, CPU, precision).tokens(TILES[:2], 7)
+    with torch.autocast("cpu", DTYPES[precision]):
+        assert torch.equal(Teacher(teacher, CPU, precision, folder).tokens(TILES[:2], 7), expected)
 
 
 def test_each_of_the_students_patches_is_paired_with_the_one_that_shows_the_same_retina(teacher, encoder, monkeypatch):

@@ -39,10 +39,14 @@ class Teacher:
 
     def tokens(self, tiles: Tensor, grid_side: int) -> Tensor:
         """[tiles, channels, 224, 224] bytes to [tiles, 1 + grid_side², width], in fp16 whether kept or not."""
-        if self.folder is None:
-            return self._compute(tiles, grid_side)
+        # The student's autocast would change the tokens' rounding, and in bf16 it refuses to join fp16 tensors.
+        with torch.autocast(tiles.device.type, enabled=False):
+            if self.folder is None:
+                return self._compute(tiles, grid_side)
+            return self._read_or_compute(self.folder, tiles, grid_side)
 
-        paths = [self.folder / self._file_name(tile, grid_side) for tile in tiles.cpu()]
+    def _read_or_compute(self, folder: Path, tiles: Tensor, grid_side: int) -> Tensor:
+        paths = [folder / self._file_name(tile, grid_side) for tile in tiles.cpu()]
         found = {row: kept for row, path in enumerate(paths) if (kept := _read(path)) is not None}
         missing = [row for row in range(len(tiles)) if row not in found]
         if missing:
