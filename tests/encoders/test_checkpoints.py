@@ -307,9 +307,9 @@ def test_retfound_in_its_makers_layout(name, monkeypatch):
         {"model": state, **SETTINGS} if is_mae else {"teacher": prefixed("backbone.", state)}, f"abc123/{name}.pth"
     )
     asked = []
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: asked.append((a, k)) or "abc123")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a, **_: asked.append(a) or f"abc123/{a[1]}")
     encoder = Encoder(weights := pinned(name), CPU, "fp32", "encoder")
-    assert (asked[0][0], asked[0][1]["allow_patterns"]) == ((f"YukunZhou/{name}",), [f"{name}.pth"])
+    assert asked == [(f"YukunZhou/{name}", f"{name}.pth")] and weights.revision == "abc123"
     mean, std = (torch.tensor(v).view(3, 1, 1) for v in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
     tile = (TILES[:1] / 255 - mean) / std
     tokens = model.forward_features(tile)
@@ -328,7 +328,7 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch):
     def refuse(*_, **__):
         raise OSError from type("Refused", (Exception,), {"response": argparse.Namespace(status_code=403)})()
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(
         InputError, match=r"licence at https://huggingface.co/YukunZhou/RETFound_mae_meh and run `hf auth"
     ):

@@ -200,8 +200,10 @@ def test_each_failure_to_fetch_has_its_remedy(monkeypatch, status, remedy):
         raise errors.LocalEntryNotFoundError("not cached") from cause
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    with pytest.raises(InputError, match=f"{remedy}.*--weights"):
-        pinned("vit-b-dinov3")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    for name in ("vit-b-dinov3", "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"):
+        with pytest.raises(InputError, match=f"{remedy}.*--weights"):
+            pinned(name)
 
 
 def test_torchvision_presets_ask_for_the_first_imagenet_weights(monkeypatch, tmp_path):

@@ -80,6 +80,15 @@ def from_hub(repository: str, revision: str | None, patterns: Sequence[str]) -> 
     return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
 
 
+def file_from_hub(repository: str, revision: str | None, name: str) -> Path:
+    """Downloads one file into such a folder. That needs no listing of the repository, which a mirror may not serve."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    return Path(hf_hub_download(repository, name, revision=revision))
+
+
 def absolute_path(name: str, base: Path) -> Path:
     return (base / Path(name).expanduser()).absolute()
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from uwfmil.core.keys import key_of
 from uwfmil.encoders.checkpoints.sniff import mentions, own_description
-from uwfmil.encoders.sources.base import Source, absolute_path, from_hub
+from uwfmil.encoders.sources.base import Source, absolute_path, file_from_hub
 from uwfmil.encoders.weights import Weights
 
 if TYPE_CHECKING:
@@ -34,9 +34,8 @@ class CheckpointSource(Source):
         if not weights.repository:
             return super().fetch(weights)
         _, _, model = weights.repository.partition("/")
-        file = f"{model}.pth"
-        folder = from_hub(weights.repository, weights.revision, [file])
-        return weights.model_copy(update={"path": str(folder / file), "revision": folder.name})
+        path = file_from_hub(weights.repository, weights.revision, f"{model}.pth")
+        return weights.model_copy(update={"path": str(path), "revision": path.parent.name})
 
     def hub_repository(self, weights: Weights) -> str:
         return weights.repository

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from uwfmil.core.errors import InputError
 from uwfmil.encoders.checkpoints.sniff import is_safetensors, tensor_names
-from uwfmil.encoders.sources.base import Source, from_hub
+from uwfmil.encoders.sources.base import Source, file_from_hub
 from uwfmil.encoders.weights import Weights
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ class TimmSource(Source):
         return None
 
     def fetch(self, weights: Weights) -> Weights:
-        folder = from_hub(_repository(weights.architecture), weights.revision, ["model.safetensors"])
-        return weights.model_copy(update={"path": str(folder / "model.safetensors"), "revision": folder.name})
+        path = file_from_hub(_repository(weights.architecture), weights.revision, "model.safetensors")
+        return weights.model_copy(update={"path": str(path), "revision": path.parent.name})
 
     def hub_repository(self, weights: Weights) -> str:
         return f"timm/{weights.architecture}"
