@@ -1,5 +1,6 @@
 """The encoder of the recipe best, against direct forward passes."""
 
+import pytest
 import timm
 import torch
 from safetensors.torch import save_file
@@ -7,9 +8,11 @@ from support import noise, pinned
 from test_families import TINY, shrink
 from torch.nn import functional as F
 
+from uwfmil.encoders import trial
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.feature_blocks import block_columns
 from uwfmil.encoders.multiscale import MultiscaleEncoder
+from uwfmil.encoders.settings import Encoding, Use
 
 CPU = torch.device("cpu")
 TILES = torch.from_numpy(noise(2, 3, 224, 224))
@@ -73,3 +76,12 @@ def test_a_lower_precision_gives_nearly_the_same(encoder):
     exact, rough = (MultiscaleEncoder(weights, CPU, each, "auto", 3)(TILES)["multiscale"] for each in ("fp32", "bf16"))
     assert rough.dtype == torch.float32
     assert torch.cosine_similarity(exact, rough).min() > 0.99
+
+
+@pytest.mark.parametrize(("normalise", "loads"), [("auto", 0), ("encoder", 1)])
+def test_planning_loads_a_published_cnn_only_if_it_could_be_refused(normalise, loads, monkeypatch):
+    _, weights = saved("test_resnet.r160_in1k")
+    tried = []
+    monkeypatch.setattr(trial, "_try_use", lambda *given: tried.append(given) or {})
+    trial.checked_weights(weights, [Use(Encoding(multiscale=True, normalise=normalise), channels=3)], None)
+    assert len(tried) == loads

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from in_process import module_without_workers  # noqa: F401
 from matplotlib.figure import Figure
 from PIL import ExifTags, Image
@@ -15,10 +16,12 @@ from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.imaging.evidence import EvidenceMap
 from uwfmil.imaging.settings import Images
+from uwfmil.mil.saved.model_file import read_card
 from uwfmil.report.drawing import evidence as drawing
 from uwfmil.report.results.maps import maps_of
 from uwfmil.report.sections.maps import evidence_section, gallery_section
 from uwfmil.report.settings import Report
+from uwfmil.workflows.sweep import report_maps
 from uwfmil.workflows.sweep.steps.merge import PlannedSweep
 
 SIZE = (300, 240)
@@ -193,3 +196,14 @@ def test_every_kind_of_target_and_unit_is_mapped(planted):
         assert "summed over 2 tested" in rings.caption
         for illustration in (examples, *gallery_section(data, Report())):
             assert not any("no map" in text for text in texts(illustration.draw()))
+
+
+@pytest.mark.parametrize(
+    ("swept_in", "is_fast", "dtype"),
+    [("bf16", True, torch.bfloat16), ("bf16", False, torch.float32), ("fp32", True, torch.float32)],
+)
+def test_maps_keep_the_sweeps_bf16_only_on_a_cpu_that_is_fast_at_it(out, swept_in, is_fast, dtype, monkeypatch):
+    monkeypatch.setattr(report_maps, "has_fast_bf16", lambda _: is_fast)
+    arm = results(out).arms[0]
+    card = read_card(out / arm.runs[0].model)
+    assert report_maps._load_encoder(arm.weights, card.encoder.sha256, swept_in, card.method.encoder_use).dtype == dtype

@@ -91,6 +91,11 @@ class Use(NamedTuple):
             return False
         return self.encoding.depths == 1 and self.encoding.normalise == "paper" and self.channels == 1
 
+    @property
+    def adapts_to_the_network(self) -> bool:
+        """Whether it makes do with whatever depths, sizes, channels and normalisation a network has."""
+        return self.encoding.multiscale and self.encoding.normalise != "encoder" and not self.blocks
+
 
 class OwnEncoder(Settings):
     """An [encoders.NAME] table: a study's name for some weights, and what their file does not say."""

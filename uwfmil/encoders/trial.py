@@ -20,7 +20,8 @@ def checked_weights(weights: Weights, uses: Iterable[Use], cache: Path | None) -
 
     Each check loads the encoder, so with `cache` its answer is kept.
     """
-    if source_of(weights).needs_loading_to_check(weights):
+    needs_survey = source_of(weights).needs_loading_to_check(weights)
+    if needs_survey:
         survey = _cached(cache, weights, "survey", partial(_survey, weights))
         if survey["note"]:
             say(f"{weights.name}: {survey['note']}")
@@ -29,7 +30,9 @@ def checked_weights(weights: Weights, uses: Iterable[Use], cache: Path | None) -
 
     distinct_uses = list(dict.fromkeys(uses))
     for use in distinct_uses:
-        if not use.suits_any_encoder:
+        # A well-known network is not loaded for this alone, which would add seconds to every first sweep.
+        is_sure = use.adapts_to_the_network and not needs_survey and not weights.normalisation
+        if not (use.suits_any_encoder or is_sure):
             size = _cached(cache, weights, use, partial(_try_use, weights, use)).get("tuned_size", use.size)
             if size != use.size:
                 say(f"{weights.name} cannot take {use.size} px, so it is tuned at {size} px.")

@@ -17,7 +17,7 @@ from uwfmil.cohort.cohort import UsableImage
 from uwfmil.core.arrays import Array, read_arrays, write_arrays
 from uwfmil.core.files import DamagedFile
 from uwfmil.core.keys import key_of
-from uwfmil.core.machine import cores
+from uwfmil.core.machine import cores, has_fast_bf16
 from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.settings import Use
 from uwfmil.encoders.sources.registry import source_of
@@ -83,7 +83,7 @@ class ReportMaps:
 
         card = read_card(model)
         canvases = [_canvas(image, card.method.images) for image in images]
-        encoder = self._encoder(planned, card.encoder.sha256, card.method.encoder_use)
+        encoder = self._encoder(planned, card.encoder.sha256, card.precision, card.method.encoder_use)
         head = MilModel.from_arrays(read_model_arrays(model), card.method, card.target, encoder)
         return Mapper(encoder, card.method, card.target, [head], require_time).maps(canvases, probabilities)
 
@@ -101,8 +101,8 @@ def _canvas(image: UsableImage, settings: Images) -> Canvas:
     return load_canvas(path, settings)
 
 
-def _load_encoder(planned: Weights, trained_with: str, use: Use) -> "Encoder":
-    """`trained_with` is the hash of the weights that the head knows."""
+def _load_encoder(planned: Weights, trained_with: str, precision: str, use: Use) -> "Encoder":
+    """`trained_with` is the hash of the weights that the head knows, and `precision` is that of its features."""
     import torch
 
     from uwfmil.encoders.loading import load_encoder
@@ -116,5 +116,8 @@ def _load_encoder(planned: Weights, trained_with: str, use: Use) -> "Encoder":
     if weights.sha256 != trained_with:
         raise NotMapped("The encoder has been trained again since this sweep; run the sweep again.")
     torch.set_num_threads(cores())
+    cpu = torch.device("cpu")
     # A GPU's precision can be many times slower than fp32 on a CPU that lacks it.
-    return load_encoder(weights, torch.device("cpu"), "fp32", use)
+    if precision != "bf16" or not has_fast_bf16(cpu):
+        precision = "fp32"
+    return load_encoder(weights, cpu, precision, use)
