@@ -9,7 +9,7 @@ import pytest
 from support import parsed
 
 from uwfmil.cli.options import CohortFlags
-from uwfmil.cohort.cohort import read_cohort
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.core.config import parse_assignments
 from uwfmil.core.errors import InputError
 from uwfmil.workflows.sweep.study_file import load_study

@@ -8,8 +8,8 @@ import pytest
 from table_files import COUNT, groups, offers, read, refusal, touch, write_table
 
 from uwfmil.cohort.audit import audit_table
-from uwfmil.cohort.cohort import read_any_listing
 from uwfmil.cohort.listing import read_listing
+from uwfmil.cohort.reading import read_any_listing
 from uwfmil.cohort.settings import Dataset
 
 PAIRS = [[i, i + 1] for i in range(0, COUNT, 2)]

@@ -9,9 +9,9 @@ from PIL import Image
 from support import noise, uwfmil
 
 from uwfmil.cohort.audit import audit_table
-from uwfmil.cohort.cohort import read_cohort
 from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.presets import with_defaults
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import parse_assignments
 from uwfmil.core.errors import InputError

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support import numbered_example
 
 from uwfmil.cohort.audit import audit_table
-from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.tables import read_table
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import score
 
 from uwfmil.cohort import tables
-from uwfmil.cohort.cohort import read_cohort
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError
 from uwfmil.core.spreadsheet import guarded, read_csv, write_csv

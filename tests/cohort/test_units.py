@@ -3,9 +3,10 @@
 import pytest
 from table_files import offers, read, refusal, touch, write_table
 
-from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.fellows import fellow_rows
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.errors import InputError
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.crossing import crossed
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.spreadsheet import write_csv
 from uwfmil.mil.saved.label_source import LabelSource, label_source_of

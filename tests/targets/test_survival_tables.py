@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from support import InputError
 
-from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import validated
 from uwfmil.core.spreadsheet import write_csv

@@ -15,7 +15,8 @@ from support import SMALL, numbered_example, uwfmil
 
 import uwfmil as api
 from uwfmil.cohort.audit import audit_table
-from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.cohort import Cohort
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.synthetic import GRADES
 from uwfmil.cohort.tables import read_table

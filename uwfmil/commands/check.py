@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from uwfmil.cohort.audit import Audit, audit_pixels
-from uwfmil.cohort.cohort import Cohort, UsableImage, read_cohort
+from uwfmil.cohort.cohort import Cohort, UsableImage
 from uwfmil.cohort.given_splits import PARTS
 from uwfmil.cohort.outcomes import flag_writer
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.splits import describe_split
 from uwfmil.core.files import Json

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from uwfmil.cohort.audit import join_repeats
-from uwfmil.cohort.cohort import Cohort, read_any_listing, read_cohort
+from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.example import Example
+from uwfmil.cohort.reading import read_any_listing, read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.splits import stratified_parts
 from uwfmil.core.errors import InputError

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from uwfmil.cluster.graph import Plan, Task
 from uwfmil.cluster.local import Pool
 from uwfmil.cluster.step import Step
-from uwfmil.cohort.cohort import read_any_listing
 from uwfmil.cohort.entries import Listing
 from uwfmil.cohort.patients import patient_in
+from uwfmil.cohort.reading import read_any_listing
 from uwfmil.cohort.settings import Dataset
 from uwfmil.core.config import validated
 from uwfmil.core.errors import InputError

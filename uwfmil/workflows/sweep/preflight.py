@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from uwfmil.cohort.audit import Audit, audit_table
-from uwfmil.cohort.cohort import Cohort, read_cohort
+from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.crossing import crossed
 from uwfmil.cohort.outcomes import flag_writer
+from uwfmil.cohort.reading import read_cohort
 from uwfmil.cohort.settings import Dataset
 from uwfmil.cohort.splits import describe_split, has_given_folds
 from uwfmil.core.errors import InputError, choices
