@@ -52,7 +52,7 @@ PRETEXTS = {
             learning_rate=1e-3,
             crops=4,
             micro_batch=32,
-            encoder_rate=0.1,
+            encoder_rate=0.4,
             adapt="full",
             max_black=0.9,
         ),
