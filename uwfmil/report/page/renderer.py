@@ -33,8 +33,11 @@ def main() -> None:
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     warnings.simplefilter("ignore")
     matplotlib.rcParams.update(STYLE)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        figure = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            figure = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         reply: Files | Exception
         try:
             reply = rendered(figure)
