@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks.timing import Row, Setup, command
 from benchmarks.whole import write_images
@@ -15,11 +16,20 @@ def measure(setup: Setup) -> Iterator[Row]:
     elapsed, _ = command("demo", "--out", setup.scratch / "demo")
     yield Row("The demo", elapsed, "s")
 
-    os.environ["NUMBA_CACHE_DIR"] = str(setup.scratch / "compiled-for-the-report")
     write_images(setup, IMAGES)
     out = setup.scratch / "out"
     study = ("--data", setup.scratch / "images", "--encoder", "timm:resnet18.a1_in1k", "--folds", FOLDS)
-    sweep, _ = command("sweep", *study, "--no-report", "--device", setup.device, "--out", out)
-    report, _ = command("report", out)
+    options = ("--no-report", "--device", setup.device, "--cache", setup.scratch / "cache")
+    sweep, _ = command("sweep", *study, *options, "--out", out)
+    yield _first_report(f"A first report, against its sweep of {IMAGES} native files", out, sweep)
+
+    unmapped = setup.scratch / "unmapped"
+    command("sweep", *study, *options, "--set=report.maps=0", "--out", unmapped)
+    yield _first_report("The same with no evidence maps", unmapped, sweep)
+
+
+def _first_report(name: str, out: Path, sweep_seconds: float) -> Row:
+    os.environ["NUMBA_CACHE_DIR"] = f"{out}-compiled"
+    elapsed, _ = command("report", out)
     has_umap = any(out.glob("figures/*-umap.png"))
-    yield Row(f"A first report, against its sweep of {IMAGES} native files", report, "s", sweep, "with UMAP", has_umap)
+    return Row(name, elapsed, "s", sweep_seconds, "with UMAP", has_umap)

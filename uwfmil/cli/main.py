@@ -12,7 +12,7 @@ from uwfmil.cli import caches, data, models, pretraining, project, recalibration
 from uwfmil.cli.command import add_command
 from uwfmil.core.errors import InputError, WorkError
 from uwfmil.core.files import DISK_FULL, disk_full_message
-from uwfmil.core.machine import collect_garbage_less_often
+from uwfmil.core.machine import collect_garbage_less_often, reuse_freed_memory
 from uwfmil.core.messages import say
 from uwfmil.core.version import __version__
 
@@ -70,6 +70,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> int:
     collect_garbage_less_often()
+    reuse_freed_memory()  # `predict` and `report` run an encoder in this process
     # These signals stop a command in order, as Ctrl-C does: workers save, and the folder's claim is released.
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.default_int_handler)

@@ -6,17 +6,18 @@ import numpy as np
 from PIL import Image
 
 from uwfmil.core.arrays import Array
-from uwfmil.imaging.pixels import open_picture
+from uwfmil.imaging.pixels import Draft, open_picture
 from uwfmil.imaging.settings import Decoding
 
 BINS = 32
 STEP = 0.02  # shares are rounded to this, so that a few small lesions of their own colour do not show
 HISTOGRAM = 3 * BINS  # its length
+MIN_SIDE = 750  # a larger JPEG is decoded at a reduced scale, which leaves the shares of its colours as they are
 
 
 def colour_histogram(path: Path, settings: Decoding) -> Array:
     """Cumulative, so that a forest can split on any level."""
-    image = open_picture(path, settings).image
+    image = open_picture(path, settings, Draft("RGB", MIN_SIDE)).image
     sample = image.resize((192, 192), Image.Resampling.NEAREST).convert("RGB")  # pixels, not averages of them
     counts = np.reshape(sample.histogram(), (3, BINS, -1)).sum(axis=2)  # [channels, bins]
     shares = counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)

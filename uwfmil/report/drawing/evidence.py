@@ -41,9 +41,8 @@ class Photograph(NamedTuple):
 
 def photograph(path: str, images: Images, size: int) -> Photograph:
     """The whole upright image, `size` pixels on its long side."""
-    whole = images.uncut().model_copy(
-        update={"size": size, "keep_aspect": True, "crop_to_retina": False, "colour": "rgb"}
-    )
+    changes = {"size": size, "keep_aspect": True, "crop_to_retina": False, "colour": "rgb", "fast_colour": True}
+    whole = images.uncut().model_copy(update=changes)
     canvas = load_canvas(Path(path), whole)
     scale = size / max(canvas.facts["width"], canvas.facts["height"])
     pixels = without_lettering(canvas.pixels)
