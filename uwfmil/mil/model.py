@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.backoff import MemoryBackoff
+from uwfmil.core.growing import GrowingArray
 from uwfmil.core.iterables import chunks
 from uwfmil.core.tensors import to_arrays, to_tensors
 from uwfmil.encoders.encoder import Encoder
@@ -162,36 +163,44 @@ class MilModel(nn.Module):
     @torch.no_grad()
     def outputs(self, batches: Iterable[HeadInput]) -> Array:
         """[bags, outputs]"""
-        return np.concatenate([self.head(batch.x, batch.mask_on_device()).outputs.cpu().numpy() for batch in batches])
+        outputs = GrowingArray()
+        for batch in batches:
+            outputs.extend(self.head(batch.x, batch.mask_on_device()).outputs.cpu().numpy())
+        return outputs.rows
 
     @torch.no_grad()
     def vectors(self, bags: Iterable[Bag]) -> Array:
         """[bags, width]"""
-        batches = self.head_inputs(bags)
-        return np.concatenate([self.head(batch.x, batch.mask_on_device()).vectors.cpu().numpy() for batch in batches])
+        vectors = GrowingArray()
+        for batch in self.head_inputs(bags):
+            vectors.extend(self.head(batch.x, batch.mask_on_device()).vectors.cpu().numpy())
+        return vectors.rows
 
     @torch.no_grad()
     def predict(self, bags: Iterable[Bag], vector_step: int = 1) -> ModelOutputs:
         """It keeps the vector of the first bag, and of every `vector_step`th after it."""
-        outputs = []
-        vectors = []
-        tile_scores = []
+        outputs = GrowingArray()
+        vectors = GrowingArray()
+        tile_scores = GrowingArray()  # of all the bags, end to end
+        tile_counts: list[int] = []
         seen = 0
         for batch in self.head_inputs(bags):
             mask = batch.mask_on_device()
             pooled = self.head(batch.x, mask)
-            outputs.append(pooled.outputs.cpu().numpy())
+            outputs.extend(pooled.outputs.cpu().numpy())
 
             first = -seen % vector_step  # the count runs on across batches
-            vectors.append(pooled.vectors[first::vector_step].cpu().numpy().copy())
+            vectors.extend(pooled.vectors[first::vector_step].cpu().numpy())
             seen += len(batch.x)
 
             scores = pooled.attention
             if self.mean_vector is not None:
                 scores = self.head.evidence(batch.x, mask, torch.from_numpy(self.mean_vector).to(self.device))
             if scores is not None:
-                tile_scores += [row[is_tile] for row, is_tile in zip(scores.cpu().numpy(), batch.mask, strict=True)]
-        return ModelOutputs(np.concatenate(outputs), np.concatenate(vectors), tile_scores)
+                tile_scores.extend(scores.cpu().numpy()[batch.mask])
+                tile_counts += batch.mask.sum(axis=1).tolist()
+        *by_bag, _ = np.split(tile_scores.rows, np.cumsum(tile_counts, dtype=int))
+        return ModelOutputs(outputs.rows, vectors.rows, by_bag)
 
     def standardise_on(self, bags: Iterable[Bag]) -> None:
         """Sets the head's centre and spread from the tiles of these bags."""
