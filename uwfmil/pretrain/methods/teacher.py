@@ -40,7 +40,7 @@ class Teacher:
     def tokens(self, tiles: Tensor, grid_side: int) -> Tensor:
         """[tiles, channels, 224, 224] bytes to [tiles, 1 + grid_side², width], in fp16 whether kept or not."""
         # The student's autocast would change the tokens' rounding, and in bf16 it refuses to join fp16 tensors.
-        with torch.autocast(tiles.device.type, enabled=False):
+        with computing_in(torch.float32, tiles.device):
             if self.folder is None:
                 return self._compute(tiles, grid_side)
             return self._read_or_compute(self.folder, tiles, grid_side)
