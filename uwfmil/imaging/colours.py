@@ -12,7 +12,7 @@ from uwfmil.imaging.settings import Decoding
 BINS = 32
 STEP = 0.02  # shares are rounded to this, so that a few small lesions of their own colour do not show
 HISTOGRAM = 3 * BINS  # its length
-MIN_SIDE = 750  # a larger JPEG is decoded at a reduced scale, which leaves the shares of its colours as they are
+MIN_SIDE = 750  # a larger JPEG is decoded at a reduced scale, which can move a share by one step
 
 
 def colour_histogram(path: Path, settings: Decoding) -> Array:
