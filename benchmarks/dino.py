@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from benchmarks.timing import Row, Setup
 from benchmarks.turns import in_turns
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
+from uwfmil.encoders.attention import fuse_attention
 from uwfmil.encoders.encoder import DTYPES
 from uwfmil.encoders.network import computing_in
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.backbone.adapters import choose_what_trains
 from uwfmil.pretrain.backbone.build import new_backbone
-from uwfmil.pretrain.backbone.vit import fuse_attention
 from uwfmil.pretrain.loop.step import make_optimiser
 from uwfmil.pretrain.methods.dino import KOLEO_WEIGHT, SelfDistillation
 from uwfmil.pretrain.methods.pretext import Batch

@@ -106,6 +106,8 @@ class Encoder:
             x = x.mean(dim=1, keepdim=True)
         x = (x - self.mean) / self.std
         x = x.expand(-1, self.network.channels, -1, -1)
+        if x.stride(1) == 0 and self.device.type == "cpu" and not self.network.blocks:
+            return x  # not copied, so that a GreyStem can tell that its channels are the same
         return x.contiguous(memory_format=torch.channels_last)
 
     def tail(self, pooling: str) -> TunedPart:

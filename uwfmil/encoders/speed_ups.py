@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from uwfmil.encoders.grey_stem import use_grey_stem
 from uwfmil.encoders.network import Network
 from uwfmil.encoders.winograd import FrozenWinogradConv, use_frozen_winograd
 
@@ -22,11 +23,14 @@ def fold_and_cast(network: Network, dtype: torch.dtype, test_input: Tensor) -> N
 
 @torch.no_grad()
 def speed_up_on_a_cpu(network: Network, dtype: torch.dtype, test_input: Tensor) -> None:
-    """As on any device, and in fp32 a CNN also gets Winograd's convolutions."""
-    fold_and_cast(network, dtype, test_input)
-    is_cnn = not network.blocks
-    if is_cnn and dtype == torch.float32 and any(map(FrozenWinogradConv.suits, network.module.modules())):
-        _change_if_same(network, use_frozen_winograd, test_input)
+    """As on any device. A CNN also gets a stem for grey tiles, and in fp32 Winograd's convolutions."""
+    if not network.blocks:
+        _change_if_same(network, _fold_batch_norms, test_input)
+        if test_input.stride(1) == 0:  # each channel is normalised alike, so a grey tile stays grey
+            _change_if_same(network, use_grey_stem, test_input)
+        if dtype == torch.float32 and any(map(FrozenWinogradConv.suits, network.module.modules())):
+            _change_if_same(network, use_frozen_winograd, test_input)
+    cast_weights(network, dtype)
 
 
 def cast_weights(network: Network, dtype: torch.dtype) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from timm.layers import resample_abs_pos_embed
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from uwfmil.encoders.weights import TILE
@@ -82,10 +82,3 @@ def through_blocks(vit: Any, embedded: Embedded) -> Tensor:
     for block in vit.blocks:
         tokens = block(tokens, **embedded.block_arguments)
     return vit.norm(tokens)
-
-
-def fuse_attention(model: nn.Module, fused: bool) -> None:
-    """Chooses between torch's fused attention kernel and plain matrix products."""
-    for module in model.modules():
-        if hasattr(module, "fused_attn"):
-            module.fused_attn = fused  # type: ignore[assignment]

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from uwfmil.core.messages import say
+from uwfmil.encoders.attention import fuse_attention
 from uwfmil.encoders.weights import TILE
-from uwfmil.pretrain.backbone.vit import fuse_attention
 from uwfmil.pretrain.methods.pretext import Pretext
 from uwfmil.pretrain.ranks import Ranks
 

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from uwfmil.core.arrays import Array
 from uwfmil.core.errors import InputError, WorkError, listed
 from uwfmil.core.files import Json
+from uwfmil.encoders.attention import fuse_attention, trains_faster_unfused
+from uwfmil.encoders.encoder import DTYPES
 from uwfmil.encoders.weights import TILE, Weights
 from uwfmil.imaging.canvas import BLACK
 from uwfmil.pretrain.backbone.adapters import choose_what_trains
 from uwfmil.pretrain.backbone.build import Backbone, backbone_from, new_backbone
 from uwfmil.pretrain.backbone.vit import (
     embed_patches,
-    fuse_attention,
     patch_size,
     patchify,
     through_blocks,
@@ -187,8 +188,7 @@ class Pretext(nn.Module, ABC):
         return Batch(views, weight, torch.arange(crops, device=device), size=crops, usable=crops)
 
     def suit_attention_to(self, device: torch.device, precision: str) -> None:
-        """Fused attention is the faster everywhere but in bf16 on a CPU, where its backward pass is slow."""
-        fuse_attention(self, not (device.type == "cpu" and precision == "bf16"))
+        fuse_attention(self, not trains_faster_unfused(device, DTYPES[precision]))
 
     def trained_state(self) -> dict[str, Tensor]:
         """Its state, less the frozen weights of a start, which a checkpoint need not hold."""
