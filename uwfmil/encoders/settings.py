@@ -85,16 +85,14 @@ class Use(NamedTuple):
     def needs_tokens(self) -> bool:
         return self.blocks not in (0, "all") or self.encoding.pooling == "cls"
 
-    @property
-    def suits_any_encoder(self) -> bool:
-        if self.blocks or self.needs_tokens or self.encoding.multiscale:
-            return False
-        return self.encoding.depths == 1 and self.encoding.normalise == "paper" and self.channels == 1
-
-    @property
-    def adapts_to_the_network(self) -> bool:
-        """Whether it makes do with whatever depths, sizes, channels and normalisation a network has."""
-        return self.encoding.multiscale and self.encoding.normalise != "encoder" and not self.blocks
+    def needs_a_trial(self, is_well_known: bool) -> bool:
+        """Whether an encoder could refuse it. A trial loads the network, which adds seconds to a first sweep."""
+        if self.blocks:
+            return True
+        if self.encoding.multiscale:  # it makes do with whatever depths, sizes and channels a network has
+            return self.encoding.normalise == "encoder" or not is_well_known
+        is_the_papers = self.encoding.depths == 1 and self.encoding.normalise == "paper" and self.channels == 1
+        return self.needs_tokens or not is_the_papers
 
 
 class OwnEncoder(Settings):

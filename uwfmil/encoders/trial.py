@@ -29,10 +29,9 @@ def checked_weights(weights: Weights, uses: Iterable[Use], cache: Path | None) -
             weights = weights.model_copy(update={"pooling": "own"})
 
     distinct_uses = list(dict.fromkeys(uses))
+    is_well_known = not needs_survey and not weights.normalisation
     for use in distinct_uses:
-        # A well-known network is not loaded for this alone, which would add seconds to every first sweep.
-        is_sure = use.adapts_to_the_network and not needs_survey and not weights.normalisation
-        if not (use.suits_any_encoder or is_sure):
+        if use.needs_a_trial(is_well_known):
             size = _cached(cache, weights, use, partial(_try_use, weights, use)).get("tuned_size", use.size)
             if size != use.size:
                 say(f"{weights.name} cannot take {use.size} px, so it is tuned at {size} px.")
