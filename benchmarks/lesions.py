@@ -21,10 +21,11 @@ from uwfmil.core.arrays import Array
 from uwfmil.imaging.canvas import Canvas, load_canvas
 from uwfmil.imaging.field import find_retina
 from uwfmil.imaging.settings import Images
+from uwfmil.mil.examples import bag_of
 from uwfmil.mil.maps.example import Mapper
 from uwfmil.mil.saved.ensemble import Ensemble
-from uwfmil.mil.saved.head_results import HeadResults
 from uwfmil.mil.saved.model_file import read_card
+from uwfmil.mil.saved.networks import EncodedImage, Networks
 from uwfmil.report.drawing.heatmaps import TileValues, painted
 
 WITHIN = 15  # pixels of the original
@@ -56,11 +57,15 @@ def without_a_model(images: list[Path], near: list[Array]) -> None:
         report("the best fixed point, chosen with these masks", [bool(is_near[best]) for is_near in near])
 
 
-def tile_peak(results: HeadResults, canvas: Canvas, tile_size: int) -> tuple[int, int]:
+def tile_peak(networks: Networks, image: EncodedImage, canvas: Canvas) -> tuple[int, int]:
     """The middle of the retina that the tiles' attention or evidence colours most strongly."""
-    assert results.tiles is not None
-    (layout,) = results.layouts
-    heat = painted(TileValues(results.tiles, layout.coords, tile_size, layout.canvas), canvas.pixels.shape[1:])
+    features, layout = image
+    by_head = []
+    for head in networks.heads:
+        bag = bag_of([(features[head.bag_kind], layout.positions)])
+        by_head += head.model.predict([bag]).tile_scores
+    tiles = TileValues(np.mean(by_head, axis=0), layout.coords, networks.tiling.size, layout.canvas)
+    heat = painted(tiles, canvas.pixels.shape[1:])
     heat[~find_retina(canvas.pixels)] = np.nan
     rows, columns = np.nonzero(heat == np.nanmax(heat))
     left, top, right, bottom = canvas.facts["box"]
@@ -83,7 +88,8 @@ def measure(model: Path, images: list[Path], near: list[Array]) -> None:
     canvases = [load_canvas(path, card.method.images) for path in images]
 
     started = time.process_time()
-    results = [networks.run_heads([encoded]) for encoded in networks.encode(canvases)]
+    encoded = list(networks.encode(canvases))
+    results = [networks.run_heads([image]) for image in encoded]
     print(f"{model.stem}: {(time.process_time() - started) / len(images):.2f} core-seconds a prediction")
     predictions = ensemble.predict([Example((), None)] * len(images), np.array([each.outputs for each in results]))
     probabilities = [prediction.probabilities for prediction in predictions]
@@ -98,9 +104,8 @@ def measure(model: Path, images: list[Path], near: list[Array]) -> None:
     started = time.process_time()
     report(f"{model.stem}, evidence map", hits([peak(row) for row in range(len(images))]))
     print(f"{model.stem}: {(time.process_time() - started) / len(images):.2f} core-seconds a map")
-    if results[0].tiles is not None:
-        peaks = [tile_peak(*pair, card.method.tiles.size) for pair in zip(results, canvases, strict=True)]
-        report(f"{model.stem}, tile map", hits(peaks))
+    peaks = [tile_peak(networks, *pair) for pair in zip(encoded, canvases, strict=True)]
+    report(f"{model.stem}, tile map", hits(peaks))
 
     torch.manual_seed(0)
     peaks = []

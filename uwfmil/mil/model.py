@@ -107,10 +107,6 @@ class MilModel(nn.Module):
     def device(self) -> torch.device:
         return self.head.centre.device
 
-    @property
-    def has_tile_scores(self) -> bool:
-        return self.head.settings.pool.has_attention or self.mean_vector is not None
-
     @contextmanager
     def in_training(self) -> Iterator[None]:
         """Outside this, the tuned part is in evaluation mode. The head has no such modes."""
@@ -175,6 +171,12 @@ class MilModel(nn.Module):
         for batch in self.head_inputs(bags):
             vectors.extend(self.head(batch.x, batch.mask_on_device()).vectors.cpu().numpy())
         return vectors.rows
+
+    @torch.no_grad()
+    def pool_one(self, bag: Bag) -> Pooled:
+        """What the head gives for a batch of this bag alone."""
+        (batch,) = self.head_inputs([bag])
+        return self.head(batch.x, batch.mask_on_device())
 
     @torch.no_grad()
     def predict(self, bags: Iterable[Bag], vector_step: int = 1) -> ModelOutputs:

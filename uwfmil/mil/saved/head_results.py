@@ -13,7 +13,7 @@ class HeadResults(NamedTuple):
     """It depends on the example's own images alone: not on its covariates, another example, or a decision rule."""
 
     outputs: Array  # [heads, outputs]: the heads of the first model, then those of the next
-    tiles: Array | None  # [tiles of all its images]: the heads' mean attention or evidence. None where they have none
+    attention: Array | None  # [tiles of all its images]: the heads' mean. None where they have none
     ood_distance: Array | None  # []: the heads' mean. None where they have no out-of-distribution detector
     offset: Array | None  # [width]: its features less the training images', by the first head's detector
     layouts: list[Layout]  # one for each usable image
@@ -24,10 +24,10 @@ class HeadResults(NamedTuple):
             return None
         return bool(self.ood_distance > 1)
 
-    def tiles_by_image(self) -> list[Array]:
-        assert self.tiles is not None
+    def attention_by_image(self) -> list[Array]:
+        assert self.attention is not None
         ends = np.cumsum([len(layout.coords) for layout in self.layouts])
-        return np.split(self.tiles, ends[:-1])
+        return np.split(self.attention, ends[:-1])
 
     def to_arrays(self) -> dict[str, Array]:
         arrays = {name: value for name, value in self._asdict().items() if isinstance(value, np.ndarray)}
@@ -38,4 +38,6 @@ class HeadResults(NamedTuple):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array], images: int) -> "HeadResults":
         layouts = [Layout(*(arrays[f"{number}.{name}"] for name in LAYOUT_ARRAYS)) for number in range(images)]
-        return cls(arrays["outputs"], arrays.get("tiles"), arrays.get("ood_distance"), arrays.get("offset"), layouts)
+        return cls(
+            arrays["outputs"], arrays.get("attention"), arrays.get("ood_distance"), arrays.get("offset"), layouts
+        )

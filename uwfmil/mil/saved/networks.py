@@ -44,10 +44,10 @@ class LoadedHead:
     def run(self, images: Sequence[EncodedImage]) -> HeadResults:
         bag = bag_of((features[self.bag_kind], layout.positions) for features, layout in images)
         frozen = mean_features(torch.cat([features[self.frozen_kind] for features, _ in images]))
-        result = self.model.predict([bag])
+        pooled = self.model.pool_one(bag)
         return HeadResults(
-            outputs=result.outputs,
-            tiles=result.tile_scores[0] if self.model.has_tile_scores else None,
+            outputs=pooled.outputs.cpu().numpy(),
+            attention=None if pooled.attention is None else pooled.attention[0].cpu().numpy(),
             ood_distance=self.detector.distance(frozen).numpy() if self.detector else None,
             offset=self.detector.offset(frozen).numpy() if self.detector else None,
             layouts=[layout for _, layout in images],
@@ -73,7 +73,6 @@ class Networks:
                 raise DamagedFile(
                     f"{path} is damaged: its weights are not those of its card; copy it again."
                 ) from error
-        self.has_heatmaps = all(head.model.has_tile_scores for head in self.heads)
 
     def encode(self, canvases: Iterable[Canvas]) -> Iterator[EncodedImage]:
         """In order. The encoder's batches run across images, so it reads a little ahead."""
@@ -85,11 +84,11 @@ class Networks:
         outputs = np.concatenate([result.outputs for result in results])
         if not np.isfinite(outputs).all():
             raise InputError("This model gives outputs that are not numbers, so its file is damaged; copy it again.")
-        tiles = [result.tiles for result in results if result.tiles is not None]
+        attention = [result.attention for result in results if result.attention is not None]
         distances = [result.ood_distance for result in results if result.ood_distance is not None]
         return results[0]._replace(
             outputs=outputs,
-            tiles=np.mean(tiles, axis=0) if self.has_heatmaps else None,
+            attention=np.mean(attention, axis=0) if attention else None,
             ood_distance=np.array(np.mean(distances, dtype=np.float64)) if distances else None,
         )
 

@@ -97,7 +97,7 @@ class HeatmapFiles:
 
         results = read.reading.results
         assert results
-        for image, layout, values in zip(read.images, results.layouts, results.tiles_by_image(), strict=True):
+        for image, layout, values in zip(read.images, results.layouts, results.attention_by_image(), strict=True):
             tiles = TileValues(values, layout.coords, self.card.method.tiles.size, layout.canvas)
             _save(heatmap_picture(image.path, self.images, tiles, HEATMAP_SIZE), drafts / _picture_name(image.name))
 
