@@ -38,9 +38,7 @@ def main() -> None:
     for name in options.names or STAGES:
         # A process each, so that one's threads and allocator are not the next one's.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for row in pool.submit(run_one, name, options.data.absolute(), options.device).result():
-                print(row.markdown(), flush=True)
-                agreed &= row.agrees
+            agreed &= pool.submit(run_one, name, options.data.absolute(), options.device).result()
     raise SystemExit(not agreed)
 
 

@@ -44,9 +44,14 @@ class Row(NamedTuple):
         )
 
 
-def run_one(name: str, data: Path, device: str) -> list[Row]:
+def run_one(name: str, data: Path, device: str) -> bool:
+    """Prints each row as it is measured, and returns whether they all agree with their baselines."""
+    agreed = True
     with tempfile.TemporaryDirectory() as scratch:
-        return list(importlib.import_module(f"benchmarks.{name}").measure(Setup(data, Path(scratch), device)))
+        for row in importlib.import_module(f"benchmarks.{name}").measure(Setup(data, Path(scratch), device)):
+            print(row.markdown(), flush=True)
+            agreed &= row.agrees
+    return agreed
 
 
 def timed(work: Callable[[], Result], repeats: int = 3) -> tuple[float, Result]:
