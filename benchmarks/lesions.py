@@ -18,6 +18,7 @@ from scipy.stats import binomtest
 
 from uwfmil.cohort.example import Example
 from uwfmil.core.arrays import Array
+from uwfmil.features.encode import EncodedImage
 from uwfmil.imaging.canvas import Canvas, load_canvas
 from uwfmil.imaging.field import find_retina
 from uwfmil.imaging.settings import Images
@@ -25,7 +26,7 @@ from uwfmil.mil.examples import bag_of
 from uwfmil.mil.maps.example import Mapper
 from uwfmil.mil.saved.ensemble import Ensemble
 from uwfmil.mil.saved.model_file import read_card
-from uwfmil.mil.saved.networks import EncodedImage, Networks
+from uwfmil.mil.saved.networks import Networks
 from uwfmil.report.drawing.heatmaps import TileValues, painted
 
 WITHIN = 15  # pixels of the original
@@ -98,7 +99,7 @@ def measure(model: Path, images: list[Path], near: list[Array]) -> None:
         return [bool(is_near[y, x]) for is_near, (x, y) in zip(near, peaks, strict=True)]
 
     def peak(row: int) -> tuple[int, int]:
-        (evidence,) = mapper.maps([canvases[row]], probabilities[row])
+        (evidence,) = mapper.maps([canvases[row]], probabilities[row], [encoded[row]])
         return evidence.peak()
 
     started = time.process_time()

@@ -16,6 +16,7 @@ from uwfmil.cohort.synthetic import draw_eye
 from uwfmil.core.spreadsheet import read_csv, write_csv
 from uwfmil.imaging.evidence import EvidenceMap
 from uwfmil.imaging.settings import Images
+from uwfmil.mil.maps.example import Mapper
 from uwfmil.mil.saved.model_file import read_card
 from uwfmil.report.drawing import evidence as drawing
 from uwfmil.report.results.maps import maps_of
@@ -141,6 +142,25 @@ def test_a_map_that_fails_costs_only_itself_and_one_that_was_made_is_kept(out, m
     assert "summed over 2 tested images" in page
     kept = read_csv(out / "tables/eyes-rings.csv")
     assert [row["Share of the evidence"] for row in kept] == [row[2] for row in before.rows]
+
+
+def test_a_map_takes_its_features_from_the_cache_and_is_the_same_without_one(out, monkeypatch):
+    passes = []
+    encode = Mapper._features
+    monkeypatch.setattr(Mapper, "_features", lambda *arguments: passes.append(True) or encode(*arguments))
+
+    def fresh_map():
+        shutil.rmtree(out / "state/maps", ignore_errors=True)
+        data = results(out)
+        data.map_source.seconds_left = 300
+        return maps_of(data, data.arms[0], 3)[0].values
+
+    cached = fresh_map()
+    assert not passes
+    shutil.rmtree(out / "cache")
+    computed = fresh_map()
+    assert passes
+    assert np.abs(cached - computed).max() < 0.02 * np.abs(computed).max()
 
 
 def test_a_map_is_given_up_when_its_time_is_spent(out):

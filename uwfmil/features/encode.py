@@ -33,6 +33,7 @@ MAX_READERS = 4  # threads that read and cut images for a GPU
 # An encoder's outputs by kind: "cls" and "mean" are (tiles, width), and "tokens" is (tiles, tokens, width).
 # One that is tuned whole also gives "pixels", which are the tiles themselves.
 Features = dict[str, Tensor]
+EncodedImage = tuple[Features, Layout]
 
 
 class _Batcher:
@@ -117,12 +118,12 @@ def _stacked(tiles: list[Features]) -> Features:
     return stacked
 
 
-def encode_bags(encoder: Encoder, bags: Iterable[tuple[list[Array], Layout]]) -> Iterator[tuple[Features, Layout]]:
+def encode_bags(encoder: Encoder, bags: Iterable[tuple[list[Array], Layout]]) -> Iterator[EncodedImage]:
     """Each bag's features, in order, as soon as its last tile has been encoded."""
     batcher = _Batcher(encoder)
     waiting: deque[tuple[list[Features], Layout]] = deque()
 
-    def finished_bags() -> Iterator[tuple[Features, Layout]]:
+    def finished_bags() -> Iterator[EncodedImage]:
         while waiting:
             results, layout = waiting[0]
             if not all(results):
@@ -139,7 +140,7 @@ def encode_bags(encoder: Encoder, bags: Iterable[tuple[list[Array], Layout]]) ->
 
 def encode_prepared(
     encoder: Encoder, prepared: ArrayStore, hashes: Iterable[str], tiling: Tiles
-) -> Iterator[tuple[Features, Layout]]:
+) -> Iterator[EncodedImage]:
     def read_tiles(sha256: str) -> tuple[list[Array], Layout]:
         return cut(read_pixels(prepared, sha256), tiling)
 
@@ -166,7 +167,7 @@ def write_features(keep: Keep, sha256: str, encoder: Encoder, features: Features
     keep(sha256, arrays | layout.to_arrays(), about)
 
 
-def read_features(store: ArrayStore, sha256: str) -> tuple[Features, Layout]:
+def read_features(store: ArrayStore, sha256: str) -> EncodedImage:
     """Every kind of an image's features, as `encode_bags` gave them."""
     arrays, about = store.read(sha256)
     return {kind: _to_tensor(arrays[kind]) for kind in about["kinds"]}, Layout.from_arrays(arrays)

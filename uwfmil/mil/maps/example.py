@@ -13,6 +13,7 @@ from uwfmil.core.backoff import MemoryBackoff
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.tracing import Tracer, tracers_of
 from uwfmil.encoders.weights import TILE
+from uwfmil.features.encode import EncodedImage
 from uwfmil.imaging.canvas import Canvas
 from uwfmil.imaging.evidence import EvidenceMap, sharpen
 from uwfmil.imaging.tiles import cut
@@ -54,13 +55,18 @@ class Mapper:
         self.check = check
         self.backoff = MemoryBackoff("each evidence map", TILES_AT_ONCE[encoder.device.type])
 
-    def maps(self, canvases: Sequence[Canvas], probabilities: Array) -> list[EvidenceMap]:
-        """One for each of an example's canvases. `probabilities` are those that were predicted for it."""
+    def maps(
+        self, canvases: Sequence[Canvas], probabilities: Array, encoded: Sequence[EncodedImage] = ()
+    ) -> list[EvidenceMap]:
+        """One for each of an example's canvases. `probabilities` are those that were predicted for it.
+
+        `encoded` has each canvas's features, where they are at hand. They spare a frozen encoder one of its passes.
+        """
         tiled = [cut(canvas.pixels, self.method.tiles) for canvas in canvases]
         every_tile = [tile for tiles, _ in tiled for tile in tiles]
         positions = np.concatenate([layout.positions for _, layout in tiled])
         output_weights = self.target.evidence_weights(self.models[0].head.classifier.out_features, probabilities)
-        passes = self._passes(every_tile, positions, output_weights)
+        passes = self._passes(every_tile, positions, output_weights, encoded)
         zoom = self.method.tiles.size / passes[0].tracer.size
 
         maps = []
@@ -76,16 +82,22 @@ class Mapper:
             maps.append(sharpen(canvas, cells * area, gradient, zoom))
         return maps
 
-    def _passes(self, tiles: list[Array], positions: Array, output_weights: Array) -> list[_Pass]:
+    def _passes(
+        self, tiles: list[Array], positions: Array, output_weights: Array, encoded: Sequence[EncodedImage]
+    ) -> list[_Pass]:
         """Parts and slopes add, so one pass serves all the heads that share an encoder."""
         groups = [self.models]
         if self.method.tunes_encoder:
             groups = [[model] for model in self.models]
 
+        kind = self.method.encode.kind(self.encoder.pooling)
         passes = []
         for models in groups:
-            tracers = tracers_of(self.encoder, models[0].tail, self.method.encode.kind(self.encoder.pooling))
-            features = self.backoff.run(partial(self._features, tracers, tiles), self.backoff.max_tiles)
+            tracers = tracers_of(self.encoder, models[0].tail, kind)
+            if encoded and not self.method.tunes_encoder:
+                features = torch.cat([by_kind[kind] for by_kind, _ in encoded])
+            else:
+                features = self.backoff.run(partial(self._features, tracers, tiles), self.backoff.max_tiles)
             bag = Bag(features, positions)
             splits = [split_among_tiles(model, model.head_input([bag]).x, output_weights) for model in models]
             count = len(tracers) * len(self.models)

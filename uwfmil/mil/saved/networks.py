@@ -12,9 +12,9 @@ from uwfmil.core.errors import InputError
 from uwfmil.core.files import DamagedFile
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.loading import load_encoder
-from uwfmil.features.encode import Features, encode_bags
+from uwfmil.features.encode import EncodedImage, encode_bags
 from uwfmil.imaging.canvas import Canvas
-from uwfmil.imaging.tiles import Layout, cut
+from uwfmil.imaging.tiles import cut
 from uwfmil.mil.examples import bag_of
 from uwfmil.mil.model import MilModel
 from uwfmil.mil.saved.encoder_weights import fetched_weights
@@ -28,8 +28,6 @@ from uwfmil.mil.saved.model_file import (
     stored_encoder,
 )
 from uwfmil.mil.saved.out_of_distribution import OodDetector, mean_features
-
-EncodedImage = tuple[Features, Layout]
 
 
 class LoadedHead:

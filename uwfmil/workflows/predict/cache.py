@@ -15,7 +15,7 @@ from uwfmil.mil.saved.ensemble import Ensemble
 from uwfmil.mil.saved.head_results import HeadResults
 
 if TYPE_CHECKING:
-    from uwfmil.mil.saved.networks import EncodedImage
+    from uwfmil.features.encode import EncodedImage
 
 Hashes = Sequence[str]  # the content hash of each of an example's images. It is empty for one that has no file
 

@@ -79,7 +79,7 @@ class HeatmapFiles:
         canvases = read.canvases
         if self.images.keeps_a_part:  # a canvas from the cache does not know the field that it was cut from
             canvases = [load_canvas(Path(image.path), self.images) for image in read.images]
-        maps = mapper.maps(canvases, prediction.probabilities)
+        maps = mapper.maps(canvases, prediction.probabilities, read.encoded)
 
         subject = self.card.target.evidence_subject(prediction.probabilities)
         for image, evidence in zip(read.images, maps, strict=True):

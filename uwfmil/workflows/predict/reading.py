@@ -18,7 +18,7 @@ from uwfmil.mil.saved.ensemble import Ensemble
 from uwfmil.workflows.predict.cache import CacheWriter, PredictionCache, Reading
 
 if TYPE_CHECKING:
-    from uwfmil.mil.saved.networks import EncodedImage
+    from uwfmil.features.encode import EncodedImage
 
 MAX_READERS = 8  # threads
 BLOCK = 512  # examples that are looked up together. Their files are still in memory when they come to be decoded

@@ -7,7 +7,7 @@ so drawing the report again needs no encoder.
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,16 +22,18 @@ from uwfmil.encoders.pinning import verified
 from uwfmil.encoders.settings import Use
 from uwfmil.encoders.sources.registry import source_of
 from uwfmil.encoders.weights import Weights
+from uwfmil.features.cache import feature_store
 from uwfmil.imaging.canvas import Canvas, load_canvas
 from uwfmil.imaging.evidence import REVISION, EvidenceMap, NotMapped
 from uwfmil.imaging.pixels import content_hash
 from uwfmil.imaging.settings import Images
-from uwfmil.mil.saved.model_file import read_card, read_model_arrays
+from uwfmil.mil.saved.model_file import ModelCard, read_card, read_model_arrays
 from uwfmil.report.results.collected import ArmResults, RunResult
 from uwfmil.workflows.sweep.folder import SweepFolder
 
 if TYPE_CHECKING:
     from uwfmil.encoders.encoder import Encoder
+    from uwfmil.features.encode import EncodedImage
 
 MAX_MINUTES = 5  # of a merge's hour, however many data sets and targets there are
 MAX_ENCODER_BYTES = 2e9  # a ViT-L fits. A larger one, with its gradients, could overrun the merge's memory
@@ -40,10 +42,11 @@ MAX_ENCODER_BYTES = 2e9  # a ViT-L fits. A larger one, with its gradients, could
 class ReportMaps:
     """A `MapSource` for one drawing of a sweep's report."""
 
-    def __init__(self, folder: SweepFolder) -> None:
+    def __init__(self, folder: SweepFolder, cache: Path) -> None:
         self.folder = folder
         self.seconds_left = 60.0 * MAX_MINUTES
         self._encoder = lru_cache(maxsize=1)(_load_encoder)  # a row of a gallery is all of one encoder
+        self._store = lru_cache(maxsize=1)(partial(feature_store, cache))  # it reads its index at its first use
 
     def __call__(
         self, arm: ArmResults, run: RunResult, images: Sequence[UsableImage], probabilities: Array
@@ -85,7 +88,20 @@ class ReportMaps:
         canvases = [_canvas(image, card.method.images) for image in images]
         encoder = self._encoder(planned, card.encoder.sha256, card.precision, card.method.encoder_use)
         head = MilModel.from_arrays(read_model_arrays(model), card.method, card.target, encoder)
-        return Mapper(encoder, card.method, card.target, [head], require_time).maps(canvases, probabilities)
+        mapper = Mapper(encoder, card.method, card.target, [head], require_time)
+        return mapper.maps(canvases, probabilities, self._cached_features(card, images))
+
+    def _cached_features(self, card: ModelCard, images: Sequence[UsableImage]) -> "list[EncodedImage]":
+        """Empty where the cache has lost any, or the encoder was tuned."""
+        from uwfmil.features.encode import read_features
+
+        if card.method.tunes_encoder:
+            return []
+        store = self._store(card.method, card.encoder, card.precision)
+        try:
+            return [read_features(store, image.facts["sha256"]) for image in images]
+        except (DamagedFile, OSError):
+            return []
 
 
 def _read_map(path: Path) -> EvidenceMap:

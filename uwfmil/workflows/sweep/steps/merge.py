@@ -135,10 +135,11 @@ class PlannedSweep:
 
     def collect(self) -> SweepResults:
         """Reads the outputs of every run that has finished."""
-        targets = self._targets()
+        heads = self._heads()
+        targets = self._targets(self._map_source(heads))
         arms: dict[tuple[object, ...], ArmResults] = {}
         missing = []
-        runs: list[tuple[Task, HeadStep | CovariateStep]] = [*self._heads(), *self.plan.steps(CovariateStep)]
+        runs: list[tuple[Task, HeadStep | CovariateStep]] = [*heads, *self.plan.steps(CovariateStep)]
         for task, head in runs:
             arm_key = (head.dataset, head.target, head.encoder, head.variant, head.fraction)
             if arm_key not in arms:
@@ -163,10 +164,15 @@ class PlannedSweep:
         hours = gpu_hours(self.ledger)
         return SweepResults(list(targets.values()), missing, self.merge_step.report, self.plan.code, hours)
 
-    def _targets(self) -> dict[tuple[str, str], TargetResults]:
+    def _map_source(self, heads: list[tuple[Task, HeadStep]]) -> ReportMaps | None:
+        if not (heads and self.merge_step.report.maps):
+            return None
+        _, any_head = heads[0]
+        return ReportMaps(self.folder, self.folder.out / any_head.features.cache)
+
+    def _targets(self, map_source: ReportMaps | None) -> dict[tuple[str, str], TargetResults]:
         """By data set and target, for each data set that has passed its checks. They have no runs yet."""
         targets = {}
-        map_source = ReportMaps(self.folder) if self.merge_step.report.maps else None
         for task, step in self.plan.steps(SplitStep):
             if not self.ledger.is_intact(task):
                 continue
