@@ -13,18 +13,21 @@ import torch
 from support import ROOT, noise, parsed, pinned, uwfmil, write_encoder
 
 import uwfmil as api
-from uwfmil.cluster.profile import Profile, Resources
+from uwfmil.cluster.graph import Needs
+from uwfmil.cluster.profile import Profile, Resources, load_profile
 from uwfmil.cohort.settings import Dataset, TargetSettings
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.settings import Encoding, Finetune, OwnEncoder
 from uwfmil.heads.settings import HeadSettings
 from uwfmil.imaging.settings import Images, Tiles
+from uwfmil.method import RECIPES
 from uwfmil.pretrain.settings import Pretraining
 from uwfmil.report.settings import Clinical, Report
 from uwfmil.shards.settings import Sharding
 from uwfmil.workflows.pretrain.plan import load_recipe
 from uwfmil.workflows.sweep.definition import resolve_study
 from uwfmil.workflows.sweep.settings import Sweep
+from uwfmil.workflows.sweep.steps.head import HeadStep
 
 PAGES = [ROOT / "README.md", ROOT / "shards" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -72,10 +75,18 @@ def test_init_keeps_what_is_there():
     assert "not valid TOML" in uwfmil("doctor").out
 
 
+def test_the_files_that_init_writes_leave_a_recipe_its_own_epochs_and_resources():
+    uwfmil("init")
+    (arm,) = resolve_study(Path("uwfmil.toml"), {}, {"sweep.recipe": "tuned"}).arms
+    assert arm.method.head.epochs == arm.method.head.patience == RECIPES["tuned"]["head"]["epochs"]
+    profile = load_profile(Path("cluster.toml"), [HeadStep])
+    resources = profile.resources("head", Needs(minutes=240, cpus=4, memory_gb=24))
+    assert (resources.minutes, resources.cpus, resources.memory_gb) == (240, 4, 24)
+
+
 def test_the_python_examples_run(own_cohort, hub):
     hub("timm:resnet18.a1_in1k")
     os.chdir(own_cohort.parent)
-    write_encoder(Path("runs/pretrain"))
     names = {}
     for example in blocks(ROOT / "docs" / "python.md", "python"):
         exec(example, names)
