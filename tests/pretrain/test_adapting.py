@@ -82,8 +82,9 @@ def test_every_kind_of_vit_is_exported_as_it_came_and_then_as_it_trained(start):
     for method in ("mae", "dino"):
         pretext = tiny_pretext(start, method=method, crops=1, learning_rate=0.01, teacher_momentum=0.5)
         for normalise in ("paper", "encoder"):
-            expected = features(start, normalise)
-            torch.testing.assert_close(features(exported(pretext), normalise), expected, atol=2e-4, rtol=0)
+            as_it_came = exported(tiny_pretext(start, method=method, normalise=normalise))
+            # The recipes best and tuned ask for `auto`, and must get the input that it trained on.
+            torch.testing.assert_close(features(as_it_came, "auto"), features(start, normalise), atol=2e-4, rtol=0)
         sums = pretext(batch_of(pretext))
         sums["loss"].backward()
         # Several ranks would wait for ever on a weight that gets no gradient.

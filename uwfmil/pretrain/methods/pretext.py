@@ -86,6 +86,8 @@ class Pretext(nn.Module, ABC):
             std = self.recipe["input"]["std"]
         if mean is None:
             raise InputError(f'{settings.init} does not say how to normalise its input; set normalise = "paper".')
+        # Recipes that use an encoder's own normalisation must get the one that it trained on, and not its start's.
+        self.recipe = self.recipe | {"input": self.recipe["input"] | {"mean": mean, "std": std}}
         means = torch.tensor(mean).view(-1, 1)  # [channels, 1]
         stds = torch.tensor(std).view(-1, 1)
         self.register_buffer("scale", 255 * stds, persistent=False)
