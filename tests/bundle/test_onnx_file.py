@@ -139,13 +139,17 @@ def test_only_an_unchanged_file_of_the_same_model_is_replaced(bundled, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["probabilities", "scores"])
-def test_the_check_holds_both_probabilities_and_scores(bundled, name):
+@pytest.mark.parametrize("name", ["probabilities", "scores", "answers"])
+def test_the_check_holds_probabilities_scores_and_answers(bundled, name):
     inputs = {"image": pixels_of(IMAGES[0])}
     probabilities, predicted, _, (scores,) = onnxruntime.InferenceSession(bundled).run(None, inputs)
     near = Prediction(probabilities + 0.001, predicted, scores)
     assert largest_difference(bundled, [Case(inputs, near)]) == pytest.approx(0.001, abs=1e-5)
-    far = near._replace(**{"outputs": scores + 0.05} if name == "scores" else {name: probabilities + 0.006})
+    far = {
+        "probabilities": near._replace(probabilities=probabilities + 0.006),
+        "scores": near._replace(outputs=scores + 0.05),
+        "answers": near._replace(predicted=predicted + 1),
+    }[name]
     with pytest.raises(WorkError, match=f"{name} differ"):
         largest_difference(bundled, [Case(inputs, far)])
 

@@ -39,7 +39,8 @@ def combined_outputs(op: OpBuilder, card: ModelCard, heads: Sequence[Value], cov
 
 
 def is_referred(op: OpBuilder, card: ModelCard, answer: Answer) -> Value:
-    grade = card.classes.index(card.referable or "")
+    grade = card.referable_grade
+    assert grade is not None
     if card.referral_threshold is None:
         return op.GreaterOrEqual(answer.predicted, constant(op, grade, np.int64))
     at_least = op.ReduceSum(op.Slice(answer.probabilities, [grade], [len(card.classes)]), keepdims=0)

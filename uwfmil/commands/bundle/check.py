@@ -82,6 +82,7 @@ def largest_difference(path: Path, cases: Sequence[Case]) -> float:
         _require_close("probabilities", probabilities, prediction.probabilities, 0)
         # Probabilities near 0 or 1 would agree whatever the encoder had done. The scores behind them would not.
         _require_close("scores", scores[0], prediction.outputs, TOLERANCE)
+        _require_close("answers", predicted, np.asarray(prediction.predicted), TOLERANCE)
         if len(probabilities):
             difference = probabilities - prediction.probabilities
         else:

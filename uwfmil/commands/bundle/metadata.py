@@ -24,14 +24,13 @@ def metadata_of(ensemble: Ensemble, made_from: str) -> dict[str, str]:
     for covariate in covariates_of(cards):
         about = {"categories": covariate.categories} if covariate.categories else {"unit": covariate.unit}
         covariates[covariate.input_name] = about
-    has_card = len(cards) == 1 and card.description  # one model's figures are not those of an ensemble
     metadata = {
         "classes": json.dumps(card.classes),
         "thresholds": json.dumps(_thresholds(cards)),
         "covariates": json.dumps(covariates),
         "task": card.task,
         "unit": card.unit,
-        "card": card.description if has_card else NO_CARD,
+        "card": card.description or NO_CARD,
         "notes": " ".join(usage_notes(ensemble)),
         "uwfmil": __version__,
         MADE_FROM: made_from,

@@ -130,8 +130,8 @@ class Ensemble:
 def require_alike(cards: Sequence[ModelCard], *, from_grid: bool) -> None:
     """Refuses models that cannot be averaged. Those chosen from a grid may differ in how their heads were trained."""
     settings = {_settings_key(card, from_grid) for card in cards}
-    columns = {tuple(card.labels.columns) for card in cards if card.labels}
-    if len(settings) == 1 and len(columns) <= 1:
+    questions = {card.labels.question_key() for card in cards if card.labels}
+    if len(settings) == 1 and len(questions) <= 1:
         return
     remedy = "give those of one kind"
     if from_grid:
@@ -147,4 +147,5 @@ def _settings_key(card: ModelCard, from_grid: bool) -> str:
         settings = (features, method.head.objective, method.head.pool.shows)
     encoder = (identity_of(card.encoder), card.encoder.pooling, card.precision)
     covariates = {coding.covariate.name: coding.covariate for coding in card.codings}
-    return key_of(settings, encoder, covariates, card.classes, card.task, card.referable, card.referral_threshold)
+    referral = (card.referable_grade, card.referral_threshold)
+    return key_of(settings, encoder, covariates, card.classes, card.task, card.unit, referral)

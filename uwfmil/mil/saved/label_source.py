@@ -3,6 +3,7 @@
 from uwfmil.cohort.cohort import Cohort
 from uwfmil.cohort.settings import Dataset, TargetSettings, Unit
 from uwfmil.core.config import Settings, added
+from uwfmil.core.keys import key_of
 
 # The tumour set has none: its labels are worked out from the names of diseases.
 PRESET_COLUMNS = {"mmrdr": ["grade"], "deepdrid": ["DR_level"], "tumour": []}
@@ -23,6 +24,10 @@ class LabelSource(Settings):
     patient_column: str | None = added(None)
     eye_column: str | None = added(None)
     visit_column: str | None = added(None)  # empty where the user joined each patient's visits
+
+    def question_key(self) -> str:
+        """Two models with the same classes can still answer different questions, as any DR and referable DR do."""
+        return key_of(self.columns, sorted(self.map.items()), self.time_column)
 
 
 def label_source_of(cohort: Cohort, target_name: str) -> LabelSource:

@@ -82,6 +82,11 @@ class ModelCard(Settings):
         return TARGETS[self.task](self.classes).with_horizon(self.labels.horizon if self.labels else None)
 
     @property
+    def referable_grade(self) -> int | None:
+        """The number of `referable`, which is kept as the user spelt it."""
+        return self.target.parse(self.referable) if self.referable else None
+
+    @property
     def codings(self) -> list[Coding]:
         """How each member reads each covariate. Empty for a model of the images alone."""
         return [coding for member in self.members if member.covariates for coding in member.covariates.codings]

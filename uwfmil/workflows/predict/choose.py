@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from uwfmil.cluster.graph import Spec, Task
 from uwfmil.cohort.covariates.variants import ALONE, image_variant
 from uwfmil.core.choice import Choice, select_rows
 from uwfmil.core.errors import InputError
@@ -37,14 +38,9 @@ class ChosenModels:
     @property
     def sweeps_referable(self) -> str | None:
         """The grade that their sweep screens for, while they lie in it."""
-        sweep = SweepFolder.holding(self.files[0])
-        if sweep is None:
-            return None
-        with suppress(FileNotFoundError, DamagedFile):  # the sweep's state has been purged
-            plan, _ = sweep.ledger.current()
-            for _, merge in plan.steps(MergeStep):
-                if self.card.target.is_referable(merge.clinical.referable or ""):
-                    return merge.clinical.referable
+        for _, merge in _planned_steps(self.files[0], MergeStep):
+            if self.card.target.is_referable(merge.clinical.referable or ""):
+                return merge.clinical.referable
         return None
 
     def at_horizon(self, horizon: float) -> "ChosenModels":
@@ -83,7 +79,10 @@ def choose_models(path: Path, choice: Choice) -> ChosenModels:
     require_alike(cards, from_grid=image_variant(choice.get("variant") or "") == SELECTED)
     labels = next((card.labels for card in cards if card.labels), None)
     codings = [coding for card in cards for coding in card.codings]
-    return ChosenModels(files, cards[0], labels or _labels_in_sweep(files[0]), codings)
+    card = cards[0]
+    if len(cards) > 1:  # one model's figures are not those of an ensemble
+        card = card.model_copy(update={"description": "", "promise": None, "recalibrated_from": ""})
+    return ChosenModels(files, card, labels or _labels_in_sweep(files[0]), codings)
 
 
 def _model_files(path: Path, choice: Choice) -> list[Path]:
@@ -140,13 +139,21 @@ def _copied_models(folder: Path) -> list[Path]:
     return files
 
 
-def _weights_in_sweep(model: Path, card: ModelCard) -> str | None:
-    """While a model lies in its sweep, the weights that the sweep pinned serve, with no network."""
+def _planned_steps(model: Path, stage: type[Spec]) -> list[tuple[Task, Spec]]:
+    """Of the sweep that a model lies in. There are none outside a sweep, or once its state has been purged."""
     sweep = SweepFolder.holding(model)
     if sweep is None:
-        return None
-    plan, _ = sweep.ledger.current()
-    for _, head in plan.steps(HeadStep):
+        return []
+    try:
+        plan, _ = sweep.ledger.current()
+    except DamagedFile:
+        return []
+    return plan.steps(stage)
+
+
+def _weights_in_sweep(model: Path, card: ModelCard) -> str | None:
+    """While a model lies in its sweep, the weights that the sweep pinned serve, with no network."""
+    for _, head in _planned_steps(model, HeadStep):
         weights = head.features.weights
         paths = [member.path for member in weights.members]
         if weights.sha256 == card.encoder.sha256 and all(Path(path).exists() for path in paths):
@@ -161,8 +168,7 @@ def _labels_in_sweep(model: Path) -> LabelSource | None:
         return None
     name = str(model.resolve().relative_to(sweep.out))
     with suppress(FileNotFoundError, DamagedFile):  # the sweep's state has been purged
-        plan, _ = sweep.ledger.current()
-        for task, head in plan.steps(HeadStep):
+        for task, head in _planned_steps(model, HeadStep):
             if sweep.ledger.result(task.key).get("model") == name:
                 return label_source_of(sweep.cohort(head.cohort).by_target[head.target], head.target)
     return None
