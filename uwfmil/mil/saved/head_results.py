@@ -3,20 +3,17 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from uwfmil.core.arrays import Array
-from uwfmil.imaging.tiles import LAYOUT_ARRAYS, Layout
 
 
 class HeadResults(NamedTuple):
     """It depends on the example's own images alone: not on its covariates, another example, or a decision rule."""
 
     outputs: Array  # [heads, outputs]: the heads of the first model, then those of the next
-    attention: Array | None  # [tiles of all its images]: the heads' mean. None where they have none
     ood_distance: Array | None  # []: the heads' mean. None where they have no out-of-distribution detector
     offset: Array | None  # [width]: its features less the training images', by the first head's detector
-    layouts: list[Layout]  # one for each usable image
+    # [tiles of all its images]: the heads' mean, where they have any. A picture runs them again, so it is not cached.
+    attention: Array | None = None
 
     @property
     def is_unfamiliar(self) -> bool | None:
@@ -24,20 +21,10 @@ class HeadResults(NamedTuple):
             return None
         return bool(self.ood_distance > 1)
 
-    def attention_by_image(self) -> list[Array]:
-        assert self.attention is not None
-        ends = np.cumsum([len(layout.coords) for layout in self.layouts])
-        return np.split(self.attention, ends[:-1])
-
     def to_arrays(self) -> dict[str, Array]:
-        arrays = {name: value for name, value in self._asdict().items() if isinstance(value, np.ndarray)}
-        for number, layout in enumerate(self.layouts):
-            arrays |= {f"{number}.{name}": array for name, array in layout.to_arrays().items()}
-        return arrays
+        cached = self._replace(attention=None)
+        return {name: value for name, value in cached._asdict().items() if value is not None}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array], images: int) -> "HeadResults":
-        layouts = [Layout(*(arrays[f"{number}.{name}"] for name in LAYOUT_ARRAYS)) for number in range(images)]
-        return cls(
-            arrays["outputs"], arrays.get("attention"), arrays.get("ood_distance"), arrays.get("offset"), layouts
-        )
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "HeadResults":
+        return cls(arrays["outputs"], arrays.get("ood_distance"), arrays.get("offset"))

@@ -48,7 +48,6 @@ class LoadedHead:
             attention=None if pooled.attention is None else pooled.attention[0].cpu().numpy(),
             ood_distance=self.detector.distance(frozen).numpy() if self.detector else None,
             offset=self.detector.offset(frozen).numpy() if self.detector else None,
-            layouts=[layout for _, layout in images],
         )
 
 

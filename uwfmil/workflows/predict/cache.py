@@ -62,7 +62,7 @@ class PredictionCache:
         outcomes = [Reason.read(each) if isinstance(each, str) else each for each in about["outcomes"]]
         reading = Reading(outcomes, None)
         if reading.facts:
-            return Reading(outcomes, HeadResults.from_arrays(arrays, len(reading.facts)))
+            return Reading(outcomes, HeadResults.from_arrays(arrays))
         return reading
 
     def has_features(self, hashes: Hashes) -> bool:

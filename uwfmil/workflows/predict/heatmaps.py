@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image
 
 from uwfmil.cohort.entries import Listing
@@ -96,8 +97,10 @@ class HeatmapFiles:
         from uwfmil.report.drawing.heatmaps import TileValues, heatmap_picture
 
         results = read.reading.results
-        assert results
-        for image, layout, values in zip(read.images, results.layouts, results.attention_by_image(), strict=True):
+        assert results and results.attention is not None
+        layouts = [layout for _, layout in read.encoded]
+        *by_image, _ = np.split(results.attention, np.cumsum([len(layout.coords) for layout in layouts]))
+        for image, layout, values in zip(read.images, layouts, by_image, strict=True):
             tiles = TileValues(values, layout.coords, self.card.method.tiles.size, layout.canvas)
             _save(heatmap_picture(image.path, self.images, tiles, HEATMAP_SIZE), drafts / _picture_name(image.name))
 
