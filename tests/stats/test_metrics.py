@@ -6,7 +6,7 @@ from sklearn import metrics as reference
 from sklearn.linear_model import Ridge
 from support import score, target
 
-from uwfmil.stats.bootstrap import Resampler, holm
+from uwfmil.stats.bootstrap import Resampler, holm, seed_variance
 from uwfmil.stats.bootstrap import Tested as Predictions
 from uwfmil.stats.decision import best_threshold, fit_decision
 from uwfmil.stats.metrics import Scored
@@ -144,3 +144,8 @@ def test_intervals_cover_and_the_paired_test_holds_its_level_with_correlated_eye
     assert 0.92 <= np.mean(covered) <= 0.98
     assert np.mean(covered_by_image) < 0.85
     assert 0.02 <= np.mean(false_alarms) <= 0.075
+
+
+def test_a_seed_with_no_score_does_not_hide_the_noise_of_the_others():
+    assert seed_variance([0.7, float("nan"), 0.9]) == pytest.approx(0.01)
+    assert seed_variance([0.7, float("nan")]) == 0

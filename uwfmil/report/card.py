@@ -9,7 +9,7 @@ from uwfmil.method import dotted, unused_settings
 from uwfmil.report.results.clinical import finest_level
 from uwfmil.report.results.collected import TargetResults
 from uwfmil.report.results.graders import Predictions, beside_graders
-from uwfmil.report.results.operating import aim_of, levels
+from uwfmil.report.results.operating import aim_of, larger_levels_text, levels
 from uwfmil.report.sections.choices import choices_table
 from uwfmil.report.sections.clinical import ACCURACY, CELLS, figure_text
 from uwfmil.report.sections.covariates import added_value_sentences, covariates_table, joint_method_text
@@ -31,13 +31,6 @@ GENERAL_LIMITS = [
     "It gives every image one of its own labels, whatever disease the image shows.",
     "The `unfamiliar` column marks images that are far from those it trained on. It does not mark its mistakes.",
 ]
-
-# By the model's unit: how the wider levels are scored.
-WORST_OF = {
-    "image": "An eye or a patient counts as its worst image. ",
-    "eye": "A patient counts as the worse eye. ",
-    "patient": "",
-}
 
 
 class CardEvidence(NamedTuple):
@@ -148,13 +141,13 @@ def clinical_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]
     if not rows:
         return []
     table = TextTable("", "", ["Positive", "By", "Positives", *titles.values()], rows, labels=2)
-    caption = (
-        f"Every row is for the model's own thresholds, as `predict` applies them to each {data.cohort.unit}. "
-        "Each AUROC is its question's own. "
-        f"{WORST_OF[data.cohort.unit]}"
-        "The interval of a figure of 0 or 1 is Clopper and Pearson's, which is wider."
+    sentences = (
+        f"Every row is for the model's own thresholds, as `predict` applies them to each {data.cohort.unit}.",
+        "Each AUROC is its question's own.",
+        larger_levels_text(data),
+        "The interval of a figure of 0 or 1 is Clopper and Pearson's, which is wider.",
     )
-    return [table.markdown(), caption]
+    return [table.markdown(), " ".join(filter(None, sentences))]
 
 
 def _grader_parts(data: TargetResults, evidence: CardEvidence) -> Sequence[str]:

@@ -108,7 +108,7 @@ class Resampler:
             return UNDEFINED
         return self.interval(mean_of_runs(runs))
 
-    def difference(self, values: Array, seed_variance: float = 0.0) -> Estimate:
+    def difference(self, values: Array, training_variance: float = 0.0) -> Estimate:
         """`values` are paired differences. Resampling cannot see training's own noise, so that is added."""
         from scipy.special import stdtr
 
@@ -116,7 +116,7 @@ class Resampler:
         drawn = self._defined_resamples(values)
         if drawn is None:
             return Estimate(value, np.nan, np.nan)
-        error = float(np.sqrt(drawn.var(ddof=1) * self._inflation() ** 2 + seed_variance))
+        error = float(np.sqrt(drawn.var(ddof=1) * self._inflation() ** 2 + training_variance))
         if error == 0:
             return Estimate(value, value, value, p=float(value == 0))
         p = 2 * float(stdtr(self.count - 1, -abs(value) / error))
@@ -145,6 +145,14 @@ def mean_of_runs(values: Sequence[Array]) -> Array:
     defined = [run for run in values if np.isfinite(run[0])] or list(values)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return np.nanmean(defined, axis=0)
+
+
+def seed_variance(by_seed: Sequence[float]) -> float:
+    """The variance of the mean over those seeds whose value is defined. One seed cannot show it."""
+    defined = [value for value in by_seed if np.isfinite(value)]
+    if len(defined) < 2:
+        return 0.0
+    return float(np.var(defined, ddof=1)) / len(defined)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -28,9 +28,7 @@ def clinical_rows(data: TargetResults) -> list[Json]:
 
 
 def _rows_at_level(data: TargetResults, arm: ArmResults, level: str) -> Iterator[Json]:
-    groups = groups_at(data, level)
-    if arm.is_candidate or arm.fraction != data.fractions[-1]:
-        groups = {ALL: None}
+    groups = groups_of(data, arm, level)
     for question, runs in by_question(data, arm.runs, level).items():
         for group, members in groups.items():
             seeds = cases_by_seed(runs, levels(data)[level], members)
@@ -42,6 +40,13 @@ def _rows_at_level(data: TargetResults, arm: ArmResults, level: str) -> Iterator
             counts = {"cases": len(positive), "positives": int(positive.sum()), "note": shortfall(runs)}
             for figure in clinical_figures(data.resampler, seeds):
                 yield keys | counts | figure
+
+
+def groups_of(data: TargetResults, arm: ArmResults, level: str) -> dict[str, list[int] | None]:
+    """A grid's candidates, and the lower points of a learning curve, are not scored by subgroup."""
+    if arm.is_candidate or arm.fraction != data.fractions[-1]:
+        return {ALL: None}
+    return groups_at(data, level)
 
 
 def groups_at(data: TargetResults, level: str) -> dict[str, list[int] | None]:

@@ -11,7 +11,7 @@ from uwfmil.cohort.covariates.variants import image_variant
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
 from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
-from uwfmil.stats.bootstrap import holm, mean_of_runs
+from uwfmil.stats.bootstrap import holm, mean_of_runs, seed_variance
 
 SIGNIFICANCE = 0.05
 
@@ -57,8 +57,8 @@ def _difference(data: TargetResults, one: ArmResults, other: ArmResults) -> Json
     if gain[0] < 0:
         one, other = other, one
         gain = -gain
-    seed_variance = _seed_variance(data, ones_runs) + _seed_variance(data, others_runs)
-    value, low, high, p = data.resampler.difference(gain, seed_variance)
+    training_variance = seed_variance(_by_seed(data, ones_runs)) + seed_variance(_by_seed(data, others_runs))
+    value, low, high, p = data.resampler.difference(gain, training_variance)
     return {
         **data.keys,
         "metric": data.primary,
@@ -83,12 +83,8 @@ def _mean_over_folds(data: TargetResults, runs: list[RunResult]) -> Array:
     return mean_of_runs(means)
 
 
-def _seed_variance(data: TargetResults, runs: list[RunResult]) -> float:
-    """The variance of the mean over seeds. One seed cannot show it."""
-    seeds = sorted({run.seed for run in runs})
-    if len(seeds) < 2:
-        return 0.0
+def _by_seed(data: TargetResults, runs: list[RunResult]) -> list[float]:
     means = []
-    for seed in seeds:
+    for seed in sorted({run.seed for run in runs}):
         means.append(data.mean_scores([run for run in runs if run.seed == seed], data.primary)[0])
-    return float(np.nan_to_num(np.var(means, ddof=1))) / len(seeds)
+    return means

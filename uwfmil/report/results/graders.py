@@ -11,7 +11,7 @@ from uwfmil.core.files import Json
 from uwfmil.report.results.clinical import cases_by_seed, finest_level, groups_at
 from uwfmil.report.results.collected import ArmResults, TargetResults
 from uwfmil.report.results.operating import by_question, levels
-from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs
+from uwfmil.stats.bootstrap import Resampler, Tested, mean_of_runs, seed_variance
 from uwfmil.stats.clinical import COUNTS, Cases, cases_of, clinical_figures, resampled_proportions
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.screening import PROPORTIONS, Answers
@@ -157,11 +157,8 @@ def _difference(
     """The model's figure less the grader's. Each has an entry for each seed, since a seed can lack a fold."""
     model = mean_of_runs([seed[metric] for seed in of_model])
     grader = mean_of_runs([seed[metric] for seed in of_grader])
-    seed_variance = 0.0
-    by_seed = [seed[metric][0] for seed in of_model if np.isfinite(seed[metric][0])]
-    if len(by_seed) > 1:
-        seed_variance = float(np.var(by_seed, ddof=1)) / len(by_seed)
-    difference, low, high, p = resampler.difference(model - grader, seed_variance)
+    training_variance = seed_variance([seed[metric][0] for seed in of_model])
+    difference, low, high, p = resampler.difference(model - grader, training_variance)
     if low == high:  # no resample differs, which shows too few cases as readily as a sure answer
         low = high = p = np.nan
     values = {"model_value": float(model[0]), "grader_value": float(grader[0])}

@@ -8,8 +8,8 @@ import numpy as np
 
 from uwfmil.core.arrays import Array
 from uwfmil.core.files import Json
+from uwfmil.report.results.clinical import groups_of
 from uwfmil.report.results.collected import ArmResults, RunResult, TargetResults
-from uwfmil.report.results.subgroups import tested_subgroups
 from uwfmil.stats.bootstrap import Estimate, Tested, pooled
 from uwfmil.stats.metrics import Scored
 from uwfmil.stats.survival.horizon import horizon_scores
@@ -84,13 +84,9 @@ def horizon_rows(data: TargetResults) -> list[Json]:
 
 def _rows_of_arm(data: TargetResults, arm: ArmResults) -> Iterator[Json]:
     whole = [_with_probabilities(data, runs) for runs in arm.by_seed]
-    groups = {"all": whole}
-    if not arm.is_candidate and arm.fraction == data.fractions[-1]:
-        for column, value, members in tested_subgroups(data):
-            groups[f"{column}: {value}"] = [tested.among(members) for tested in whole]
-
     keys = {**data.keys, **arm.keys, "level": data.cohort.unit, "question": f"event by {horizon_of(data):g}"}
-    for group, every_seed in groups.items():
+    for group, members in groups_of(data, arm, data.cohort.unit).items():
+        every_seed = whole if members is None else [tested.among(members) for tested in whole]
         seeds = [tested for tested in every_seed if len(tested.rows)]
         if not seeds:
             continue

@@ -5,6 +5,7 @@ import math
 from uwfmil.core.errors import listed
 from uwfmil.core.messages import count_text, counted, estimate_text, interval_text, metric_title, score_text
 from uwfmil.report.results.clinical import ALL, finest_level
+from uwfmil.report.results.operating import larger_levels_text
 from uwfmil.report.results.promises import JUDGED, Judged, Verdict, differ, estimate_of
 from uwfmil.report.results.site import Site
 from uwfmil.report.tables.text_table import TextTable
@@ -34,11 +35,14 @@ def questions_table(site: Site) -> TextTable:
         if figure.group == ALL and figure.metric in (*PROPORTIONS, "auroc"):
             rows.append([figure.question, figure.level, metric_title(figure.metric), *_cells(figure)])
     header = ["Positive", "By", "Figure", "Here", "95% interval", *BESIDE_THE_CARD]
-    caption = (
-        "At the model's own thresholds. An eye or a patient counts as its worst image. A figure is held to its target, "
-        "if it has one, or else to the card's. `unsure` is worse, but by no more than chance can explain. "
-        "PPV and NPV change with prevalence, and are not judged."
+    sentences = (
+        "At the model's own thresholds.",
+        larger_levels_text(site.results) if rows else "",
+        "A figure is held to its target, if it has one, or else to the card's.",
+        "`unsure` is worse, but by no more than chance can explain.",
+        "PPV and NPV change with prevalence, and are not judged.",
     )
+    caption = " ".join(filter(None, sentences))
     return _without_empty_columns(TextTable("questions", "Each question", header, rows, caption, labels=3))
 
 
