@@ -52,9 +52,10 @@ def _warnings(table: PredictionTable, site: Site) -> list[str]:
         )
     unlike = table.count("unfamiliar", "yes")
     if unlike:
+        verb = "is" if unlike == 1 else "are"
         warnings.append(
-            f"Warning: {unlike:,} of these {site.noun}s are unlike those it trained on (see unfamiliar). That shows "
-            "another camera or kind of picture, and not which answers are wrong."
+            f"Warning: {unlike:,} of these {site.noun}s {verb} unlike those it trained on (see unfamiliar). "
+            "That shows another camera or kind of picture, and not which answers are wrong."
         )
     if table.rejected:
         failed = counted(len(table.rejected), "image")
