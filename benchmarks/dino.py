@@ -15,7 +15,6 @@ from benchmarks.turns import in_turns
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
 from uwfmil.encoders.attention import fuse_attention
 from uwfmil.encoders.encoder import DTYPES
-from uwfmil.encoders.network import computing_in
 from uwfmil.imaging.canvas import load_canvas
 from uwfmil.imaging.settings import Images
 from uwfmil.pretrain.backbone.adapters import choose_what_trains
@@ -83,7 +82,7 @@ def _our_step(dino: SelfDistillation, batch: Batch, precision: str) -> Callable[
     optimiser = make_optimiser(dino)
 
     def step() -> Tensor:
-        with computing_in(DTYPES[precision], device):
+        with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
             sums = dino(batch)
         (sums["loss"] / batch.size).backward()
         nn.utils.clip_grad_norm_(dino.parameters(), 3)
@@ -100,7 +99,7 @@ def _their_step(model: Lightly, batch: Batch, precision: str) -> Callable[[], Te
     optimiser = torch.optim.AdamW(model.to(device).student.parameters(), SETTINGS.learning_rate, weight_decay=0.05)
 
     def step() -> Tensor:
-        with computing_in(DTYPES[precision], device):
+        with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
             loss = model(batch)
         loss.backward()
         nn.utils.clip_grad_norm_(model.student.parameters(), 3)

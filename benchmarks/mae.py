@@ -11,7 +11,6 @@ from benchmarks.machine import share_of_rate
 from benchmarks.timing import Row, Setup, seconds
 from uwfmil.core.machine import resolve_device, resolve_precision, reuse_freed_memory
 from uwfmil.encoders.encoder import DTYPES
-from uwfmil.encoders.network import computing_in
 from uwfmil.pretrain.loop.step import make_optimiser
 from uwfmil.pretrain.methods.mae import MaskedAutoencoder
 from uwfmil.pretrain.methods.pretext import Batch, Sums, build_pretext
@@ -64,7 +63,7 @@ def measure(setup: Setup) -> Iterator[Row]:
     theirs = Lightly(ours).to(device)
 
     def step(model: nn.Module, optimiser: torch.optim.Optimizer) -> Tensor:
-        with computing_in(dtype, device):
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             loss = model(batch)["loss"] / size
         loss.backward()
         optimiser.step()

@@ -96,17 +96,13 @@ def test_a_grey_pretrain_run_starts_from_the_mean_of_the_colours(encoder):
 def test_a_vit_trains_with_plain_attention_in_bf16_on_a_cpu_and_predicts_with_the_fused_kind(encoder):
     def run(precision, with_gradient):
         tuned = load_encoder(pinned(str(encoder)), CPU, precision, USE).tail("auto")
-        attention = tuned.module.blocks[0].attn
-        was_fused = []
-        attention.register_forward_hook(lambda *_: was_fused.append(attention.fused_attn))
-        with torch.set_grad_enabled(with_gradient):
+        with torch.set_grad_enabled(with_gradient), torch.profiler.profile() as profile:
             features = tuned(torch.from_numpy(noise(2, 3, SIZE, SIZE)))
-        assert attention.fused_attn
-        return features.detach(), was_fused
+        return features.detach(), any("flash_attention" in event.name for event in profile.events())
 
     training, was_fused = run("bf16", True)
-    assert was_fused == [False]
+    assert not was_fused
     predicting, was_fused = run("bf16", False)
-    assert was_fused == [True]
+    assert was_fused
     assert torch.cosine_similarity(training, predicting).min() > 0.999
-    assert run("fp32", True)[1] == [True]
+    assert run("fp32", True)[1]

@@ -1,10 +1,11 @@
-"""The choice between torch's fused attention kernel and plain matrix products, in timm's ViTs."""
+"""The choice between torch's fused attention kernel and plain matrix products."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def trains_faster_unfused(device: torch.device, dtype: torch.dtype) -> bool:
@@ -13,16 +14,20 @@ def trains_faster_unfused(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def fuse_attention(model: nn.Module, fused: bool) -> None:
+    """Sets it for good, in a timm ViT."""
     for module in model.modules():
         if hasattr(module, "fused_attn"):
             module.fused_attn = fused  # type: ignore[assignment]
 
 
 @contextmanager
-def unfused_attention(model: nn.Module) -> Iterator[None]:
-    fused = nn.ModuleList(module for module in model.modules() if getattr(module, "fused_attn", False))
-    fuse_attention(fused, False)
+def unfused_attention() -> Iterator[None]:
+    """For any library's network within the block. Its products stay in bf16, which torch would otherwise widen."""
+    backends = torch.backends.cuda  # the CPU obeys these too
+    was_allowed = backends.fp16_bf16_reduction_math_sdp_allowed()
+    backends.allow_fp16_bf16_reduction_math_sdp(True)
     try:
-        yield
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
     finally:
-        fuse_attention(fused, True)
+        backends.allow_fp16_bf16_reduction_math_sdp(was_allowed)

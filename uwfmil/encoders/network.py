@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from uwfmil.core.errors import InputError
+from uwfmil.encoders.attention import trains_faster_unfused, unfused_attention
 from uwfmil.encoders.weights import IMAGENET, TILE
 
 # From a module, tiles and a count to a feature map at each depth: [tiles, width, rows, columns].
@@ -41,8 +42,13 @@ class Network:
     note: str = ""  # how its file was read
 
 
-def computing_in(dtype: torch.dtype, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+@contextlib.contextmanager
+def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """For a forward pass. One that will have a backward pass gets the attention that is the faster at that."""
+    is_unfused = torch.is_grad_enabled() and trains_faster_unfused(device, dtype)
+    attention = unfused_attention() if is_unfused else contextlib.nullcontext()
+    with attention, torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        yield
 
 
 def token_pool(network: Network, kind: str, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from uwfmil.encoders.attention import trains_faster_unfused, unfused_attention
 from uwfmil.encoders.encoder import Encoder
 from uwfmil.encoders.network import Network, computing_in, token_pool
 from uwfmil.encoders.sources.base import no_cls
@@ -102,9 +101,7 @@ class WholeNetwork(TunedPart):
 
     def features(self, x: Tensor) -> Tensor:
         """Of one view of each normalised tile: [tiles, width]."""
-        is_unfused = torch.is_grad_enabled() and trains_faster_unfused(x.device, self.dtype)
-        attention = unfused_attention(self.module) if is_unfused else nullcontext()
-        with attention, computing_in(self.dtype, x.device):
+        with computing_in(self.dtype, x.device):
             output = self.network.run(self.module, x)
         if output.ndim == 2:  # the network has pooled it already
             return output.float()
