@@ -105,8 +105,9 @@ def measure(model: Path, images: list[Path], near: list[Array]) -> None:
     started = time.process_time()
     report(f"{model.stem}, evidence map", hits([peak(row) for row in range(len(images))]))
     print(f"{model.stem}: {(time.process_time() - started) / len(images):.2f} core-seconds a map")
-    peaks = [tile_peak(networks, *pair) for pair in zip(encoded, canvases, strict=True)]
-    report(f"{model.stem}, tile map", hits(peaks))
+    if card.method.head.pool.shows:
+        peaks = [tile_peak(networks, *pair) for pair in zip(encoded, canvases, strict=True)]
+        report(f"{model.stem}, tile map", hits(peaks))
 
     torch.manual_seed(0)
     peaks = []
